@@ -1,0 +1,1 @@
+"""Pipelined training of multimodal LLMs for PyTorch Lightning."""
