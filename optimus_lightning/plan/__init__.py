@@ -1,0 +1,1 @@
+"""Plans, rank grids, workloads and cost models. Plain Python: nothing here imports torch."""

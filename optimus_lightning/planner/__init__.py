@@ -1,0 +1,1 @@
+"""Search over plans. Plain Python: nothing here imports torch."""

@@ -1,0 +1,40 @@
+"""What the user asked for, checked against itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.plan import Plan
+from optimus_lightning.schedule.policies import POLICIES
+
+SCHEDULES = ("auto", *POLICIES)
+
+
+@dataclass(frozen=True)
+class Request:
+    llm: Plan
+    encoders: Plan | Mapping[str, Plan] | None
+    schedule: str
+
+    def __post_init__(self) -> None:
+        if self.schedule not in SCHEDULES:
+            raise OptimusError(f"schedule={self.schedule!r} is not available. Use one of {', '.join(SCHEDULES)}.")
+        plans = {"llm": self.llm}
+        if isinstance(self.encoders, Mapping):
+            plans |= {f"encoders[{name!r}]": plan for name, plan in self.encoders.items()}
+        elif self.encoders is not None:
+            plans["encoders"] = self.encoders
+        for option, plan in plans.items():
+            if not isinstance(plan, Plan):
+                raise OptimusError(f"{option}= takes a Plan, such as Plan(pp=2), not {plan!r}.")
+            if plan.tp > 1:
+                raise OptimusError(f"{option}={plan}: tensor parallelism is not available yet. Use tp=1.")
+
+    def encoder_plans(self, names: list[str]) -> dict[str, Plan]:
+        """The plans that were given, by encoder."""
+        if not isinstance(self.encoders, Mapping):
+            return {} if self.encoders is None else dict.fromkeys(names, self.encoders)
+        for name in self.encoders:
+            if name not in names:
+                raise OptimusError(f"encoders= names {name!r}, but this model's encoders are {names}.")
+        return dict(self.encoders)

@@ -1,0 +1,1 @@
+"""One schedule representation: task graph, order per stage, transfers, validation, simulation and timeline."""

@@ -1,0 +1,53 @@
+"""``optimus``: encoder work in the bubbles of the LLM's 1F1B schedule."""
+
+from collections.abc import Iterator
+
+from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.policies.filling import Habits, fill
+from optimus_lightning.schedule.policies.memory import encoder_budgets, encoder_peaks, llm_loads
+from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b, warmups
+from optimus_lightning.schedule.policies.ordering import light_ends
+from optimus_lightning.schedule.policies.phases import around
+
+
+def optimus(graph: Graph) -> Iterator[Schedule]:
+    """Candidates, the most promising first. No single way of filling wins on every batch."""
+    budgets = encoder_budgets(graph)
+    deep = max(1, graph.stages - 1)
+    both, short, tail = light_ends(graph, deep, deep), light_ends(graph, 1, 1), light_ends(graph, 1, deep)
+    forwards, finishing = coarse(graph, both)
+    for order, habits in (
+        (both, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.5)),
+        (both, Habits(forward_fit=1.0, backward_fit=0.5, modesty=0.0)),
+        (short, Habits(forward_fit=0.0, backward_fit=0.5, modesty=0.0)),
+        (tail, Habits(forward_fit=0.5, backward_fit=0.0, modesty=0.0)),
+        (finishing, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.0)),
+    ):
+        for long_warmup in warmups(graph):
+            yield Schedule(fill(graph, order, one_f_one_b(graph, order, long_warmup), budgets, habits))
+    schedule = Schedule(around(forwards, one_f_one_b(graph, finishing, long_warmup=False)))
+    if all(peak <= budget for peak, budget in zip(encoder_peaks(graph, schedule), budgets, strict=True)):
+        yield schedule
+
+
+def coarse(graph: Graph, order: list[int]) -> tuple[list[list[int]], list[int]]:
+    """Share the pieces among the bubbles before each stage's first LLM task, and order the microbatches globally.
+
+    Returns each stage's encoder forwards, and the microbatches in the order that their features become complete.
+    """
+    loads = llm_loads(graph)
+    # A stage's bubble grows with its depth, and shrinks where its own LLM work is above the average.
+    hop = sum(graph.cost[task] for task in graph.llm[order[0]]) / graph.placement.positions
+    bubbles = [stage * hop - (load - min(loads)) / 3 for stage, load in enumerate(loads)]
+    clocks = [0.0] * graph.stages
+    forwards: list[list[int]] = [[] for _ in range(graph.stages)]
+    finished = dict.fromkeys(order, 0.0)
+    for microbatch in order:
+        for task, *_ in graph.pieces[microbatch]:
+            stage = min(range(graph.stages), key=lambda stage: clocks[stage] - bubbles[stage])
+            forwards[stage].append(task)
+            clocks[stage] += graph.cost[task]
+            finished[microbatch] = max(finished[microbatch], clocks[stage])
+    # A microbatch without items has no finishing time, so it keeps its place.
+    by_time = iter(sorted((microbatch for microbatch in order if graph.pieces[microbatch]), key=finished.__getitem__))
+    return forwards, [next(by_time) if graph.pieces[microbatch] else microbatch for microbatch in order]
