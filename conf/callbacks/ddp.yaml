@@ -1,0 +1,2 @@
+# BubbleRatio and MFU read the timeline of the optimus strategy, and DDP has none.
+{}

@@ -1,0 +1,3 @@
+llm:
+  pp: 2
+schedule: optimus

@@ -1,0 +1,42 @@
+defaults:
+  - _self_
+  - model: tiny_llava
+  - data: ${model}_digits
+  - strategy: optimus
+  - trainer: default
+  - callbacks: ${strategy}
+  - logger: csv
+  - experiment: null
+  # An experiment keeps its settings for one strategy in a file of that name, so it runs under the others too.
+  - optional experiment@strategy: ${experiment}/${strategy}
+  # Hydra would set the root logger to INFO, where libraries report every HTTP request.
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+seed: 0
+
+hydra:
+  help:
+    template: |
+      usage: optimus train [group=option ...] [key=value ...]
+
+      Train a model, and report its held-out accuracy before and after.
+
+        optimus train                              a small LLaVA from scratch, on two ranks
+        optimus train experiment=smolvlm_digits    fine-tune SmolVLM-256M-Instruct
+        optimus train strategy=ddp                 the same training under DDP
+        optimus train trainer.devices=4 strategy.llm.pp=2 strategy.schedule=phases
+
+      Groups and their options:
+        model:      tiny_llava, smolvlm
+        data:       tiny_llava_digits, smolvlm_digits (follows the model)
+        strategy:   optimus, ddp
+        trainer:    default
+        callbacks:  optimus, ddp, none (follows the strategy)
+        logger:     csv, none
+        experiment: smolvlm_digits
+
+      Set a key below with key=value, and add any other argument of its _target_ with +key=value.
+
+      $CONFIG
+      `optimus train --hydra-help` lists Hydra's own flags.

@@ -1,0 +1,35 @@
+"""The `optimus` command, which hands its arguments to one Hydra application."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+# A wheel carries the repository's conf/ inside the package; a checkout has it beside the package.
+CONF_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf")
+
+COMMANDS = {
+    "train": "train a model, and report its held-out accuracy before and after",
+    "bench": "race the schedules against PyTorch's pipelines, DDP and FSDP2",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="optimus",
+        usage="optimus COMMAND [key=value ...]",
+        description="Pipelined training of multimodal LLMs for PyTorch Lightning.",
+        epilog="`optimus COMMAND --help` lists the command's config groups and keys.",
+    )
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+
+    command = parser.parse_args(sys.argv[1:2]).command
+    if command is None:
+        parser.print_help(sys.stderr)
+        sys.exit(2)
+    del sys.argv[1]  # Hydra reads sys.argv, and would take the command's name for an override.
+    importlib.import_module(f"{__name__}.{command}").main()

@@ -1,0 +1,49 @@
+"""The LightningModule that both recipes share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+from transformers import get_cosine_schedule_with_warmup
+
+
+class DigitReader(LightningModule):
+    """Trains a Hugging Face vision-language model to name the digits that it is shown.
+
+    `val/accuracy` is the share of the answers' digits for which the likeliest token of the whole vocabulary is the
+    right one, given the images, the question and the true answer up to that digit.
+    """
+
+    def __init__(self, model: nn.Module, *, digit_tokens: Sequence[int], lr: float) -> None:
+        super().__init__()
+        if isinstance(lr, str) or not lr > 0:
+            raise ValueError(f"lr must be a positive number, not {lr!r}.")
+        self.model = model
+        self.digit_tokens = list(digit_tokens)
+        self.lr = lr
+        self.accuracy = MeanMetric()
+
+    def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
+        loss = self.model(**batch).loss
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> None:
+        predicted = self.model(**batch).logits[:, :-1].argmax(dim=-1)
+        expected = batch["labels"][:, 1:]
+        is_digit = torch.isin(expected, expected.new_tensor(self.digit_tokens))
+        self.accuracy.update((predicted == expected)[is_digit].float())
+        self.log("val/accuracy", self.accuracy, prog_bar=True, batch_size=len(expected))
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": list(self.model.parameters())}]
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = torch.optim.AdamW(self.parameter_groups(), lr=self.lr)
+        steps = int(self.trainer.estimated_stepping_batches)
+        scheduler = get_cosine_schedule_with_warmup(optimizer, num_warmup_steps=steps // 10, num_training_steps=steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
