@@ -1,0 +1,46 @@
+defaults:
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+mode: paced
+ranks: null
+contenders: [first_stage, balanced, phases, optimus, auto, torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2]
+counts: [uniform, skewed]
+microbatches: null
+steps: 2
+rounds: 5
+seed: 0
+timeout: 180
+output: null
+
+hydra:
+  # The benchmark leaves no folder behind.
+  run:
+    dir: .
+  output_subdir: null
+  help:
+    template: |
+      usage: optimus bench [key=value ...]
+
+      Race our schedules against PyTorch's pipelines, DDP and FSDP2, on the same batches.
+
+        optimus bench                       paced, four ranks
+        optimus bench mode=real             real compute, two ranks on two cores
+        optimus bench mode=gpu              one rank per GPU
+        optimus bench counts=skewed 'contenders=[optimus,torch_zbv,ddp]' output=bench.json
+
+      Keys:
+        mode          paced (matrix products sleep), real (CPU cores compute) or gpu
+        ranks         processes; by default 4 when paced, 2 on CPU cores, one per GPU
+        contenders    one or a list of: first_stage, balanced, phases, optimus, auto,
+                      torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2; by default all
+        counts        images per sample: uniform, skewed, or (by default) a list of both
+        microbatches  samples in the global batch; by default 2 per rank when paced, else 4
+        steps         timed steps that a contender takes in its turn (2)
+        rounds        turns of each contender (5)
+        seed          of the weights and the batches (0)
+        timeout       seconds that start-up or one step may take (180)
+        output        path of a JSON file for all figures and measurements
+
+      `optimus bench --hydra-help` lists Hydra's own flags.

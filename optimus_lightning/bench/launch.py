@@ -1,0 +1,101 @@
+"""Starts the ranks once for all races, and ends them all if one fails or stalls."""
+
+import logging
+import os
+import pickle
+import platform
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.queues import SimpleQueue
+from pathlib import Path
+
+import lightning
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from optimus_lightning.bench.race import run_race
+from optimus_lightning.bench.results import Results
+from optimus_lightning.bench.settings import Settings, usable_cores
+
+
+class BenchError(RuntimeError):
+    """A rank failed or stalled."""
+
+
+def run_bench(settings: Settings, progress: Callable[[str], None] | None = None) -> Results:
+    """Run the races in fresh processes. `progress` is told of each step before it starts.
+
+    The processes are spawned, so a script that calls this needs an `if __name__ == "__main__":` guard.
+    """
+    messages: SimpleQueue[str] = mp.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory(prefix="optimus-bench-") as name:
+        folder = Path(name)
+        ranks = mp.start_processes(_rank, (settings, folder, messages), nprocs=settings.ranks, join=False)
+        doing, since = "starting the ranks", time.monotonic()
+        try:
+            while not ranks.join(timeout=0.2, grace_period=1):
+                while not messages.empty():
+                    doing, since = messages.get(), time.monotonic()
+                    if progress:
+                        progress(doing)
+                if time.monotonic() - since > settings.timeout:
+                    raise BenchError(
+                        f"Nothing finished within timeout={settings.timeout} seconds ({doing}): "
+                        "raise timeout if the machine is only slow."
+                    )
+        except (mp.ProcessRaisedException, mp.ProcessExitedException) as error:
+            raise BenchError(f"Rank {error.error_index} failed ({doing}): {error}") from None
+        finally:
+            for process in ranks.processes:
+                process.kill()
+                process.join()
+        return pickle.loads((folder / "results").read_bytes())
+
+
+def _rank(rank: int, settings: Settings, folder: Path, messages: "SimpleQueue[str]") -> None:
+    _silence()
+    torch.set_num_threads(1)
+    device = settings.device(rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")
+    timeout = timedelta(seconds=settings.timeout)
+    dist.init_process_group(
+        settings.backend,
+        init_method=(folder / "store").as_uri(),
+        rank=rank,
+        world_size=settings.ranks,
+        timeout=timeout,
+        device_id=device if settings.backend == "nccl" else None,  # as Lightning does
+    )
+    control = dist.new_group(backend="gloo", timeout=timeout)
+    progress = messages.put if rank == 0 else lambda message: None
+    races = [run_race(settings, kind, control, progress) for kind in settings.counts]
+    if rank == 0:
+        results = Results(settings=settings, machine=_machine(device), races=races)
+        (folder / "results").write_bytes(pickle.dumps(results))
+    dist.barrier(control)
+    dist.destroy_process_group()
+
+
+def _silence() -> None:
+    """Keep the banners, hints and summaries of many Trainers out of the report. Errors still reach stderr."""
+    with open(os.devnull, "w") as null:
+        os.dup2(null.fileno(), sys.stdout.fileno())
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view")  # The logits are only read.
+
+
+def _machine(device: torch.device) -> str:
+    hardware = f"{usable_cores()} {platform.machine()} cores"
+    if device.type == "cuda":
+        hardware = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(device)}, {hardware}"
+    return f"{hardware}; torch {torch.__version__}, lightning {lightning.__version__}"

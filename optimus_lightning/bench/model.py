@@ -1,0 +1,133 @@
+"""The LightningModule that every contender trains. It knows nothing of how it is parallelised."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from optimus_lightning.bench.workload import IMAGE_TOKEN, Batch, Dimensions
+
+HEAD_SIZE = 64
+
+
+class TransformerLayer(nn.Module):
+    def __init__(self, width: int, *, causal: bool) -> None:
+        super().__init__()
+        self.causal = causal
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        heads = hidden.shape[-1] // HEAD_SIZE
+        qkv = self.qkv(self.attention_norm(hidden)).unflatten(-1, (3, heads, HEAD_SIZE))
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+        # Not every attention kernel accepts an empty batch.
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal) if len(hidden) else value
+        hidden = hidden + self.out(mixed.transpose(1, 2).flatten(2))
+        return hidden + self.mlp(hidden)
+
+
+class PacedLayer(nn.Module):
+    """One matrix product forward and two backward."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.linear(hidden).tanh()
+
+
+class Gain(nn.Module):
+    """Stands for a projection in the paced model: it has a weight to train, and takes no paced time."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden * self.weight
+
+
+def _layers(size: Dimensions, count: int, *, causal: bool) -> nn.ModuleList:
+    return nn.ModuleList(
+        TransformerLayer(size.width, causal=causal) if size.transformer else PacedLayer(size.width)
+        for _ in range(count)
+    )
+
+
+def _projection(size: Dimensions, inputs: int, outputs: int) -> nn.Module:
+    return nn.Linear(inputs, outputs) if size.transformer else Gain(outputs)
+
+
+class Projector(nn.Module):
+    """Pools an image's patches into its tokens."""
+
+    def __init__(self, size: Dimensions) -> None:
+        super().__init__()
+        self.groups = (size.tokens_per_image, size.patches // size.tokens_per_image)
+        self.projection = _projection(size, size.width, size.width)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.projection(hidden.unflatten(1, self.groups).mean(2))
+
+
+class VisionEncoder(nn.Module):
+    def __init__(self, size: Dimensions) -> None:
+        super().__init__()
+        self.stem = _projection(size, size.patch_size, size.width)
+        self.blocks = _layers(size, size.encoder_layers, causal=False)
+        self.projector = Projector(size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        hidden = self.stem(images)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.projector(hidden)
+
+
+def merge(embeddings: Tensor, input_ids: Tensor, features: Tensor) -> Tensor:
+    """Put image features in the place of the image tokens."""
+    return embeddings.masked_scatter((input_ids == IMAGE_TOKEN).unsqueeze(-1), features)
+
+
+def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def make_optimizer(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    # Fused, since a slow update would count most against DDP, where every rank updates every weight.
+    return torch.optim.AdamW(parameters, lr=1e-3, fused=True)
+
+
+class BenchModule(LightningModule):
+    def __init__(self, size: Dimensions, seed: int) -> None:
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.vision = VisionEncoder(size)
+            self.embed = nn.Embedding(size.vocabulary, size.width)
+            self.layers = _layers(size, size.llm_layers, causal=True)
+            self.norm = nn.LayerNorm(size.width)
+            self.head = _projection(size, size.width, size.vocabulary)
+
+    def forward(self, batch: Batch) -> Tensor:
+        # The encoder is called on an empty batch too. That costs no FLOPs, keeps FSDP2's collectives matched across
+        # ranks, and spares DDP its search for unused parameters.
+        features = self.vision(batch["images"])
+        hidden = merge(self.embed(batch["input_ids"]), batch["input_ids"], features)
+        for layer in self.layers:
+            hidden = layer(hidden)
+        return self.head(self.norm(hidden))
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return token_loss(self(batch), batch["labels"])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return make_optimizer(self.parameters())

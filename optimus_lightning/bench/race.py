@@ -1,0 +1,103 @@
+"""What every rank does: warm all contenders up, then let them take turns on the same batches."""
+
+import gc
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch.distributed as dist
+
+from optimus_lightning.bench.lane import Lane, TrainingLoop
+from optimus_lightning.bench.one_process import train_alone
+from optimus_lightning.bench.pacing import PacedDevice
+from optimus_lightning.bench.results import Race, Record
+from optimus_lightning.bench.settings import PRESETS, TORCH_PIPELINES, WARMUP_STEPS, Settings
+from optimus_lightning.bench.torch_pipelines import find_cut, train_pipeline
+from optimus_lightning.bench.trainers import train_ddp, train_fsdp2, train_preset
+from optimus_lightning.bench.workload import Workload
+
+ONE_PROCESS = "one process"
+
+
+def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress: Callable[[str], None]) -> Race:
+    """Race on one kind of image counts. `control` is a gloo group that no contender uses."""
+    workload = Workload(settings, kind)
+    paced = PacedDevice(workload.dimensions.paced_flops_per_second) if settings.mode == "paced" else None
+    names = [ONE_PROCESS, *(name for name in settings.contenders if not settings.skip_reason(name))]
+    records = {name: Record() for name in names}
+    lanes: dict[str, Lane] = {}
+
+    def take_steps(name: str, steps: int, phase: str) -> None:
+        for _ in range(steps):
+            progress(f"{kind} counts, {phase}: {name}")
+            # The paced bound is calculated, so there the single process only supplies losses, at full speed.
+            _step(lanes[name], records[name], None if name == ONE_PROCESS else paced, control)
+
+    for name in names:
+        records[name].cut = _cut(name, workload)
+        lanes[name] = Lane(name, _loop(name, records[name].cut, workload), settings.device(dist.get_rank()))
+        take_steps(name, WARMUP_STEPS, "warm-up")
+        records[name].peak_bytes = max(_gather(lanes[name].memory.bytes, control))
+    # Otherwise one contender's step would pay for a collection that walks all the others' objects.
+    gc.collect()
+    gc.freeze()
+    for index in range(settings.rounds):
+        for name in reversed(names) if index % 2 else names:
+            take_steps(name, settings.steps, f"round {index + 1} of {settings.rounds}")
+    gc.unfreeze()
+    for lane in lanes.values():
+        lane.finish()
+
+    alone = records.pop(ONE_PROCESS)
+    if paced:
+        work = [workload.dimensions.step_flops(counts) / paced.flops_per_second for counts in workload.counts]
+    else:
+        work = alone.seconds
+    devices = 1 if settings.shared_gpu else settings.ranks
+    return Race(
+        counts=kind,
+        images=workload.counts.tolist(),
+        bound_seconds=[seconds / devices for seconds in work],
+        reference_losses=alone.losses,
+        records=records,
+    )
+
+
+def _cut(name: str, workload: Workload) -> tuple[int, ...] | None:
+    if name == "balanced":
+        return find_cut("torch_1f1b", workload)
+    return find_cut(name, workload) if name in TORCH_PIPELINES else None
+
+
+def _loop(name: str, cut: tuple[int, ...] | None, workload: Workload) -> TrainingLoop:
+    if name in PRESETS:
+        return partial(train_preset, name, cut, workload)
+    if cut is not None:
+        return partial(train_pipeline, name, cut, workload)
+    return partial({"ddp": train_ddp, "fsdp2": train_fsdp2, ONE_PROCESS: train_alone}[name], workload)
+
+
+def _step(lane: Lane, record: Record, paced: PacedDevice | None, control: dist.ProcessGroup) -> None:
+    """Time a step from the first rank's start to the last rank's end. The ranks share a machine, and so a clock."""
+    flops_before = paced.flops if paced else 0
+    with paced.installed() if paced else nullcontext():
+        dist.barrier(control)
+        start = time.monotonic()
+        step = lane.step()
+        end = time.monotonic()
+    flops = paced.flops - flops_before if paced else 0
+    starts, ends, losses, all_flops = zip(*_gather((start, end, float(step.loss), flops), control), strict=True)
+    record.seconds.append(max(ends) - min(starts))
+    record.losses.append(fmean(losses))
+    record.bubble_ratios.append(None if step.bubble_ratio is None else float(step.bubble_ratio))
+    if paced:
+        record.paced_seconds.append(sum(all_flops) / paced.flops_per_second)
+
+
+def _gather(value: Any, control: dist.ProcessGroup) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=control)
+    return values

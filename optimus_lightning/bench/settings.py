@@ -1,0 +1,141 @@
+"""The benchmark's options, checked before any rank starts."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+MODES = ("paced", "real", "gpu")
+COUNTS = ("uniform", "skewed")
+PRESETS = ("first_stage", "balanced", "phases", "optimus", "auto")
+TORCH_PIPELINES = ("torch_1f1b", "torch_interleaved", "torch_zbv")
+CONTENDERS = (*PRESETS, *TORCH_PIPELINES, "ddp", "fsdp2")
+
+# Untimed steps of every contender. Ours measures its costs in the first three; the last gives the peak memory.
+WARMUP_STEPS = 4
+
+
+class SettingsError(ValueError):
+    """An option is invalid, or asks for more than this machine has."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checked options with every default filled in. Build one with `choose_settings`."""
+
+    mode: str
+    ranks: int
+    contenders: tuple[str, ...]
+    counts: tuple[str, ...]
+    microbatches: int
+    steps: int
+    rounds: int
+    seed: int
+    timeout: int
+    shared_gpu: bool
+
+    @property
+    def total_steps(self) -> int:
+        return WARMUP_STEPS + self.rounds * self.steps
+
+    def device(self, rank: int) -> torch.device:
+        if self.mode != "gpu":
+            return torch.device("cpu")
+        return torch.device("cuda", 0 if self.shared_gpu else rank)
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.mode == "gpu" and not self.shared_gpu else "gloo"
+
+    def skip_reason(self, contender: str) -> str | None:
+        """Why a contender cannot run under these settings, if it cannot."""
+        if self.shared_gpu and contender in TORCH_PIPELINES:
+            return "it sends CUDA tensors point to point, which needs NCCL and so one GPU per rank"
+        if self.shared_gpu and contender == "fsdp2":
+            return "it is raced on NCCL only, which needs one GPU per rank"
+        return None
+
+
+def choose_settings(
+    *,
+    mode: str = "paced",
+    ranks: int | None = None,
+    contenders: str | Sequence[str] = CONTENDERS,
+    counts: str | Sequence[str] = COUNTS,
+    microbatches: int | None = None,
+    steps: int = 2,
+    rounds: int = 5,
+    seed: int = 0,
+    timeout: int = 180,
+) -> Settings:
+    """Check the options of `optimus bench` and fill in those that depend on the mode or the machine."""
+    if mode not in MODES:
+        raise SettingsError(f"mode={mode} is unknown: choose one of {', '.join(MODES)}.")
+    gpus = torch.cuda.device_count() if mode == "gpu" else 0
+    if ranks is None:
+        ranks = 4 if mode == "paced" else max(2, gpus)
+    _check_integer("ranks", ranks, least=2)
+    _check_devices(mode, ranks, gpus)
+    if microbatches is None:
+        microbatches = (2 if mode == "paced" else 4) * ranks
+    _check_integer("microbatches", microbatches, least=1)
+    if microbatches % ranks:
+        raise SettingsError(
+            f"microbatches={microbatches} is not a multiple of ranks={ranks}, but every rank loads an equal share "
+            f"of the batch: try microbatches={(microbatches // ranks + 1) * ranks}."
+        )
+    _check_integer("steps", steps, least=1)
+    _check_integer("rounds", rounds, least=1)
+    _check_integer("seed", seed, least=0)
+    _check_integer("timeout", timeout, least=1)
+    settings = Settings(
+        mode=mode,
+        ranks=ranks,
+        contenders=_names("contenders", contenders, CONTENDERS),
+        counts=_names("counts", counts, COUNTS),
+        microbatches=microbatches,
+        steps=steps,
+        rounds=rounds,
+        seed=seed,
+        timeout=timeout,
+        shared_gpu=gpus == 1,
+    )
+    if all(settings.skip_reason(name) for name in settings.contenders):
+        raise SettingsError(
+            f"None of contenders={list(settings.contenders)} can run with ranks that share one GPU: "
+            "add ddp or one of our presets."
+        )
+    return settings
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _check_devices(mode: str, ranks: int, gpus: int) -> None:
+    if mode == "real" and ranks > usable_cores():
+        raise SettingsError(
+            f"ranks={ranks} exceeds the {usable_cores()} usable cores, so one rank's bubbles would speed up another: "
+            "lower ranks, or use mode=paced."
+        )
+    if mode == "gpu" and gpus == 0:
+        raise SettingsError("mode=gpu needs a CUDA device and none is visible: use mode=real or mode=paced.")
+    if 1 < gpus < ranks:
+        raise SettingsError(f"ranks={ranks} exceeds the {gpus} visible GPUs: lower ranks, or use mode=paced.")
+
+
+def _check_integer(option: str, value: object, *, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise SettingsError(f"{option}={value!r} is invalid: give a whole number of at least {least}.")
+
+
+def _names(option: str, value: object, known: tuple[str, ...]) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, Sequence) or not names:
+        raise SettingsError(f"{option}={value!r} is invalid: give one or a list of {', '.join(known)}.")
+    for name in names:
+        if name not in known:
+            raise SettingsError(f"{option} names {name!r}, which is unknown: choose among {', '.join(known)}.")
+    return tuple(dict.fromkeys(names))

@@ -1,0 +1,110 @@
+"""The contenders that run through a Lightning Trainer: our presets, DDP and FSDP2."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, ParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, DistributedSampler
+
+from optimus_lightning.bench.cuts import split_cut
+from optimus_lightning.bench.lane import Step, StepDone
+from optimus_lightning.bench.model import BenchModule
+from optimus_lightning.bench.workload import Workload, collate
+
+
+class _StartedRanks(LightningEnvironment):
+    """Tells Lightning that the ranks are already running."""
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return dist.get_rank()
+
+    def node_rank(self) -> int:
+        return 0
+
+
+class _ReportStep(Callback):
+    def __init__(self, step_done: StepDone) -> None:
+        self.step_done = step_done
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.step_done(Step(outputs["loss"], trainer.callback_metrics.get("optimus/bubble_ratio")))
+
+
+class _ShardedModule(BenchModule):
+    """Lightning asks the module itself to apply FSDP2."""
+
+    def configure_model(self) -> None:
+        mesh = self.device_mesh["data_parallel"]  # type: ignore[index]
+        # Weights stay gathered from forward to backward, which is FSDP2's fastest setting.
+        for unit in (*self.vision.blocks, *self.layers, self):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=False)
+
+
+def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_done: StepDone) -> None:
+    """Train with one of our schedules; `cut` is the chain's, for the preset that has a chain."""
+    from optimus_lightning import BubbleRatio, Encoder, Layout, OptimusStrategy, Plan
+
+    settings = workload.settings
+    llm, encoders = Plan(pp=settings.ranks), None
+    if cut is not None:
+        encoder_layers, llm_layers = split_cut(cut, workload.dimensions.encoder_layers)
+        llm, encoders = Plan(pp=settings.ranks, layers=llm_layers), Plan(layers=encoder_layers)
+    vision = Encoder(module="vision", layers="vision.blocks", inputs=("images",), counts="counts")
+    strategy = OptimusStrategy(
+        llm=llm,
+        encoders=encoders,
+        schedule=name,
+        microbatch_size=1,
+        layout=Layout(layers="layers", encoders={"vision": vision}, first=("embed",), last=("norm", "head")),
+        process_group_backend=settings.backend,
+        timeout=timedelta(seconds=settings.timeout),
+    )
+    _fit(BenchModule, strategy, [BubbleRatio(), _ReportStep(step_done)], workload)
+
+
+def train_ddp(workload: Workload, step_done: StepDone) -> None:
+    strategy = DDPStrategy(process_group_backend=workload.settings.backend, gradient_as_bucket_view=True)
+    _fit(BenchModule, strategy, [_ReportStep(step_done)], workload)
+
+
+def train_fsdp2(workload: Workload, step_done: StepDone) -> None:
+    settings = workload.settings
+    strategy = ModelParallelStrategy(
+        data_parallel_size=settings.ranks, tensor_parallel_size=1, process_group_backend=settings.backend
+    )
+    _fit(_ShardedModule, strategy, [_ReportStep(step_done)], workload)
+
+
+def _fit(module: type[BenchModule], strategy: ParallelStrategy, callbacks: list[Callback], workload: Workload) -> None:
+    settings = workload.settings
+    strategy.cluster_environment = _StartedRanks()
+    strategy.parallel_devices = [settings.device(rank) for rank in range(settings.ranks)]
+    samples: Any = workload.samples
+    loader = DataLoader(
+        samples,
+        batch_size=settings.microbatches // settings.ranks,
+        sampler=DistributedSampler(samples, shuffle=False),
+        collate_fn=collate,
+    )
+    trainer = Trainer(
+        accelerator=settings.device(0).type,
+        strategy=strategy,
+        callbacks=callbacks,
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(module(workload.dimensions, settings.seed), loader)

@@ -1,0 +1,133 @@
+"""What the contenders train on: the model's dimensions, their FLOPs, and the samples of every step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimus_lightning.bench.settings import Settings
+
+Batch = dict[str, Tensor]
+
+IMAGE_TOKEN = 0
+UNIFORM_COUNT = 2
+SKEWED_COUNTS = (0, 1, 2, 4, 8)
+SKEWED_WEIGHTS = (0.25, 0.30, 0.20, 0.15, 0.10)
+MAX_IMAGES = max(SKEWED_COUNTS)
+PACED_PRODUCT_SECONDS = 0.008
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dimensions:
+    """The size of the model. Image features replace tokens, so the LLM's work is the same for every sample."""
+
+    transformer: bool  # Otherwise a layer is one `nn.Linear`, and nothing outside the layers multiplies matrices.
+    llm_layers: int
+    encoder_layers: int
+    width: int
+    vocabulary: int
+    tokens: int
+    patches: int
+    patch_size: int
+    tokens_per_image: int
+
+    @classmethod
+    def of(cls, mode: str, ranks: int) -> "Dimensions":
+        # At 2.1 images a sample, 20 patches against 63 tokens make the encoder exactly a quarter of the paced work.
+        width, vocabulary, tokens, patches, patch_size, tokens_per_image = {
+            "paced": (16, 16, 63, 20, 16, 4),
+            "real": (256, 1024, 256, 128, 192, 16),
+            "gpu": (1024, 8192, 2048, 1024, 768, 128),
+        }[mode]
+        return cls(
+            transformer=mode != "paced",
+            llm_layers=4 * ranks,
+            encoder_layers=2 * ranks,
+            width=width,
+            vocabulary=vocabulary,
+            tokens=tokens,
+            patches=patches,
+            patch_size=patch_size,
+            tokens_per_image=tokens_per_image,
+        )
+
+    def chain_flops(self) -> tuple[np.ndarray, np.ndarray]:
+        """Forward FLOPs of each layer of the encoder + LLM chain: those per image, and those per sample."""
+        per_image, per_sample = np.zeros((2, self.encoder_layers + self.llm_layers))
+        per_image[: self.encoder_layers] = self._layer_flops(self.patches, causal=False)
+        per_sample[self.encoder_layers :] = self._layer_flops(self.tokens, causal=True)
+        if self.transformer:
+            per_image[0] += 2 * self.patches * self.patch_size * self.width
+            per_image[self.encoder_layers - 1] += 2 * self.tokens_per_image * self.width**2
+            per_sample[-1] += 2 * self.tokens * self.width * self.vocabulary
+        return per_image, per_sample
+
+    def step_flops(self, counts: Sequence[int]) -> float:
+        """FLOPs of the forward and backward passes over samples with these image counts."""
+        per_image, per_sample = self.chain_flops()
+        return float(3 * (per_image.sum() * sum(counts) + per_sample.sum() * len(counts)))
+
+    @property
+    def paced_flops_per_second(self) -> float:
+        return self._layer_flops(self.tokens, causal=True) / PACED_PRODUCT_SECONDS
+
+    def _layer_flops(self, length: int, *, causal: bool) -> int:
+        product = 2 * length * self.width**2
+        return 12 * product + (2 if causal else 4) * length**2 * self.width if self.transformer else product
+
+
+def draw_counts(kind: str, steps: int, samples: int, generator: np.random.Generator) -> np.ndarray:
+    """Image counts, one row a step.
+
+    A step without any image is drawn again: the peers would then give the encoder a zero gradient where we give it
+    none, and AdamW would take the two apart.
+    """
+    if kind == "uniform":
+        return np.full((steps, samples), UNIFORM_COUNT)
+    rows: list[np.ndarray] = []
+    while len(rows) < steps:
+        row = generator.choice(SKEWED_COUNTS, size=samples, p=SKEWED_WEIGHTS)
+        if row.any():
+            rows.append(row)
+    return np.stack(rows)
+
+
+def collate(samples: Sequence[Batch]) -> Batch:
+    """Join samples, each of which is a batch of one."""
+    return {key: torch.cat([sample[key] for sample in samples]) for key in samples[0]}
+
+
+class Workload:
+    """The samples of one race, in order. Every rank builds the same ones from the seed."""
+
+    def __init__(self, settings: Settings, kind: str) -> None:
+        self.settings = settings
+        self.kind = kind
+        self.dimensions = Dimensions.of(settings.mode, settings.ranks)
+        self.counts = draw_counts(
+            kind, settings.total_steps, settings.microbatches, np.random.default_rng(settings.seed)
+        )
+        generator = torch.Generator().manual_seed(settings.seed)
+        # Samples take their images from one pool, so that a long race needs no more memory than a short one.
+        pool = torch.randn(4 * MAX_IMAGES, self.dimensions.patches, self.dimensions.patch_size, generator=generator)
+        self.samples = [self._sample(int(count), pool, generator) for count in self.counts.flat]
+
+    def indices(self, step: int) -> range:
+        """The positions in `samples` of a step's global batch."""
+        return range(step * self.settings.microbatches, (step + 1) * self.settings.microbatches)
+
+    def _sample(self, count: int, pool: Tensor, generator: torch.Generator) -> Batch:
+        size = self.dimensions
+        input_ids = torch.randint(IMAGE_TOKEN + 1, size.vocabulary, (1, size.tokens), generator=generator)
+        input_ids[:, : count * size.tokens_per_image] = IMAGE_TOKEN
+        first = int(torch.randint(len(pool) - MAX_IMAGES, (), generator=generator))
+        return {
+            "input_ids": input_ids,
+            # Every position is supervised, so a mean of means is the exact mean. The task is easy, so the loss moves
+            # with every update and shows a wrong gradient.
+            "labels": input_ids // 2,
+            "images": pool[first : first + count],
+            "counts": torch.tensor([count]),
+        }

@@ -1,0 +1,58 @@
+"""`optimus bench`: run the races that `conf/bench.yaml` describes, and print their tables."""
+
+import inspect
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import hydra
+from omegaconf import DictConfig, OmegaConf
+from rich.console import Console
+
+from optimus_lightning.bench import BenchError, Results, Settings, SettingsError, choose_settings, run_bench
+from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.report import print_standings
+
+_KEYS = (*inspect.signature(choose_settings).parameters, "output")
+
+
+@hydra.main(config_path=CONF_DIR, config_name="bench", version_base="1.3")
+def main(cfg: DictConfig) -> None:
+    options: Any = OmegaConf.to_container(cfg, resolve=True)
+    for key in options:
+        if key not in _KEYS:
+            sys.exit(f"optimus bench has no key {key!r}. Its keys are: {', '.join(_KEYS)}.")
+    try:
+        output = _output_path(options.pop("output", None))
+        results = _run(choose_settings(**options))
+    except (SettingsError, BenchError) as error:
+        sys.exit(f"optimus bench: {error}")
+
+    tables = results.standings()
+    print_standings(tables)
+    print(f"Machine: {results.machine}")
+    if output:
+        output.write_text(json.dumps(results.to_dict(), indent=1) + "\n")
+        print(f"Wrote {output}")
+    wrong = sorted({row.contender for table in tables for row in table.rows if not row.loss_agrees})
+    if wrong:
+        sys.exit(f"optimus bench: {', '.join(wrong)} did not train as one process does, so the race is void.")
+
+
+def _run(settings: Settings) -> Results:
+    console = Console(stderr=True)
+    with console.status("starting the ranks", refresh_per_second=2) as status:
+        return run_bench(settings, status.update)
+
+
+def _output_path(output: object) -> Path | None:
+    if output is None:
+        return None
+    if not isinstance(output, str):
+        raise SettingsError(f"output={output!r} is invalid: give the path of a JSON file.")
+    path = Path(output).expanduser()
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise SettingsError(f"output={output} cannot be written: give the path of a file in a writable folder.")
+    return path
