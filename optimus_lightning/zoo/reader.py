@@ -32,6 +32,10 @@ class DigitReader(LightningModule):
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
+    def on_validation_start(self) -> None:
+        # trainer.validate() leaves inference tensors in the metric, which validation within fit() cannot update.
+        self.accuracy.reset()
+
     def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> None:
         predicted = self.model(**batch).logits[:, :-1].argmax(dim=-1)
         expected = batch["labels"][:, 1:]

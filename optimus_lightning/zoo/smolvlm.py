@@ -25,8 +25,8 @@ class SmolVLM(DigitReader):
         model = Idefics3ForConditionalGeneration.from_pretrained(pretrained, dtype=torch.float32).train()
         for name, parameter in model.named_parameters():
             parameter.requires_grad = _in_connector(name) or _is_query_or_value(name)
-        digit_tokens = AutoTokenizer.from_pretrained(pretrained).convert_tokens_to_ids(list("0123456789"))
-        super().__init__(model, digit_tokens=digit_tokens, lr=lr)
+        vocabulary = AutoTokenizer.from_pretrained(pretrained).get_vocab()
+        super().__init__(model, digit_tokens=[vocabulary[str(digit)] for digit in range(10)], lr=lr)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         parameters = list(self.model.named_parameters())

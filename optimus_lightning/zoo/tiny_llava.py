@@ -1,5 +1,7 @@
 """A LLaVA small enough to learn the digits from scratch on a CPU, and its batches. Nothing is downloaded."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,7 +25,7 @@ class TinyLlava(DigitReader):
                 raise ValueError(f"{name} must be a positive integer, not {value!r}.")
         if width % (2 * _HEADS):
             raise ValueError(f"width must be a multiple of {2 * _HEADS}, for {_HEADS} rotary heads, not {width}.")
-        shape = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": _HEADS}
+        shape: dict[str, Any] = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": _HEADS}
         config = LlavaConfig(
             vision_config=CLIPVisionConfig(
                 **shape, num_hidden_layers=vision_layers, num_channels=1, image_size=_IMAGE_SIZE, patch_size=_PATCH_SIZE

@@ -1,0 +1,216 @@
+import csv
+import json
+import os
+import re
+import sys
+import sysconfig
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from commands import run
+from hydra import compose, initialize_config_dir
+from hydra.utils import instantiate
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import DDPStrategy
+
+import optimus_lightning
+from optimus_lightning.cli import CONF_DIR, main
+from optimus_lightning.cli.train import _accelerator, build_trainer
+
+pytestmark = pytest.mark.timeout(150)
+
+OPTIMUS = Path(sysconfig.get_path("scripts")) / "optimus"
+RECIPE = Path(__file__).parents[1] / "recipes" / "digits.py"
+
+
+def options(*groups):
+    return [(group, path.stem) for group in groups for path in sorted(Path(CONF_DIR, group).glob("*.yaml"))]
+
+
+@pytest.fixture
+def config(tmp_path):
+    def build(*overrides):
+        with initialize_config_dir(CONF_DIR, version_base="1.3"):
+            return compose("train", [f"trainer.default_root_dir='{tmp_path}'", *overrides])
+
+    return build
+
+
+@pytest.fixture
+def optimus(tmp_path, monkeypatch, capsys):
+    """Run a command line that ends before any rank starts, and return its exit status and output."""
+
+    def call(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["optimus", *arguments])
+        monkeypatch.setattr(sys, "gettrace", lambda: None)  # Hydra takes a coverage tool for a debugger.
+        with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ended:
+            os.environ.pop("HYDRA_FULL_ERROR", None)
+            main()
+        code, output = ended.value.code, "".join(capsys.readouterr())
+        return (1, output + code) if isinstance(code, str) else (code, output)
+
+    return call
+
+
+@pytest.mark.parametrize(("group", "option"), options("strategy", "trainer", "callbacks", "logger", "experiment"))
+def test_every_trainer_config_builds(config, group, option):
+    cfg = config(f"{group}={option}")
+    trainer = build_trainer(cfg)
+    assert (trainer.num_devices, trainer.max_steps) == (2, cfg.trainer.max_steps)
+    assert cfg.strategy._target_.endswith(type(trainer.strategy).__name__)
+    assert isinstance(trainer.logger, CSVLogger) == (cfg.logger != {})
+    built = {type(callback).__name__ for callback in trainer.callbacks}
+    assert {callback._target_.rpartition(".")[2] for callback in cfg.callbacks.values()} <= built
+
+
+@pytest.mark.parametrize("model", [option for _, option in options("model")])
+def test_every_model_learns_from_its_data(config, model):
+    cfg = config(f"model={model}")
+    module, data = instantiate(cfg.model), instantiate(cfg.data)
+    loss = module.model(**data.collate([data.val_set[0]])).loss
+    loss.backward()
+
+    groups = module.parameter_groups()
+    optimised = [parameter for group in groups for parameter in group["params"]]
+    assert module.model.training
+    assert loss.isfinite()
+    assert set(optimised) == {parameter for parameter in module.parameters() if parameter.requires_grad}
+    assert all(any(p.grad is not None and p.grad.any() for p in group["params"]) for group in groups)
+
+
+def test_every_data_config_belongs_to_a_model(config):
+    used = {config(f"model={model}").data._target_ for _, model in options("model")}
+    assert {config(f"data={data}").data._target_ for _, data in options("data")} == used
+
+
+def test_the_default_is_optimus_with_its_callbacks(config):
+    trainer = build_trainer(config())
+    assert isinstance(trainer.strategy, optimus_lightning.OptimusStrategy)
+    assert {optimus_lightning.BubbleRatio, optimus_lightning.MFU} <= {type(callback) for callback in trainer.callbacks}
+
+
+@pytest.mark.parametrize("experiment", [[], ["experiment=smolvlm_digits"]])
+def test_ddp_needs_no_other_override(config, experiment):
+    cfg = config(*experiment, "strategy=ddp")
+    assert cfg.callbacks == {}
+    assert set(cfg.strategy) == {"_target_", "find_unused_parameters"}
+    assert isinstance(build_trainer(cfg).strategy, DDPStrategy)
+
+
+def test_the_smolvlm_experiment_fills_bubbles_and_writes_no_checkpoint(config):
+    cfg = config("experiment=smolvlm_digits")
+    assert (cfg.strategy.llm.pp, cfg.strategy.schedule) == (2, "optimus")
+    assert (cfg.model._target_, cfg.data._target_) == tuple(
+        f"optimus_lightning.zoo.{name}" for name in ("SmolVLM", "SmolVLMDigits")
+    )
+    assert build_trainer(cfg).checkpoint_callback is None
+
+
+def test_a_plan_is_a_plain_override(config):
+    plan = instantiate(config("strategy.llm.pp=2", "strategy.llm.layers=[1,3]").strategy.llm, _convert_="all")
+    assert plan == optimus_lightning.Plan(pp=2, layers=(1, 3))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "override", "expected"),
+    [
+        (0, "trainer.devices=2", "cpu"),
+        (1, "trainer.devices=2", "cpu"),
+        (2, "trainer.devices=2", "cuda"),
+        (0, "trainer.devices=auto", "cpu"),
+        (1, "trainer.devices=auto", "cuda"),
+        (2, "trainer.accelerator=cpu", "cpu"),
+    ],
+)
+def test_gpus_are_used_when_there_are_enough(config, monkeypatch, gpus, override, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert _accelerator(config(override).trainer) == expected
+
+
+def test_help_names_the_commands(optimus):
+    status, output = optimus("--help")
+    assert status == 0
+    assert re.search(r"^ +train .*^ +bench ", output, re.MULTILINE | re.DOTALL)
+
+
+def test_train_help_names_every_option(optimus):
+    status, output = optimus("train", "--help")
+    assert status == 0
+    for group, option in options("model", "data", "strategy", "trainer", "callbacks", "logger", "experiment"):
+        assert re.search(rf"^ +{group}: .*\b{option}\b", output, re.MULTILINE), (group, option)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "usage: optimus COMMAND"),
+        ("trian", "invalid choice: 'trian'"),
+        ("train --multirun seed=0,1", "does not support --multirun"),
+        ("train hydra.mode=MULTIRUN", "does not support --multirun"),
+        ("train model=llava", "tiny_llava"),
+        ("train callbacks=mfu", "Could not find 'callbacks/mfu'"),
+        ("train ~model._target_", "needs a model with a _target_"),
+        ("train trainer.max_step=3", "Could not override 'trainer.max_step'"),
+        ("train +max_steps=3", "has no key 'max_steps'"),
+        ("train +trainer.strategy=ddp", "Set strategy=... instead"),
+        ("train seed=-1", "seed must be an integer"),
+        ("train strategy.schedule=fastest", "fastest"),
+        ("train strategy=ddp +trainer.epochs=3", "unexpected keyword argument 'epochs'"),
+        ("train strategy=ddp data.batch_size=0", "batch_size must be a positive integer"),
+        ("train strategy=ddp model.lr=fast", "lr must be a positive number"),
+    ],
+)
+def test_bad_input_gets_a_short_message(optimus, arguments, message):
+    status, output = optimus(*arguments.split())
+    assert status != 0
+    assert message in re.sub(r"Error executing job with overrides.*", "", output)
+    assert "Traceback" not in output
+    assert len(output.splitlines()) < 20
+
+
+_PROBE = """
+import json, pathlib, torch
+from lightning.pytorch import Callback
+
+class Probe(Callback):
+    def on_train_end(self, trainer, module):
+        report = {"threads": torch.get_num_threads(), "steps": trainer.global_step}
+        pathlib.Path(trainer.default_root_dir, f"rank{trainer.global_rank}.json").write_text(json.dumps(report))
+"""
+
+
+@pytest.mark.parametrize("strategy", ["optimus", "ddp"])
+def test_train_runs_two_ranks_from_another_folder(tmp_path, strategy):
+    (tmp_path / "probe.py").write_text(_PROBE)
+    (tmp_path / "mine" / "experiment").mkdir(parents=True)
+    (tmp_path / "mine" / "experiment" / "short.yaml").write_text(
+        "# @package _global_\ntrainer: {max_steps: 30}\ncallbacks: {probe: {_target_: probe.Probe}}\n"
+    )
+    output = run(
+        *(OPTIMUS, "train", f"strategy={strategy}", "experiment=short", "trainer.accelerator=cpu"),
+        *("--config-dir", "mine"),  # Last, where Lightning appends the overrides of the other ranks.
+        cwd=tmp_path,
+        env={"PYTHONPATH": str(tmp_path)},
+    )
+
+    (folder,) = tmp_path.glob("outputs/*/*")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for rank in range(2):
+        assert json.loads((folder / f"rank{rank}.json").read_text()) == {"threads": max(1, cores // 2), "steps": 30}
+
+    with (folder / "logs" / "metrics.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    before, after = (float(row["val/accuracy"]) for row in rows if row["val/accuracy"])
+    losses = [float(row["train/loss"]) for row in rows if row["train/loss"]]
+    assert output.count(f"Held-out accuracy: {before:.1%} before, {after:.1%} after") == 1
+    assert losses[-1] < losses[0]
+    assert ({"optimus/bubble_ratio", "optimus/mfu"} <= set(rows[0])) == (strategy == "optimus")
+
+
+@pytest.mark.parametrize("strategy", ["optimus", "ddp_find_unused_parameters_true"])
+def test_the_plain_script_runs_under_both_strategies(tmp_path, strategy):
+    output = run(sys.executable, RECIPE, "--strategy", strategy, "--steps", 3, cwd=tmp_path)
+    assert len(re.findall(r"Held-out accuracy: \d+\.\d%", output)) == 1
