@@ -1,1 +1,12 @@
-"""Pipelined training of multimodal LLMs for PyTorch Lightning."""
+"""Pipelined training of multimodal LLMs for PyTorch Lightning. Importing it registers ``strategy="optimus"``."""
+
+from optimus_lightning.callbacks.bubble_ratio import BubbleRatio
+from optimus_lightning.callbacks.mfu import MFU
+from optimus_lightning.model.layout import Encoder, Layout
+from optimus_lightning.plan.plan import Plan
+from optimus_lightning.strategy import registry as _registry
+from optimus_lightning.strategy.strategy import OptimusStrategy
+
+__all__ = ["MFU", "BubbleRatio", "Encoder", "Layout", "OptimusStrategy", "Plan"]
+
+_registry.register()

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Literal, NamedTuple
 
+from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.simulator import Simulation
 
 INPUTS = -1  # stands for the stage that loaded a microbatch, as the producer of pixels or consumer of their gradient
@@ -82,3 +83,9 @@ def _messages(simulation: Simulation) -> tuple[dict[int, list[Message]], dict[in
             outgoing.setdefault(message.producer, []).append(message)
             incoming.setdefault(message.consumer, []).append(message)
     return outgoing, incoming
+
+
+def producers(graph: Graph, task: int) -> list[int]:
+    """Where a task's inputs come from, in the order that it takes them."""
+    kind, _, piece, *_ = graph.tasks[task]
+    return [INPUTS] if piece is not None and kind.chunk == 0 and not kind.backward else graph.needs[task]

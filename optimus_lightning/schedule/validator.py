@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.simulator import InvalidSchedule
-from optimus_lightning.schedule.transfers import INPUTS, Message, Program, Transfer
+from optimus_lightning.schedule.transfers import INPUTS, Message, Program, Transfer, producers
 
 
 def validate(graph: Graph, programs: Sequence[Program]) -> None:
@@ -40,10 +40,8 @@ def _check_data_flow(graph: Graph, stage: int, program: Program, stage_of: dict[
             task = graph.tasks[action]
             if task.kind.backward and action - 1 not in ran:
                 raise InvalidSchedule(f"{task} runs on stage {stage} without its forward")
-            sources = [(need, stage_of[need]) for need in graph.needs[action]]
-            if task.piece is not None and task.kind.chunk == 0 and not task.kind.backward:
-                sources.append((INPUTS, graph.microbatches[task.microbatch].owner))
-            for need, source in sources:
+            for need in producers(graph, action):
+                source = graph.microbatches[task.microbatch].owner if need == INPUTS else stage_of[need]
                 if not (need in ran if source == stage else (need, action, source, stage) in received):
                     raise InvalidSchedule(f"{task} runs on stage {stage} before its input from stage {source}")
             ran.add(action)

@@ -1,0 +1,1 @@
+"""Callbacks that report how well the devices are used."""

@@ -1,0 +1,100 @@
+"""What the callbacks share: sums over ranks and steps, logging, and the closing summary."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+from torchmetrics import Metric
+from typing_extensions import override
+
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.strategy.strategy import FinishedStep, OptimusStrategy
+
+_WARMUP_STEPS = 3  # in which task costs are still being measured
+
+
+class Shares(Metric):
+    """Some amounts as shares of a whole, each summed over updates and ranks. The whole is the last entry."""
+
+    full_state_update = False
+    sums: Tensor
+
+    def __init__(self, size: int, **kwargs: Any) -> None:
+        super().__init__(dist_sync_fn=_sum_over_ranks, **kwargs)
+        self.add_state("sums", torch.zeros(size + 1, dtype=torch.float64, device="cpu"), dist_reduce_fx="sum")
+
+    @override
+    def update(self, amounts: Sequence[float]) -> None:
+        self.sums += torch.tensor(amounts, dtype=torch.float64, device="cpu")
+
+    @override
+    def compute(self) -> Tensor:
+        return self.sums[:-1] / self.sums[-1]
+
+
+def _sum_over_ranks(state: Tensor, group: Any) -> list[Tensor]:
+    """One collective, where the default gather takes three. It runs on every step."""
+    total = state.clone()
+    dist.all_reduce(total, group=group)
+    return [total]
+
+
+class StepCallback(pl.Callback):
+    """Logs shares after each optimizer step, and prints those of the whole fit at its end."""
+
+    def _amounts(self, step: FinishedStep, rank: int) -> Sequence[float]:
+        """This rank's amounts in the step, followed by the whole that they are shares of."""
+        raise NotImplementedError
+
+    def _values(self, shares: list[float]) -> dict[str, float]:
+        raise NotImplementedError
+
+    def _summary(self, shares: list[float]) -> str:
+        raise NotImplementedError
+
+    def _strategy(self, trainer: pl.Trainer) -> OptimusStrategy:
+        if not isinstance(trainer.strategy, OptimusStrategy):
+            raise OptimusError(
+                f"{type(self).__name__} reads the timeline of strategy='optimus', but the Trainer has "
+                f"{type(trainer.strategy).__name__}. Remove it from Trainer(callbacks=)."
+            )
+        return trainer.strategy
+
+    @override
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._strategy(trainer)
+        self._metrics: tuple[Shares, Shares] | None = None
+        self._steps = 0
+
+    @override
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        strategy = self._strategy(trainer)
+        if strategy._finished is None:
+            return
+        amounts = self._amounts(strategy._finished, trainer.global_rank)
+        if self._metrics is None:
+            options = {"size": len(amounts) - 1, "process_group": strategy._engine.groups.host_world}
+            self._metrics = (Shares(**options), Shares(**options))  # type: ignore[arg-type]
+        step, whole = self._metrics
+        step.reset()
+        if self._steps == _WARMUP_STEPS:
+            whole.reset()
+        self._steps += 1
+        step.update(amounts)
+        whole.update(amounts)
+        for name, value in self._values(step.compute().reshape(-1).tolist()).items():
+            pl_module.log(name, value, on_step=True, on_epoch=False)
+
+    @override
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._metrics is not None:
+            steps = self._steps - _WARMUP_STEPS if self._steps > _WARMUP_STEPS else self._steps
+            shares = self._metrics[1].compute().reshape(-1).tolist()
+            rank_zero_info(f"{self._summary(shares)} over the last {steps} steps")
+            self._metrics = None

@@ -1,0 +1,49 @@
+"""Model FLOPs utilisation."""
+
+import math
+from numbers import Real
+
+import lightning.pytorch as pl
+import torch
+from typing_extensions import override
+
+from optimus_lightning.callbacks.base import StepCallback
+from optimus_lightning.callbacks.peak import peak_rate
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.strategy.strategy import FinishedStep
+
+
+class MFU(StepCallback):
+    """Logs ``optimus/mfu`` after each optimizer step: the model's FLOPs over step time and the devices' peak rate.
+
+    Args:
+        peak_flops: One device's peak, in FLOP/s. By default it comes from a table of GPUs, or is measured.
+    """
+
+    def __init__(self, peak_flops: float | None = None) -> None:
+        if peak_flops is not None and not (isinstance(peak_flops, Real) and 0 < peak_flops < math.inf):
+            raise OptimusError(f"MFU(peak_flops=) takes a positive number of FLOP/s, not {peak_flops!r}.")
+        self._given = peak_flops
+
+    @override
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        strategy = self._strategy(trainer)
+        strategy._engine.tools.ledgers = {}
+        if self._given is not None:
+            self._peak, self._source = self._given, "as given"
+        else:
+            dtype = max(pl_module.parameters(), key=torch.Tensor.numel).dtype
+            mixed = trainer.precision == "bf16-mixed"
+            self._peak, self._source = peak_rate(strategy.root_device, torch.bfloat16 if mixed else dtype)
+
+    @override
+    def _amounts(self, step: FinishedStep, rank: int) -> list[float]:
+        return [step.flops, self._peak * step.profiler.timeline(rank).seconds]
+
+    @override
+    def _values(self, shares: list[float]) -> dict[str, float]:
+        return {"optimus/mfu": shares[0]}
+
+    @override
+    def _summary(self, shares: list[float]) -> str:
+        return f"MFU {shares[0]:.1%} (peak {self._peak / 1e9:,.0f} GFLOP/s a device, {self._source})"

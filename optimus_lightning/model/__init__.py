@@ -1,0 +1,1 @@
+"""Cutting a model without rewriting it: layouts, batch splitting, replay and FLOP counts."""

@@ -1,0 +1,64 @@
+"""Parameters that another stage owns."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from optimus_lightning.model.placeholders import function_name, tensors_in
+from optimus_lightning.plan.errors import OptimusError
+
+_METADATA = frozenset(
+    {"dtype", "shape", "ndim", "size", "dim", "numel", "stride", "layout", "is_floating_point", "is_meta", "is_leaf"}
+    | {"requires_grad", "grad", "grad_fn", "is_cuda", "is_cpu", "element_size", "__len__", "__set__", "requires_grad_"}
+)
+
+
+class Absent(nn.Parameter):
+    """A meta parameter that refuses to take part in a computation, which a plain one would silently spoil."""
+
+    path: str
+    _device_in_replay: ClassVar[torch.device | None] = None
+
+    @classmethod
+    def like(cls, parameter: nn.Parameter, path: str) -> "Absent":
+        absent = cls(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+        absent.path = path
+        return absent
+
+    @classmethod
+    @contextmanager
+    def in_replay(cls, device: torch.device) -> Iterator[None]:
+        """Allow only metadata, and report ``device``: Hugging Face models take theirs from their first parameter."""
+        cls._device_in_replay = device
+        try:
+            yield
+        finally:
+            cls._device_in_replay = None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name, kwargs = function_name(func), kwargs or {}
+        replaying = cls._device_in_replay is not None
+        if replaying and name == "device":
+            return cls._device_in_replay
+        if not replaying and name in ("to", "cpu", "cuda") and isinstance(args[0], cls):
+            return args[0]
+        with torch._C.DisableTorchFunctionSubclass():
+            tensors = list(tensors_in((args, kwargs)))
+            if name not in _METADATA and (replaying or not all(tensor.is_meta for tensor in tensors)):
+                path = next(getattr(tensor, "path", "a weight") for tensor in tensors if isinstance(tensor, cls))
+                raise OptimusError(_IN_STEP.format(path) if replaying else _OUTSIDE_STEP.format(path))
+            return func(*args, **kwargs)
+
+
+_IN_STEP = (
+    "The step reads {}, which another pipeline stage owns. A step must read no weights of other stages: reach them "
+    "only by calling their module, or take that module out of Layout(first=, last=) so that every stage holds it."
+)
+_OUTSIDE_STEP = (
+    "{} is on another pipeline stage. The whole model is available in validation_step, test_step and predict_step, "
+    "and from trainer.strategy.full_state_dict()."
+)

@@ -1,0 +1,168 @@
+"""A layout, resolved against a model."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from torch import nn
+
+from optimus_lightning.model.items import Items
+from optimus_lightning.model.layout import Encoder, Layout
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.placement import LLM, Placement
+from optimus_lightning.plan.workload import ModuleShape, Work
+
+ROUTER_LOSS = (
+    "A mixture-of-experts router loss is collected across layers, so it would bypass the pipeline's stages. "
+    "Set output_router_logits=False, or use Plan(pp=1)."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownEncoder(Encoder):
+    """What a recognised family knows beyond :class:`Encoder`.
+
+    Attributes:
+        items: How its items lie in a batch.
+        parts: The modules that the encoder's method runs, in order.
+        last_cut: The first layer whose output the encoder reads again at its end.
+        feeds: The number of leading LLM layers after which the model adds in features.
+    """
+
+    items: Items
+    parts: tuple[str, ...]
+    last_cut: int | None = None
+    feeds: int = 0
+
+
+def resolve(root: nn.Module, path: str, option: str) -> Any:
+    try:
+        return reduce(getattr, path.split("."), root)
+    except AttributeError as error:
+        raise OptimusError(f"{option}={path!r} is not a path from {type(root).__name__}: {error}.") from None
+
+
+def _module(root: nn.Module, path: str, option: str) -> nn.Module:
+    module = resolve(root, path, option)
+    if not isinstance(module, nn.Module):
+        raise OptimusError(f"{option}={path!r} must name a module, not a {type(module).__name__}.")
+    return module
+
+
+def _layers(root: nn.Module, path: str, option: str) -> list[nn.Module]:
+    layers = resolve(root, path, option)
+    if not isinstance(layers, nn.ModuleList | nn.Sequential) or not len(layers):
+        raise OptimusError(f"{option}={path!r} must name a ModuleList with layers in it, not {type(layers).__name__}.")
+    if len(set(layers)) < len(layers):
+        raise OptimusError(f"{option}={path!r} holds one module several times. Wrap each use in a module of its own.")
+    return list(layers)
+
+
+class EncoderAnatomy:
+    def __init__(self, root: nn.Module, encoder: Encoder) -> None:
+        self._root, self.path = root, encoder.module
+        target = resolve(root, self.path, "Encoder(module)")
+        if not callable(target):
+            raise OptimusError(f"Encoder(module)={self.path!r} must name a module or a method.")
+        parent, _, name = self.path.rpartition(".")
+        owner = resolve(root, parent, "Encoder(module)") if parent else root
+        self.entry: tuple[Any, str] = (target, "forward") if isinstance(target, nn.Module) else (owner, name)
+        self.layers = _layers(root, encoder.layers, "Encoder(layers)") if encoder.layers else []
+        self.last_cut = max(0, len(self.layers) - 1)
+        self.items, self.feeds = Items(encoder), 0
+        self.parts = [target] if isinstance(target, nn.Module) else []
+        if isinstance(encoder, KnownEncoder):
+            self.items, self.feeds = encoder.items, encoder.feeds
+            self.parts = [_module(root, part, "part") for part in encoder.parts]
+            self.last_cut = self.last_cut if encoder.last_cut is None else encoder.last_cut
+        weights = (p for module in self.parts or self.layers for p in module.parameters() if p.ndim > 1)
+        # The first matrix of an encoder is its patch embedding, whose fan-in turns input elements into tokens.
+        self.elements_per_token = next((weight.shape[1:].numel() for weight in weights), 1)
+
+    def function(self) -> Callable[..., Any]:
+        """The encoder without the hooks of its module, which run where the step calls it."""
+        return getattr(*self.entry)
+
+    def couples_items(self, llm_layers: Iterable[nn.Module]) -> bool:
+        """Whether dividing a call would change its result: batch statistics do, and so do dropout masks."""
+        modules = {module for part in self.parts or [self._root] for module in part.modules()}
+        if not self.parts:
+            modules -= {module for layer in llm_layers for module in layer.modules()}
+        return any(
+            (isinstance(m, nn.modules.batchnorm._BatchNorm) and (m.training or not m.track_running_stats))
+            or (isinstance(m, nn.modules.dropout._DropoutNd) and m.training and m.p > 0)
+            for m in modules
+        )
+
+
+class Anatomy:
+    """The parts of one LightningModule."""
+
+    def __init__(self, root: nn.Module, layout: Layout) -> None:
+        assert layout.layers is not None
+        self.root = root
+        self.encoders = {name: EncoderAnatomy(root, encoder) for name, encoder in layout.encoders.items()}
+        self.layers = {LLM: _layers(root, layout.layers, "Layout(layers)")}
+        self.layers |= {name: encoder.layers for name, encoder in self.encoders.items()}
+        self.first = {path: _module(root, path, "Layout(first)") for path in layout.first}
+        self.last = {path: _module(root, path, "Layout(last)") for path in layout.last}
+        names = layout.layers.split(".")
+        around = [resolve(root, ".".join(names[:depth]), "") for depth in range(1, len(names))]
+        # Hugging Face models that can generate also compute the loss, and shift the labels to do so.
+        self.shifts_labels = any(hasattr(module, "generate") and hasattr(module, "config") for module in around)
+        self.router_loss = any(getattr(getattr(m, "config", None), "output_router_logits", False) for m in around)
+        listed = {**self.first, **self.last, **{e.path: part for e in self.encoders.values() for part in e.parts}}
+        for path, module in listed.items():
+            if self.layers[LLM][0] in module.modules():
+                raise OptimusError(f"The layout lists {path!r}, which contains the LLM's layers. List a part of it.")
+        if len({(id(encoder.entry[0]), encoder.entry[1]) for encoder in self.encoders.values()}) < len(self.encoders):
+            raise OptimusError("Two encoders name one module. Give each a method of its own in Encoder(module=).")
+
+    def holders(self, placement: Placement) -> dict[nn.Module, frozenset[int]]:
+        """For each module, the stages that need its own parameters."""
+        llm = placement.chunks[LLM]
+        in_layers: dict[nn.Module, frozenset[int]] = {}
+        outside: dict[nn.Module, frozenset[int]] = {}
+
+        def claim(claims: dict[nn.Module, frozenset[int]], parts: Iterable[nn.Module], stages: frozenset[int]) -> None:
+            for module in (module for part in parts for module in part.modules()):
+                claims[module] = claims.get(module, frozenset()) | stages
+
+        for name, chunks in placement.chunks.items():
+            for chunk in chunks:
+                claim(in_layers, self.layers[name][chunk.start : chunk.stop], placement.stages(chunk))
+        for name, encoder in self.encoders.items():
+            claim(outside, encoder.parts, placement.stages(*placement.chunks[name]))
+        claim(outside, self.first.values(), placement.stages(llm[0]))
+        claim(outside, self.last.values(), placement.stages(llm[-1]))
+        everywhere = frozenset(range(placement.grid.pp))
+        return dict.fromkeys(self.root.modules(), everywhere) | outside | in_layers
+
+    def shapes(self) -> dict[str, ModuleShape]:
+        """Work per token, from the sizes of the weight matrices and from which of them train."""
+        shapes = {}
+        for name, encoder in self.encoders.items():
+            layers = encoder.layers or [nn.ModuleList(encoder.parts)]
+            inside = {parameter for layer in layers for parameter in layer.parameters()}
+            ordered = [parameter for part in encoder.parts for parameter in part.parameters()]
+            entry = next((index for index, parameter in enumerate(ordered) if parameter in inside), 0)
+            before, after = ordered[:entry], [parameter for parameter in ordered[entry:] if parameter not in inside]
+            shapes[name] = _shape(layers, any(p.requires_grad for p in before), after, encoder.last_cut)
+        layers = self.layers[LLM]
+        head = [parameter for module in self.last.values() for parameter in module.parameters()]
+        downstream = {parameter for layer in layers for parameter in layer.parameters()} | set(head)
+        upstream = any(p.requires_grad and p not in downstream for p in self.root.parameters())
+        return {LLM: _shape(layers, upstream, head, len(layers) - 1), **shapes}
+
+
+def _shape(layers: list[nn.Module], upstream: bool, head: list[nn.Parameter], last_cut: int) -> ModuleShape:
+    """A layer computes weight gradients only if it trains, and input gradients only if something before it does."""
+    works = []
+    for parameters in [*(list(layer.parameters()) for layer in layers), head]:
+        matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+        forward = 2.0 * sum(matrix.numel() for matrix in matrices)
+        upstream = upstream or any(parameter.requires_grad for parameter in parameters)
+        works.append(Work(forward, forward * upstream + 2.0 * sum(m.numel() for m in matrices if m.requires_grad)))
+    *body, last, end = works
+    return ModuleShape((*body, Work(last.forward + end.forward, last.backward + end.backward)), last_cut)

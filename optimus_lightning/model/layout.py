@@ -1,0 +1,71 @@
+"""How a user describes a model that is not recognised."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.placement import LLM
+
+
+def _as_tuple(value: Sequence[Any]) -> tuple[Any, ...]:
+    return (value,) if isinstance(value, str | int) else tuple(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """One encoder. Paths are dotted attribute names, from the LightningModule.
+
+    Args:
+        module: The module or method that the step calls to encode its items.
+        layers: The encoder's ``ModuleList``. Without it, the encoder is never cut.
+        inputs: Batch keys that hold items along dim 0, in sample order. Naming them promises that items are
+            independent, and lets them travel only to the rank that encodes them.
+        counts: The batch key that holds each sample's item count. By default, each sample has one item.
+    """
+
+    module: str
+    layers: str | None = None
+    inputs: Sequence[str | int] = ()
+    counts: str | int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.module, str) or not isinstance(self.layers, str | None):
+            raise OptimusError("Encoder(module=, layers=) take attribute paths such as 'vision.blocks', not modules.")
+        object.__setattr__(self, "inputs", _as_tuple(self.inputs))
+        if self.counts is not None and not self.inputs:
+            raise OptimusError(f"Encoder(counts={self.counts!r}) needs inputs=, the batch keys that it counts.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Where a model's parts are. Parameters that it does not list are replicated, with summed gradients.
+
+    Args:
+        layers: The path of the LLM's ``ModuleList``. Leave it out to give a recognised model only a ``split``.
+        encoders: The encoders, by name.
+        split: A function from a batch to its microbatches, for batches that do not split along dim 0.
+        first: Modules that only the first stage needs, such as the embedding.
+        last: Modules that only the last stage needs, such as the head.
+    """
+
+    layers: str | None = None
+    encoders: Mapping[str, Encoder] = field(default_factory=dict)
+    split: Callable[[Any], Sequence[Any]] | None = None
+    first: Sequence[str] = ()
+    last: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "first", _as_tuple(self.first))
+        object.__setattr__(self, "last", _as_tuple(self.last))
+        if not isinstance(self.layers, str | None) or not all(isinstance(p, str) for p in (*self.first, *self.last)):
+            raise OptimusError("Layout(layers=, first=, last=) take attribute paths such as 'llm.layers', not modules.")
+        if not isinstance(self.encoders, Mapping) or not all(isinstance(e, Encoder) for e in self.encoders.values()):
+            raise OptimusError("Layout(encoders=) maps names to Encoders, as in {'vision': Encoder(module='vision')}.")
+        object.__setattr__(self, "encoders", dict(self.encoders))
+        if LLM in self.encoders:
+            raise OptimusError(f"Layout(encoders=): the name {LLM!r} is taken by the LLM. Choose another.")
+        if self.layers is None and (self.encoders or self.first or self.last):
+            raise OptimusError("Layout(encoders=, first=, last=) need layers=, the path of the LLM's ModuleList.")
+        if self.split is not None and not callable(self.split):
+            raise OptimusError(f"Layout(split=) takes a function from a batch to its microbatches, not {self.split!r}.")

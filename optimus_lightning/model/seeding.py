@@ -1,0 +1,43 @@
+"""Random state during a step. Every stage replays the step, so all must draw the same numbers."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def mix(*parts: int) -> int:
+    """A seed from integers, the same in every process."""
+    return hash(parts) & (2**63 - 1)
+
+
+class Seeder:
+    def __init__(self, device: torch.device) -> None:
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            torch.cuda.init()
+            self._generators.append(torch.cuda.default_generators[device.index])
+
+    def seed_torch(self, seed: int) -> None:
+        for generator in self._generators:
+            generator.manual_seed(seed)
+
+    def seed_all(self, seed: int) -> None:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        self.seed_torch(seed)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Keep the state that data loading draws from apart from the step's."""
+        python, numpy = random.getstate(), np.random.get_state()
+        states = [generator.get_state() for generator in self._generators]
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)

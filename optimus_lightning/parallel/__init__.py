@@ -1,0 +1,1 @@
+"""Process groups, transport, weight placement and gradient reduction."""

@@ -1,0 +1,52 @@
+"""The process groups of one grid."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from optimus_lightning.plan.grid import Grid
+
+# Groups hold sockets and threads until the process ends, so every fit, validate and test shares them.
+_made: dict[tuple[Any, ...], ProcessGroup] = {}
+
+
+def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None) -> ProcessGroup:
+    """Every rank must ask for every group, in the same order."""
+    world = dist.group.WORLD
+    if _made and next(iter(_made))[0] is not world:
+        _made.clear()
+    key = (world, ranks, backend, timeout)
+    if key not in _made:
+        _made[key] = dist.new_group(list(ranks), timeout=timeout, backend=backend)
+    return _made[key]
+
+
+def host_world(timeout: timedelta | None) -> ProcessGroup:
+    """All ranks, for small messages between hosts that must not wait for a device."""
+    return group_of(tuple(range(dist.get_world_size())), "gloo", timeout)
+
+
+class Groups:
+    """Tensors travel on the Trainer's backend. Metadata travels on gloo, in the ``host_`` groups.
+
+    Attributes:
+        holders: For each set of stages that share parameters, their ranks in all replicas, if this rank is one.
+    """
+
+    def __init__(self, grid: Grid, holders: Iterable[frozenset[int]], timeout: timedelta | None) -> None:
+        rank, backend = dist.get_rank(), str(dist.get_backend())
+        self.grid, self.stage, self.replica = grid, grid.stage(rank), grid.replica(rank)
+        self.peers = grid.pipeline(self.replica)
+        self.host_world = host_world(timeout)
+        self.host_pipeline = [group_of(grid.pipeline(r), "gloo", timeout) for r in range(grid.dp)][self.replica]
+        self.host_replicas = [group_of(grid.ranks([s]), "gloo", timeout) for s in range(grid.pp)][self.stage]
+        self.pipeline = [group_of(grid.pipeline(r), backend, timeout) for r in range(grid.dp)][self.replica]
+        self.holders: dict[frozenset[int], ProcessGroup] = {}
+        for stages in sorted(set(holders), key=sorted):
+            if len(stages) * grid.dp > 1:
+                group = group_of(grid.ranks(stages), backend, timeout)
+                if self.stage in stages:
+                    self.holders[stages] = group

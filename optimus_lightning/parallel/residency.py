@@ -1,0 +1,148 @@
+"""Which rank holds which weights: the cut at set-up, and putting the whole model together again."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from optimus_lightning.model.absent import Absent
+from optimus_lightning.parallel.consensus import gather_objects
+from optimus_lightning.parallel.groups import Groups
+from optimus_lightning.plan.errors import OptimusError
+
+
+@dataclass
+class Weight:
+    """One parameter. A tied one has several slots, and stays a single parameter on each stage that needs any."""
+
+    name: str
+    parameter: nn.Parameter
+    stages: frozenset[int] = frozenset()
+    slots: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    def install(self, parameter: nn.Parameter) -> None:
+        for module, name in self.slots:
+            module._parameters[name] = parameter
+
+
+def list_weights(root: nn.Module, holders: Mapping[nn.Module, frozenset[int]]) -> list[Weight]:
+    weights: dict[int, Weight] = {}
+    for path, module in root.named_modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if isinstance(parameter, nn.UninitializedParameter):
+                raise OptimusError(
+                    f"{path}.{name} is lazy, so it has no shape yet. Run one forward before the Trainer."
+                )
+            weight = weights.setdefault(id(parameter), Weight(f"{path}.{name}".lstrip("."), parameter))
+            weight.stages |= holders[module]
+            weight.slots.append((module, name))
+    return list(weights.values())
+
+
+class Residency:
+    def __init__(
+        self,
+        root: nn.Module,
+        weights: list[Weight],
+        holders: Mapping[nn.Module, frozenset[int]],
+        groups: Groups,
+        device: torch.device,
+    ) -> None:
+        self.root, self.weights, self.groups, self.device = root, weights, groups, device
+        self._holders = holders
+
+    def cut(self) -> None:
+        """Leave each rank with its own weights, taken from the first rank that has them.
+
+        That is rank 0 for a new model. For one that was cut before, under any plan, it is the weight's last owner.
+        """
+        for weight, source in zip(self.weights, self._sources(), strict=True):
+            parameter = weight.parameter
+            value = self._broadcast(parameter, source, None)
+            if self.groups.stage not in weight.stages:
+                if not isinstance(parameter, Absent):
+                    weight.parameter = Absent.like(parameter, weight.name)
+            elif parameter.is_meta:
+                weight.parameter = nn.Parameter(value, parameter.requires_grad)
+            elif value.data_ptr() != parameter.data_ptr():
+                parameter.data = torch.empty_like(parameter, device=self.device).copy_(value)
+            weight.install(weight.parameter)
+        self.root.to(self.device)
+        for buffer in self.root.buffers():
+            self._refresh(buffer, 0)
+
+    def share_buffers(self) -> None:
+        """Give all ranks the buffers, such as running statistics, of the first rank that updates them."""
+        for module in self.root.modules():
+            for buffer in module.buffers(recurse=False):
+                self._refresh(buffer, min(self._holders.get(module, {0})))
+
+    @contextmanager
+    def gathered(self, keep_on: torch.device | None) -> Iterator[None]:
+        """Lend this rank the weights of its pipeline's other stages. With None, it only sends its own."""
+        try:
+            for weight in self.weights:
+                if len(weight.stages) < self.groups.grid.pp:
+                    source = self.groups.peers[min(weight.stages)]
+                    value = self._broadcast(weight.parameter, source, self.groups.pipeline)
+                    if keep_on is not None and isinstance(weight.parameter, Absent):
+                        weight.install(nn.Parameter(value.to(keep_on), weight.parameter.requires_grad))
+            yield
+        finally:
+            for weight in self.weights:
+                weight.install(weight.parameter)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        self.share_buffers()
+        if self.groups.replica:
+            return {}
+        host = None if self.groups.stage else torch.device("cpu")
+        installed = [weight.slots[0][0]._parameters[weight.slots[0][1]] for weight in self.weights]
+        with self.gathered(host):
+            state = self.root.state_dict() if host else {}
+        for weight, parameter in zip(self.weights, installed, strict=True):
+            weight.install(parameter)  # type: ignore[arg-type]  # an evaluation may be under way
+        copies: dict[tuple[Any, ...], Tensor] = {}
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                view = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+                state[key] = copies[view] = copies[view] if view in copies else value.to("cpu", copy=True)
+        return state
+
+    def _sources(self) -> list[int]:
+        tensors = [*((weight.name, weight.parameter) for weight in self.weights), *self.root.named_buffers()]
+        shapes = zlib.crc32(repr([(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors]).encode())
+        held = sum(1 << index for index, (_, tensor) in enumerate(tensors) if not tensor.is_meta)
+        reports = gather_objects((shapes, held), self.groups.host_world)
+        for rank, (theirs, _) in enumerate(reports):
+            if theirs != reports[0][0]:
+                raise OptimusError(
+                    f"The models of ranks 0 and {rank} differ in their parameters' names, shapes or dtypes. "
+                    "Build the same model on every rank."
+                )
+        sources = []
+        for index, (name, _) in enumerate(tensors):
+            holders = [rank for rank, (_, held) in enumerate(reports) if held >> index & 1]
+            if len(holders) < (1 if index < len(self.weights) else len(reports)):
+                raise OptimusError(f"{name} is on the meta device. Build or load the model with real weights.")
+            sources.append(holders[0])
+        return sources[: len(self.weights)]
+
+    def _broadcast(self, tensor: Tensor, source: int, group: Any) -> Tensor:
+        if tensor.is_meta:
+            value = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        else:
+            value = tensor.data.to(self.device).contiguous()
+        if value.numel():
+            dist.broadcast(value.view(-1).view(torch.uint8), source, group=group)
+        return value
+
+    def _refresh(self, buffer: Tensor, source: int) -> None:
+        value = self._broadcast(buffer, source, None)
+        if value.data_ptr() != buffer.data_ptr():
+            buffer.data = value.to(buffer.device)

@@ -1,0 +1,121 @@
+"""Point-to-point messages of any structure and shape, between the stages of one pipeline.
+
+A message is a header and a payload. The header describes the tensors and goes from host to host, so shapes may
+change with every message and nobody waits for a device to learn them. Payloads are matched by order alone.
+"""
+
+from collections import deque
+from collections.abc import Hashable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optimus_lightning.model.packing import Packed
+from optimus_lightning.parallel import wire
+from optimus_lightning.parallel.groups import Groups
+
+_HEADER, _OVERFLOW, _PAYLOAD = range(3)  # tags, which only gloo needs: there, one group carries all three
+_HOST = torch.device("cpu")
+
+
+@dataclass
+class _Incoming:
+    source: int
+    frame: Tensor
+    work: Any
+    opened: bool = False
+    structure: bytes | None = None
+    described: list[wire.Described] = field(default_factory=list)
+    payload: Tensor | None = None
+
+
+class Transport:
+    """``None`` in place of a message tells its receiver that the step has failed."""
+
+    def __init__(self, groups: Groups, device: torch.device) -> None:
+        self._host, self._group, self._device = groups.host_pipeline, groups.pipeline, device
+        self._stage, self._stages = groups.stage, groups.grid.pp
+        # gloo sends host memory only, so device tensors are staged. NCCL needs the receive posted in program order.
+        self._direct = device.type == "cuda" and "nccl" in str(dist.get_backend(self._group))
+        self._stream = torch.cuda.Stream(device) if self._direct else None
+        self._sent: dict[Hashable, list[tuple[Tensor, Any]]] = {}
+        self._incoming: dict[Hashable, _Incoming] = {}
+        self._unopened: list[deque[_Incoming]] = [deque() for _ in range(self._stages)]
+
+    def send(self, key: Hashable, target: int, packed: Packed | None) -> None:
+        structure, tensors = packed or (None, [])
+        described = [wire.Described.of(tensor) for tensor in tensors]
+        sent = self._sent[key] = self._send_frames(wire.to_frames((structure, described)), target)
+        if wire.flat_size(described):
+            payload = wire.flatten(tensors, self._device if self._direct else _HOST)
+            sent.append((payload, self._group.send([payload], target, _PAYLOAD)))
+
+    def release(self, key: Hashable) -> None:
+        for _, work in self._sent.pop(key):
+            work.wait()
+
+    def receive(self, key: Hashable, source: int) -> None:
+        incoming = self._incoming[key] = self._await_frame(source)
+        self._unopened[source].append(incoming)
+        if self._direct:
+            self._open_through(incoming)
+
+    def take(self, key: Hashable) -> Packed | None:
+        """Wait for a message. On NCCL the stream waits and the host goes on."""
+        incoming = self._incoming.pop(key)
+        self._open_through(incoming)
+        payload = torch.empty(0, dtype=torch.uint8, device=self._device)
+        if incoming.payload is not None:
+            incoming.work.wait()
+            payload = incoming.payload
+            if self._direct:
+                payload.record_stream(torch.cuda.current_stream(self._device))
+        if incoming.structure is None:
+            return None
+        return Packed(incoming.structure, wire.unflatten(payload, incoming.described, self._device))
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every stage's ``value``, in one hop. No message may be in flight."""
+        peers = [stage for stage in range(self._stages) if stage != self._stage]
+        frames = wire.to_frames(value) if peers else []
+        awaited = [self._await_frame(peer) for peer in peers]
+        sent = [work for peer in peers for _, work in self._send_frames(frames, peer)]
+        values = [self._read_frames(incoming) for incoming in awaited]
+        for work in sent:
+            work.wait()
+        values.insert(self._stage, value)
+        return values
+
+    def _send_frames(self, frames: list[Tensor], target: int) -> list[tuple[Tensor, Any]]:
+        tagged = zip(frames, (_HEADER, _OVERFLOW), strict=False)
+        return [(frame, self._host.send([frame], target, tag)) for frame, tag in tagged]
+
+    def _await_frame(self, source: int) -> _Incoming:
+        frame = torch.empty(wire.FRAME, dtype=torch.uint8, device=_HOST)
+        return _Incoming(source, frame, self._host.recv([frame], source, _HEADER))
+
+    def _read_frames(self, incoming: _Incoming) -> Any:
+        incoming.work.wait()
+        frames = [incoming.frame]
+        if size := wire.overflow(incoming.frame):
+            frames.append(torch.empty(size, dtype=torch.uint8, device=_HOST))
+            self._host.recv(frames[1:], incoming.source, _OVERFLOW).wait()
+        return wire.from_frames(frames)
+
+    def _open_through(self, wanted: _Incoming) -> None:
+        """Read headers and post payloads in the sender's order. The earlier ones were sent first, so none blocks."""
+        while not wanted.opened:
+            incoming = self._unopened[wanted.source].popleft()
+            incoming.structure, incoming.described = self._read_frames(incoming)
+            incoming.opened = True
+            if size := wire.flat_size(incoming.described):
+                # NCCL starts a transfer once the posting stream is idle, so it is posted from one that does nothing.
+                with torch.cuda.stream(self._stream) if self._direct else nullcontext():
+                    staged = self._device.type == "cuda" and not self._direct
+                    device = self._device if self._direct else _HOST
+                    incoming.payload = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=staged)
+                    incoming.work = self._group.recv([incoming.payload], incoming.source, _PAYLOAD)

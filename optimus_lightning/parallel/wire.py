@@ -1,0 +1,85 @@
+"""Tensors and small objects as bytes."""
+
+import pickle
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16
+_LENGTH = 8
+FRAME = 4096
+
+
+class Described(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_host: bool
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Described":
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+def _offsets(described: Sequence[Described]) -> list[int]:
+    """Where each tensor starts, and where the last one ends."""
+    offsets = [0]
+    for tensor in described:
+        offsets[-1] += -offsets[-1] % _ALIGNMENT
+        offsets.append(offsets[-1] + tensor.size)
+    return offsets
+
+
+def flat_size(described: Sequence[Described]) -> int:
+    return _offsets(described)[-1]
+
+
+def flatten(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The tensors' bytes in a row. A single contiguous tensor on ``device`` is not copied."""
+    if len(tensors) == 1 and tensors[0].numel() > 1:
+        return tensors[0].detach().to(device).contiguous().view(-1).view(torch.uint8)
+    described = [Described.of(tensor) for tensor in tensors]
+    flat = torch.empty(flat_size(described), dtype=torch.uint8, device=device)
+    for view, tensor in zip(_views(flat, described), tensors, strict=True):
+        view.copy_(tensor.detach())
+    return flat
+
+
+def unflatten(flat: Tensor, described: Sequence[Described], device: torch.device) -> list[Tensor]:
+    """The tensors again, each on the host or on ``device``, as it was for its sender."""
+    views = zip(_views(flat, described), described, strict=True)
+    return [
+        (view.cpu() if d.on_host else view.to(device, non_blocking=True)).detach().requires_grad_(d.requires_grad)
+        for view, d in views
+    ]
+
+
+def _views(flat: Tensor, described: Sequence[Described]) -> list[Tensor]:
+    return [
+        flat[start : start + d.size].view(d.dtype).view(d.shape) if d.size else flat.new_empty(d.shape, dtype=d.dtype)
+        for start, d in zip(_offsets(described), described, strict=False)
+    ]
+
+
+def to_frames(value: Any) -> list[Tensor]:
+    """A frame of a fixed size, which a peer can wait for, and a second one for whatever did not fit."""
+    body = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    data = bytearray(len(body).to_bytes(_LENGTH, "little") + body).ljust(FRAME, b"\0")
+    whole = torch.frombuffer(data, dtype=torch.uint8)
+    return [whole] if len(data) == FRAME else [whole[:FRAME], whole[FRAME:]]
+
+
+def overflow(frame: Tensor) -> int:
+    """The size of the second frame."""
+    return max(0, _LENGTH + int.from_bytes(frame.numpy()[:_LENGTH].tobytes(), "little") - FRAME)
+
+
+def from_frames(frames: Sequence[Tensor]) -> Any:
+    return pickle.loads(b"".join(frame.numpy().tobytes() for frame in frames)[_LENGTH:])

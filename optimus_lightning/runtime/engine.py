@@ -1,0 +1,198 @@
+"""One optimizer step, from the batches of an accumulation window to summed gradients."""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+
+from optimus_lightning.model.batches import count_tokens, fields_of
+from optimus_lightning.model.catching import Catcher
+from optimus_lightning.model.items import Call
+from optimus_lightning.model.packing import Packed, pack
+from optimus_lightning.model.probe import Probe
+from optimus_lightning.model.seeding import Seeder, mix
+from optimus_lightning.model.standins import StandIns
+from optimus_lightning.parallel.consensus import Attempt, Failure, gather_objects
+from optimus_lightning.parallel.gradients import Gradients
+from optimus_lightning.parallel.residency import Residency
+from optimus_lightning.parallel.transport import Transport
+from optimus_lightning.plan.costs import Costs
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece
+from optimus_lightning.planner.choose import Choice
+from optimus_lightning.runtime.executor import Mailbox, execute
+from optimus_lightning.runtime.profiler import Profiler
+from optimus_lightning.runtime.window import Loaded, Shared, Skeleton
+from optimus_lightning.runtime.worker import Step, Tools, Worker
+from optimus_lightning.schedule.graph import Graph
+from optimus_lightning.schedule.policies import fastest
+from optimus_lightning.schedule.transfers import INPUTS, add_transfers
+from optimus_lightning.schedule.validator import validate
+
+
+class ReportingStep(Step, Protocol):
+    def report(self) -> Any:
+        """What the step recorded on this rank."""
+
+    def merge(self, reports: list[Any]) -> Any:
+        """Several reports as one."""
+
+
+class _Report(NamedTuple):
+    failure: Failure | None
+    reached: int
+    recorded: Any
+
+
+class Progress(NamedTuple):
+    """How many batches this rank has loaded in this epoch, and whether they are all that it has."""
+
+    batches: int
+    last: bool
+
+
+class Outcome(NamedTuple):
+    recorded: Any
+    weight: float
+    flops: float
+
+
+class Engine:
+    def __init__(
+        self, stand_ins: StandIns, residency: Residency, choice: Choice, shapes: Mapping[str, ModuleShape], costs: Costs
+    ) -> None:
+        self.residency, self.choice, self.anatomy = residency, choice, stand_ins.anatomy
+        self.groups, device = residency.groups, residency.device
+        self.gradients = Gradients(residency.weights, self.groups, device)
+        self.tools = Tools(stand_ins, Seeder(device), Probe(stand_ins.anatomy.root))
+        self._catcher = Catcher(stand_ins, self.tools.probe)
+        self._transport = Transport(self.groups, device)
+        self._costs = costs
+        self._flops = {name: shape.work(0, len(shape.layers)).forward for name, shape in shapes.items()}
+        self._trainable: list[bool] = []
+        self._steps = 0
+
+    def agree(self, attempt: Attempt, progress: Progress, weight: float = 0.0) -> float:
+        """Check that no rank has failed or run out of data, and return the sum of their ``weight``."""
+        world, (batches, last_batch) = self.groups.host_world, progress
+        totals = torch.tensor([attempt.error is not None, last_batch, weight], dtype=torch.float64, device="cpu")
+        dist.all_reduce(totals, group=world)
+        failed, ended, total = totals.tolist()
+        if failed:
+            attempt.settle(world)
+        if 0 < ended < world.size():
+            ends = gather_objects(last_batch, world)
+            raise OptimusError(
+                f"Rank {ends.index(True)} has {batches} batches in this epoch, but rank {ends.index(False)} has at "
+                f"least {batches + 1}. Give every rank as many batches, or set Trainer(limit_train_batches={batches})."
+            )
+        return total
+
+    def run(
+        self, loaded: list[Loaded], step: ReportingStep, seed: int, progress: Progress, profiler: Profiler
+    ) -> Outcome:
+        """Leave the window's gradient on the parameters. An error on any rank is raised on all of them."""
+        self.gradients.take()
+        self._notice_freezing()
+        attempt = Attempt()
+        with self.tools.seeder.preserved(), self.tools.stand_ins.installed():
+            own: list[tuple[Shared, list[Packed]]] = []
+            with attempt.guard():
+                self._catcher.refresh()
+                own = [self._prepare(mb, step, mix(seed, dist.get_rank(), index)) for index, mb in enumerate(loaded)]
+            weight = self.agree(attempt, progress, sum(microbatch.weight for microbatch in loaded))
+            by_stage = self._transport.exchange([shared for shared, _ in own])
+            window = [shared for microbatches in by_stage for shared in microbatches]
+            graph = Graph(self.choice.placement, [shared.size for shared in window], self._costs)
+            simulation = fastest(graph, self.choice.presets)
+            programs = add_transfers(simulation)
+            validate(graph, programs)
+
+            first = sum(map(len, by_stage[: self.groups.stage]))
+            arguments = {
+                chain[0]: call
+                for index, (_, calls) in enumerate(own, first)
+                for chain, call in zip(graph.pieces[index], calls, strict=True)
+            }
+            mailbox: Mailbox = {(INPUTS, task): call for task, call in arguments.items()}
+            worker = Worker(self.tools, step, graph, simulation.schedule.recomputed, window, weight, profiler)
+            with profiler.span("pipeline"):
+                execute(programs[self.groups.stage], graph, worker.run, self._transport, mailbox, attempt)
+                with attempt.guard():
+                    _backward_into_step(arguments, mailbox)
+                report = self._conclude(attempt, step, worker)
+        with profiler.span("dp_reduce"):
+            self.gradients.reduce(report.reached)
+        return Outcome(report.recorded, weight, worker.flops())
+
+    def _notice_freezing(self) -> None:
+        if self.tools.ledgers is not None:
+            trainable = [weight.parameter.requires_grad for weight in self.residency.weights]
+            if trainable != self._trainable:
+                self._trainable = trainable
+                self.tools.ledgers.clear()
+
+    def _prepare(self, loaded: Loaded, step: Step, seed: int) -> tuple[Shared, list[Packed]]:
+        """What the other stages need of a microbatch, and the encoder call for each of its pieces."""
+        fields, seeder = dict(fields_of(loaded.data)), self.tools.seeder
+        withheld = [key for encoder in self.anatomy.encoders.values() for key in encoder.items.withheld(fields)]
+        skeleton, tokens = Skeleton.of(loaded.data, withheld), count_tokens(loaded.data, loaded.samples)
+
+        def replay() -> None:
+            seeder.seed_all(seed)
+            with step.precision(), self.tools.stand_ins.without_collectives():
+                step.loss(pack(loaded.data).unpack(), loaded.arguments, None)
+
+        pieces: list[tuple[Piece, Call]] = []
+        for name, call in self._catcher.catch(replay, fields, lambda n: seeder.seed_torch(mix(seed, n, 2))).items():
+            pieces += self._catcher.divide(name, call, fields, self._piece_count(name, tokens))
+        size = Microbatch(self.groups.stage, tokens, tuple(piece for piece, _ in pieces))
+        shared = Shared(size, skeleton, loaded.arguments, loaded.samples, loaded.weight, seed)
+        return shared, [pack(call) for _, call in pieces]
+
+    def _piece_count(self, encoder: str, llm_tokens: int) -> Callable[[float], int]:
+        """Pieces are about as long as an LLM task: short enough to fit a bubble, and no less efficient.
+
+        The count never depends on measurements, so neither do the results of a rerun.
+        """
+        placement = self.choice.placement
+        if placement.grid.pp == 1 or placement.chunks[encoder][0].position is not None:
+            return lambda tokens: 1
+        llm_task = self._flops[LLM] * llm_tokens / placement.positions
+        if not (llm_task and self._flops[encoder]):
+            return lambda tokens: placement.grid.pp
+        return lambda tokens: round(self._flops[encoder] * tokens / llm_task)
+
+    def _conclude(self, attempt: Attempt, step: ReportingStep, worker: Worker) -> _Report:
+        """Share errors, records and measurements: first along the pipeline, then across its replicas."""
+        reached, recorded, measurements = 0, step.merge([]), []
+        with attempt.guard():
+            reached, recorded = self.gradients.reached(), step.report()
+            # The first step's times include one-off costs, such as lazy initialisation.
+            if self._steps and not torch.are_deterministic_algorithms_enabled():
+                measurements = worker.measurements()
+
+        def merge(reports: list[_Report]) -> _Report:
+            failures, bits, records = zip(*reports, strict=True)
+            return _Report(next(filter(None, failures), None), reduce(or_, bits), step.merge(list(records)))
+
+        stages = self._transport.exchange((_Report(attempt.failure, reached, recorded), measurements))
+        report = merge(gather_objects(merge([report for report, _ in stages]), self.groups.host_replicas))
+        attempt.raise_any([report.failure])
+        self._costs.update(measurement for _, measured in stages for measurement in measured)
+        self._steps += 1
+        return report
+
+
+def _backward_into_step(arguments: Mapping[int, Packed], mailbox: Mailbox) -> None:
+    """Carry the gradients of encoder arguments into the trainable code that computed them."""
+    pairs = []
+    for task, call in arguments.items():
+        if (gradients := mailbox.get((task + 1, INPUTS))) is not None:
+            pairs += [pair for pair in zip(call.tensors, gradients.unpack(), strict=True) if pair[1] is not None]
+    if pairs:
+        torch.autograd.backward(*zip(*pairs, strict=True))

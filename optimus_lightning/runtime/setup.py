@@ -1,0 +1,59 @@
+"""Cuts a model according to a request, and builds the engine that trains it."""
+
+from datetime import timedelta
+from math import ceil
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from optimus_lightning.model.anatomy import ROUTER_LOSS, Anatomy
+from optimus_lightning.model.layout import Layout
+from optimus_lightning.model.standins import StandIns
+from optimus_lightning.parallel.consensus import Attempt, gather_objects
+from optimus_lightning.parallel.groups import Groups, host_world
+from optimus_lightning.parallel.residency import Residency, list_weights
+from optimus_lightning.plan.costs import CPU, GPU, Costs
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.planner.choose import choose
+from optimus_lightning.planner.request import Request
+from optimus_lightning.runtime.engine import Engine
+
+_STATE_SHARE = 0.6  # of a GPU's memory, for the LLM's weights, gradients and optimizer state
+
+
+def build_engine(
+    root: nn.Module, layout: Layout, request: Request, device: torch.device, timeout: timedelta | None
+) -> Engine:
+    world, attempt = host_world(timeout), Attempt()
+    kind = GPU if device.type == "cuda" else CPU
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    memories = gather_objects(memory, world)
+    with attempt.guard():
+        anatomy = Anatomy(root, layout)
+        shapes = anatomy.shapes()
+        least_stages = 1 if memory is None else ceil(_state_bytes(anatomy) / (_STATE_SHARE * min(memories)))
+        choice = choose(request, shapes, dist.get_world_size(), kind, least_stages)
+        if anatomy.router_loss and len(choice.placement.chunks[LLM]) > 1:
+            raise OptimusError(ROUTER_LOSS)
+        holders = anatomy.holders(choice.placement)
+        weights = list_weights(root, holders)
+    attempt.settle(world)
+    plans = gather_objects((choice.arguments(), shapes), world)
+    for rank, plan in enumerate(plans):
+        if plan != plans[0]:
+            raise OptimusError(
+                f"Ranks 0 and {rank} planned differently ({plans[0][0]} and {plan[0]}). Give every rank the same "
+                "model, frozen parts and strategy arguments."
+            )
+    groups = Groups(choice.placement.grid, (weight.stages for weight in weights), timeout)
+    residency = Residency(root, weights, holders, groups, device)
+    residency.cut()
+    return Engine(StandIns(anatomy, device), residency, choice, shapes, Costs(shapes, choice.placement, kind))
+
+
+def _state_bytes(anatomy: Anatomy) -> int:
+    """A trained parameter also has a gradient and, under Adam, two moments."""
+    parameters = (parameter for layer in anatomy.layers[LLM] for parameter in layer.parameters())
+    return sum(parameter.nbytes * (4 if parameter.requires_grad else 1) for parameter in parameters)

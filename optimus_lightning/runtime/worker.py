@@ -1,0 +1,201 @@
+"""Computes this rank's tasks."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from optimus_lightning.model.flops import FlopCounter, FlopLedger
+from optimus_lightning.model.items import Call
+from optimus_lightning.model.packing import Packed, pack
+from optimus_lightning.model.probe import Probe
+from optimus_lightning.model.replay import Handover, LLMReplay, Notes, Replay
+from optimus_lightning.model.seeding import Seeder, mix
+from optimus_lightning.model.standins import StandIns
+from optimus_lightning.plan.costs import Measurement
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.runtime.profiler import Mark, Profiler
+from optimus_lightning.runtime.window import Shared
+from optimus_lightning.schedule.graph import Graph, Task
+
+
+class Step(Protocol):
+    """The user's side of a step."""
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """What each forward runs in, such as autocast."""
+
+    def loss(self, batch: Any, arguments: tuple[Any, ...], microbatch: Shared | None) -> Tensor:
+        """Run the step. ``microbatch`` is None where the call only serves to catch the encoders' arguments."""
+
+
+@dataclass
+class Tools:
+    """What a rank keeps from step to step. FLOPs are counted only if there are ``ledgers``."""
+
+    stand_ins: StandIns
+    seeder: Seeder
+    probe: Probe
+    ledgers: dict[Any, FlopLedger] | None = None
+
+
+@dataclass
+class _Pending:
+    """A forward that waits for its backward."""
+
+    inputs: list[Packed]
+    outputs: Sequence[Tensor]
+    replay: Replay | None
+    counter: FlopCounter | None
+
+
+class Worker:
+    def __init__(
+        self,
+        tools: Tools,
+        step: Step,
+        graph: Graph,
+        recomputed: frozenset[int],
+        window: Sequence[Shared],
+        total_weight: float,
+        profiler: Profiler,
+    ) -> None:
+        self._tools, self._step, self._graph, self._recomputed = tools, step, graph, recomputed
+        self._window, self._total_weight, self._profiler = window, total_weight, profiler
+        self._anatomy = tools.stand_ins.anatomy
+        self._pending: dict[int, _Pending] = {}
+        self._timed: list[tuple[Task, Mark, Mark]] = []
+        self._entered: Mark = None
+        self._to_count: list[tuple[FlopLedger, Any, tuple[float, ...]]] = []
+
+    def run(self, number: int, inputs: list[Packed]) -> list[Packed]:
+        """A forward returns its result. A backward returns a gradient for each input of its forward."""
+        task = self._graph.tasks[number]
+        self._entered = start = self._profiler.mark()
+        if task.kind.backward:
+            pending = self._pending.pop(number - 1)
+            results = self._backward(number - 1, pending, inputs)
+        else:
+            pending, results = self._forward(number, inputs)
+            self._pending[number] = pending
+        end = self._profiler.mark()
+        # The replay up to a chunk's first layer costs time, but is no computation of the model's.
+        self._profiler.add(task, self._entered, end)
+        weighted = self._window[task.microbatch].weight > 0
+        if pending.counter is None and (not task.kind.backward or (weighted and number - 1 not in self._recomputed)):
+            self._timed.append((task, start, end))
+        return results
+
+    def measurements(self) -> list[Measurement]:
+        between = self._profiler.between
+        return [
+            Measurement(task.kind, task.tokens, task.items, between(start, end)) for task, start, end in self._timed
+        ]
+
+    def flops(self) -> float:
+        return sum(ledger.flops(shapes, features) for ledger, shapes, features in self._to_count)
+
+    def _forward(self, number: int, inputs: list[Packed]) -> tuple[_Pending, list[Packed]]:
+        inputs = [packed.map(_as_leaf) for packed in inputs]
+        ledger, shapes = self._ledger(number, inputs)
+        counter = FlopCounter() if ledger is not None and ledger.wants(shapes) else None
+
+        def on_entry() -> None:
+            self._entered = self._profiler.mark()
+            if counter is not None:
+                counter.counting = True
+
+        recomputed = number in self._recomputed
+        with counter or nullcontext():
+            replay, result = self._replay(number, inputs, on_entry)
+        if recomputed:
+            result = result.map(_as_leaf)
+        return _Pending(inputs, result.tensors, None if recomputed else replay, counter), [result]
+
+    def _replay(self, number: int, inputs: list[Packed], on_entry: Callable[[], None]) -> tuple[Replay, Packed]:
+        task, tools = self._graph.tasks[number], self._tools
+        module, index, _ = task.kind
+        chunk, microbatch = self._graph.placement.chunks[module][index], self._window[task.microbatch]
+        values = [packed.unpack() for packed in inputs]
+        replay: Replay
+        if task.piece is None:
+            received = values[0] if index else Handover(None, _by_encoder(microbatch, values), Notes())
+            replay = LLMReplay(tools.stand_ins, tools.seeder, chunk, microbatch.seed, received, tools.probe)
+            batch = microbatch.skeleton.build(tools.stand_ins.device)
+
+            def call() -> Any:
+                return self._step.loss(batch, microbatch.arguments, microbatch)
+        else:
+            received = values[0] if index else Handover(None, values[0], Notes())
+            encoder, start = self._anatomy.encoders[module], microbatch.size.pieces[task.piece].start
+            seed = mix(microbatch.seed, list(self._anatomy.encoders).index(module), start, 3)
+            replay = Replay(tools.stand_ins, tools.seeder, module, chunk, seed, received)
+            # An encoder may edit its arguments in place, and they may be passed on or share a storage.
+            arguments: Call = pack(received.carried).map(Tensor.clone).unpack()
+
+            def call() -> Any:
+                return encoder.items.trim(encoder.function()(*arguments.args, **arguments.kwargs))
+
+        with self._step.precision(), tools.stand_ins.without_collectives():
+            return replay, pack(replay.forward(call, on_entry))
+
+    def _backward(self, forward: int, pending: _Pending, inputs: list[Packed]) -> list[Packed]:
+        task = self._graph.tasks[forward]
+        if inputs:
+            gradients = inputs[0].unpack()
+        else:  # the loss: a microbatch of weight 0 adds nothing, even if its loss is NaN
+            weight = self._window[task.microbatch].weight
+            gradients = [torch.full_like(pending.outputs[0], weight / self._total_weight) if weight else None]
+        wanted = [index for index, gradient in enumerate(gradients) if gradient is not None]
+        wanted = [index for index in wanted if pending.outputs[index].requires_grad]
+        replay, outputs = pending.replay, pending.outputs
+        if wanted:
+            if replay is None:
+                replay, (_, outputs) = self._replay(forward, pending.inputs, lambda: None)
+            if pending.counter is not None:
+                pending.counter.backward = True
+            with pending.counter or nullcontext():
+                replay.backward([outputs[index] for index in wanted], [gradients[index] for index in wanted])
+        self._count(forward, pending)
+        return [pack([tensor.grad for tensor in packed.tensors]) for packed in pending.inputs]
+
+    def _ledger(self, forward: int, inputs: list[Packed]) -> tuple[FlopLedger | None, Any]:
+        """The ledger of the tasks that run the same operations as this one, and this one's shapes."""
+        if self._tools.ledgers is None:
+            return None, None
+        task = self._graph.tasks[forward]
+        microbatch, tensors = self._window[task.microbatch], [t for packed in inputs for t in packed.tensors]
+        key = (task.kind, microbatch.weight > 0, any(tensor.requires_grad for tensor in tensors))
+        shapes = (*(tensor.shape for tensor in tensors), *(microbatch.skeleton.shapes() if task.piece is None else ()))
+        return self._tools.ledgers.setdefault(key, FlopLedger()), shapes
+
+    def _count(self, forward: int, pending: _Pending) -> None:
+        ledger, shapes = self._ledger(forward, pending.inputs)
+        if ledger is None:
+            return
+        task = self._graph.tasks[forward]
+        if task.kind.module == LLM and pending.replay is not None:
+            *rows, length = pending.replay.hidden_shape[:-1] or (1,)
+            given = sum(tensor.numel() for packed in pending.inputs for tensor in packed.tensors)
+            features = (1.0, prod(rows) * length, prod(rows) * length**2, given)
+        else:
+            piece = self._window[task.microbatch].size.pieces[task.piece or 0]
+            features = (1.0, piece.tokens, piece.tokens**2 / (piece.stop - piece.start), piece.stop - piece.start)
+        if pending.counter is not None:
+            ledger.record(shapes, features, pending.counter.flops)
+        self._to_count.append((ledger, shapes, features))
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _by_encoder(microbatch: Shared, results: list[Any]) -> dict[str, list[Any]]:
+    grouped: dict[str, list[Any]] = {}
+    for piece, result in zip(microbatch.size.pieces, results, strict=True):
+        grouped.setdefault(piece.encoder, []).append(result)
+    return grouped

@@ -1,0 +1,59 @@
+"""What the strategy cannot do exactly, refused by name at set-up."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.optim import Optimizer
+
+from optimus_lightning.model.layout import Layout
+from optimus_lightning.plan.errors import OptimusError
+
+_OPTIMIZERS = {
+    "LBFGS": "It needs the whole model's gradient on one rank. Use a first-order optimizer, such as AdamW.",
+    "ZeroRedundancyOptimizer": "It assumes that all ranks hold the same weights. Use the optimizer that it wraps.",
+}
+
+
+def _refuse(what: str, fix: str) -> OptimusError:
+    return OptimusError(f"strategy='optimus' does not support {what}. {fix}")
+
+
+def check_arguments(evaluation: object, layout: object, timeout: object) -> None:
+    if evaluation != "gathered":
+        raise OptimusError(f"evaluation={evaluation!r} is not available. Use evaluation='gathered'.")
+    if not isinstance(layout, Layout | None):
+        raise OptimusError(f"layout= takes a Layout, not {layout!r}.")
+    if not isinstance(timeout, timedelta | None):
+        raise OptimusError(f"timeout= takes a timedelta, such as timedelta(minutes=10), not {timeout!r}.")
+
+
+def check_fit(trainer: pl.Trainer, module: pl.LightningModule) -> None:
+    if not module.automatic_optimization:
+        raise _refuse("manual optimization", "Set automatic_optimization = True and return the loss from the step.")
+    if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
+        raise _refuse("training_step(dataloader_iter)", "Take (batch, batch_idx) instead.")
+    if trainer.precision == "16-mixed":
+        raise _refuse("precision='16-mixed'", "Use 'bf16-mixed', which needs no loss scaling.")
+    if is_overridden("backward", module):
+        raise _refuse("an overridden LightningModule.backward", "Remove it: the schedule runs the backward passes.")
+    if getattr(trainer.strategy, "_layer_sync", None) is not None:
+        raise _refuse("Trainer(sync_batchnorm=True)", "Leave it off: batch norm sees one microbatch at a time.")
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
+            raise _refuse(f"weight averaging ({type(callback).__name__})", "Remove it from Trainer(callbacks=).")
+    if is_overridden("configure_gradient_clipping", module):
+        rank_zero_warn(
+            "configure_gradient_clipping is overridden, but each rank holds only its own stage's gradients. "
+            "Clip with self.clip_gradients(), or take the norm from self.trainer.strategy.grad_norm()."
+        )
+
+
+def check_optimizers(optimizers: Iterable[Optimizer]) -> None:
+    for kind in (kind for optimizer in optimizers for kind in type(optimizer).__mro__):
+        if kind.__name__ in _OPTIMIZERS:
+            raise _refuse(kind.__name__, _OPTIMIZERS[kind.__name__])

@@ -1,0 +1,318 @@
+"""``Trainer(strategy="optimus")``."""
+
+import math
+from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from optimus_lightning.model.batches import LossWeight
+from optimus_lightning.model.families import recognise
+from optimus_lightning.model.layout import Layout
+from optimus_lightning.model.replay import BYPASS
+from optimus_lightning.model.seeding import mix
+from optimus_lightning.parallel.consensus import Attempt
+from optimus_lightning.parallel.groups import host_world
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.plan import Plan
+from optimus_lightning.planner.request import Request
+from optimus_lightning.runtime.engine import Engine, Progress
+from optimus_lightning.runtime.profiler import Mark, Profiler
+from optimus_lightning.runtime.setup import build_engine
+from optimus_lightning.runtime.window import Batching, Loaded
+from optimus_lightning.strategy import checkpoints, refusals
+from optimus_lightning.strategy.optimizers import LocalOptimizer
+from optimus_lightning.strategy.step import TrainingStep
+
+
+class FinishedStep(NamedTuple):
+    """This rank's side of the latest optimizer step, for the callbacks."""
+
+    profiler: Profiler
+    flops: float
+
+
+class OptimusStrategy(DDPStrategy):
+    """Pipelines the LLM of a multimodal model, and runs its encoders in the pipeline's bubbles.
+
+    Args:
+        llm: The LLM's parallel degrees and cut. What it leaves out is picked at set-up.
+        encoders: One plan for all encoders, or one for each by name. By default each rank holds a whole copy.
+        schedule: ``"auto"``, or a preset: ``"first_stage"``, ``"balanced"``, ``"phases"`` or ``"optimus"``.
+        microbatch_size: Samples in a microbatch. By default a quarter of the loader's batch, rounded up.
+        loss_weight: A microbatch's weight in the mean loss: ``"tokens"``, ``"samples"``, or a function of it.
+        evaluation: ``"gathered"`` lends every rank the whole model for validation, testing and prediction.
+        layout: Where the model's parts are. Only models that are not recognised need it.
+        timeout: How long a rank waits for another.
+        process_group_backend: By default NCCL on CUDA and gloo on the CPU.
+        accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin: As in any strategy.
+    """
+
+    strategy_name = "optimus"
+
+    def __init__(
+        self,
+        *,
+        llm: Plan | None = None,
+        encoders: Plan | Mapping[str, Plan] | None = None,
+        schedule: str = "auto",
+        microbatch_size: int | None = None,
+        loss_weight: LossWeight = "tokens",
+        evaluation: str = "gathered",
+        layout: Layout | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+        process_group_backend: str | None = None,
+        accelerator: "pl.accelerators.Accelerator | None" = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: "pl.plugins.ClusterEnvironment | None" = None,
+        checkpoint_io: "pl.plugins.CheckpointIO | None" = None,
+        precision_plugin: "pl.plugins.Precision | None" = None,
+    ) -> None:
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+        )
+        refusals.check_arguments(evaluation, layout, timeout)
+        self._request = Request(Plan() if llm is None else llm, encoders, schedule)
+        self._batching = Batching(microbatch_size, loss_weight, layout.split if layout else None)
+        self._layout = layout
+        self._built: Engine | None = None
+        self._described = ""
+        self._seed = 0
+        self._local_optimizers: list[LocalOptimizer] = []
+        self._lent = ExitStack()
+        self._window: list[Loaded] = []
+        self._accumulating = False
+        self._output: Tensor | dict[str, Tensor] | None = None
+        self._gradients: list[tuple[Tensor, Tensor]] | None = None
+        self._profiler: Profiler | None = None
+        self._flops = 0.0
+        self._backward_end: Mark = None
+        self._finished: FinishedStep | None = None
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """The unsplit weights, on the CPU. All ranks must call it. Rank 0 gets them, and the others get ``{}``."""
+        return self._engine.residency.full_state_dict()
+
+    def grad_norm(self) -> Tensor:
+        """The 2-norm of the whole model's gradient. All ranks must call it, as in ``on_before_optimizer_step``."""
+        return self._engine.gradients.norm(p for o in self.optimizers for g in o.param_groups for p in g["params"])
+
+    def __repr__(self) -> str:
+        # A pytorch_lightning Trainer rejects the strategy with this text in its message.
+        return "<OptimusStrategy, for lightning.pytorch and not for pytorch_lightning>"
+
+    @property
+    def _engine(self) -> Engine:
+        if self._built is None:
+            raise OptimusError("The model is not set up yet. Call this during or after trainer.fit or validate.")
+        return self._built
+
+    @property
+    def _module(self) -> pl.LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        strategy_registry.register("optimus", cls, description=cls.__doc__.splitlines()[0], override=True)  # type: ignore[union-attr]
+
+    # Set-up
+
+    @override
+    def setup(self, trainer: pl.Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        fitting, attempt = trainer.state.fn == TrainerFn.FITTING, Attempt()
+        with attempt.guard():
+            if fitting:
+                refusals.check_fit(trainer, self._module)
+            title, layout = recognise(self._module, self._layout)
+            self.precision_plugin.convert_module(self._module)
+        attempt.settle(host_world(self._timeout))
+        self._built = build_engine(self._module, layout, self._request, self.root_device, self._timeout)
+        self._seed = self.broadcast(torch.initial_seed())
+        self._window, self._output, self._profiler, self._finished = [], None, None, None
+        described = f"Optimus runs {title} on {self.world_size} devices with {self._engine.choice.arguments()}"
+        if described != self._described:
+            self._described = described
+            rank_zero_info(described)
+        if fitting:
+            with attempt.guard():
+                self.setup_optimizers(trainer)
+                refusals.check_optimizers(self.optimizers)
+                self._local_optimizers = [LocalOptimizer(optimizer) for optimizer in self.optimizers]
+            attempt.settle(self._engine.groups.host_world)
+        self.setup_precision_plugin()
+        # Lightning clips in its precision plugin, which would see this rank's gradients only.
+        self.precision_plugin.clip_grad_by_norm = self._clip_grad_by_norm  # type: ignore[method-assign]
+        self.precision_plugin.clip_grad_by_value = self._clip_grad_by_value  # type: ignore[method-assign]
+
+    @override
+    def teardown(self) -> None:
+        self._lent.close()
+        self._window, self._gradients = [], None
+        super().teardown()
+
+    # Training
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if batch_idx % self._module.trainer.accumulate_grad_batches == 0:
+            self._window = []  # an epoch that ended early left its last window unfinished
+        if batch_idx == 0 or self._profiler is None:
+            self._profiler = Profiler(self.root_device)
+        self._finished = None
+
+    @contextmanager
+    @override
+    def block_backward_sync(self) -> Generator[None, None, None]:
+        """Lightning enters this for every batch of an accumulation window but the last."""
+        self._accumulating = True
+        try:
+            yield
+        finally:
+            self._accumulating = False
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor | dict[str, Tensor]:
+        """Buffer the batch. The last one of a window runs them all, and the others repeat the previous output."""
+        engine, trainer, attempt = self._engine, self._module.trainer, Attempt()
+        with attempt.guard():
+            loader_size = getattr(trainer.train_dataloader, "batch_size", None)
+            self._window += self._batching.load(args[0], args[1:], engine.anatomy, loader_size)
+        batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        progress = Progress(batches, trainer.is_last_batch or batches == trainer.num_training_batches)
+        if self._accumulating or attempt.error is not None:
+            engine.agree(attempt, progress)
+            return torch.zeros((), device=self.root_device) if self._output is None else self._output
+
+        assert self._profiler is not None
+        window, self._window = self._window, []
+        step = TrainingStep(self._module, self.precision_plugin, engine.tools.stand_ins)
+        with step.recording():
+            seed = mix(self._seed, trainer.global_step)
+            outcome = engine.run(window, step, seed, progress, self._profiler)
+        # Lightning zeroes the gradients between this call and `backward`, so they wait here.
+        self._gradients, self._flops = list(engine.gradients.take()), outcome.flops
+        self._check_loss(outcome.recorded.loss, outcome.weight)
+        self._output = step.publish(outcome.recorded, self.root_device)
+        return self._output
+
+    def _check_loss(self, loss: float, weight: float) -> None:
+        if not weight:
+            rank_zero_warn(
+                f"Optimizer step {self._module.trainer.global_step} has no supervised token (every microbatch has "
+                "weight 0), so it changes nothing."
+            )
+        elif math.isnan(loss) and self._output is None and len(self._engine.choice.placement.chunks[LLM]) > 1:
+            raise OptimusError(f"The first step's loss is NaN. If it is not under Plan(pp=1): {BYPASS.format(LLM)}")
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        if self._gradients is None:
+            return closure_loss
+        assert self._profiler is not None
+        self.precision_plugin.pre_backward(closure_loss, self._module)
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
+        self._gradients, self._backward_end = None, self._profiler.mark()
+        return self.precision_plugin.post_backward(closure_loss, self._module)
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        result = super().optimizer_step(optimizer, closure, model, **kwargs)
+        assert self._profiler is not None
+        self._profiler.add("optimizer", self._backward_end, self._profiler.mark())
+        self._finished = FinishedStep(self._profiler, self._flops)
+        self._profiler = Profiler(self.root_device)
+        return result
+
+    def _clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        parameters = list(self.precision_plugin.main_params(optimizer))
+        torch.nn.utils.clip_grads_with_norm_(parameters, clip_val, self._engine.gradients.norm(parameters))
+
+    def _clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        # torch raises on an empty list, which is what a stage that trains nothing has.
+        if parameters := [p for p in self.precision_plugin.main_params(optimizer) if p.grad is not None]:
+            torch.nn.utils.clip_grad_value_(parameters, clip_val)
+
+    @override
+    def on_train_end(self) -> None:
+        self._engine.residency.share_buffers()
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        """As under DDP, except that the mean of integers is not truncated."""
+        if isinstance(tensor, Tensor) and not tensor.is_floating_point() and reduce_op in ("mean", "avg"):
+            tensor = tensor.to(torch.get_default_dtype())
+        return super().reduce(tensor, group, reduce_op)
+
+    # Evaluation
+
+    def _lend_weights(self) -> None:
+        self._engine.residency.share_buffers()
+        self._lent.enter_context(self._engine.residency.gathered(self.root_device))
+
+    def _return_weights(self) -> None:
+        self._lent.close()
+        self._profiler = None  # an evaluation is no part of a training step
+
+    on_validation_start = on_test_start = on_predict_start = _lend_weights
+    on_validation_end = on_test_end = on_predict_end = _return_weights
+
+    # Checkpoints
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self.full_state_dict()
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        index = self.optimizers.index(getattr(optimizer, "_optimizer", optimizer))
+        return self._local_optimizers[index].full_state_dict(self._engine.groups)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        attempt = Attempt()
+        with attempt.guard():
+            super().save_checkpoint(checkpoints.stamp(checkpoint), filepath, storage_options)
+        attempt.settle(self._engine.groups.host_world)
+        self._profiler = None
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        attempt = Attempt()
+        with attempt.guard():
+            checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+            checkpoints.check_format(checkpoint, checkpoint_path)
+        attempt.settle(host_world(self._timeout))
+        return checkpoint
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        absent = {name for name, p in self._module.named_parameters(remove_duplicate=False) if p.is_meta}
+        state = {key: value.to("meta") if key in absent else value for key, value in checkpoint["state_dict"].items()}
+        self._module.load_state_dict(state, strict=strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for local, state in zip(self._local_optimizers, checkpoint["optimizer_states"], strict=False):
+            local.load_full_state_dict(state)

@@ -1,0 +1,21 @@
+import pytest
+import torch
+from hypothesis import settings
+from support.ranks import Ranks
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """``ranks(4).run(function, ...)`` calls the function on four gloo ranks."""
+    pools = {}
+    yield lambda world, backend="gloo": pools.setdefault((world, backend), Ranks(world, backend))
+    for pool in pools.values():
+        pool.close()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
