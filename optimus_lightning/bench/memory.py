@@ -1,7 +1,8 @@
 """Peak tensor memory of one contender, in a process that also holds others."""
 
 import gc
-from itertools import accumulate
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -47,13 +48,42 @@ class PeakMemory:
             return
         finished, self._profile = self._profile, None
         finished.__exit__(None, None, None)
-        events = [event for event in finished.kineto_results.events() if event.name() in ("[memory]", _RESET)]
-        events.sort(key=lambda event: event.start_ns())
-        reset = next(index for index, event in enumerate(events) if event.name() == _RESET)
-        self.bytes = max(list(accumulate(event.nbytes() for event in events))[reset:])
+        events = list(_walk(finished.kineto_results.experimental_event_tree()))
+        reset = next(event.start_time_ns for event in events if event.name == _RESET)
+        changes = sorted((event for event in events if event.name == "[memory]"), key=lambda event: event.start_time_ns)
+        blocks = LiveBlocks()
+        for event in changes:
+            if event.start_time_ns >= reset:
+                self.bytes = max(self.bytes, blocks.bytes)
+            blocks.change(event.extra_fields.ptr, event.extra_fields.alloc_size)
+        self.bytes = max(self.bytes, blocks.bytes)
 
     def abandon(self) -> None:
         """Leave no profiler running after a failure."""
         if self._profile is not None:
             self._profile.__exit__(None, None, None)
             self._profile = None
+
+
+class LiveBlocks:
+    """Replays an allocator's events.
+
+    The profiler misses what gloo's threads free, so a block also counts as freed once its addresses are used again.
+    """
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._blocks: list[tuple[int, int]] = []  # start and end addresses, in order
+
+    def change(self, address: int, size: int) -> None:
+        """Record an allocation or, with a negative size, a release."""
+        first = bisect_right(self._blocks, address, key=lambda block: block[1])
+        last = bisect_left(self._blocks, address + abs(size), key=lambda block: block[0])
+        self.bytes += max(size, 0) - sum(end - start for start, end in self._blocks[first:last])
+        self._blocks[first:last] = [(address, address + size)] if size > 0 else []
+
+
+def _walk(events: Iterable[Any]) -> Iterator[Any]:
+    for event in events:
+        yield event
+        yield from _walk(event.children)

@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Par
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
+from optimus_lightning import BubbleRatio, Encoder, Layout, OptimusStrategy, Plan
 from optimus_lightning.bench.cuts import split_cut
 from optimus_lightning.bench.lane import Step, StepDone
 from optimus_lightning.bench.model import BenchModule
@@ -53,8 +54,6 @@ class _ShardedModule(BenchModule):
 
 def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_done: StepDone) -> None:
     """Train with one of our schedules; `cut` is the chain's, for the preset that has a chain."""
-    from optimus_lightning import BubbleRatio, Encoder, Layout, OptimusStrategy, Plan
-
     settings = workload.settings
     llm, encoders = Plan(pp=settings.ranks), None
     if cut is not None:
