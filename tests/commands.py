@@ -8,8 +8,8 @@ import subprocess
 _LAUNCH_VARIABLES = {"LOCAL_RANK", "NODE_RANK", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS"}
 
 
-def run(*command, cwd, env=None, timeout=120):
-    """The command's output. It must succeed."""
+def run(*command, cwd, env=None, status=0, timeout=120):
+    """The command's output. It must end with this exit status."""
     inherited = {name: value for name, value in os.environ.items() if name not in {*_LAUNCH_VARIABLES, "PYTHONPATH"}}
     with subprocess.Popen(
         [str(part) for part in command],
@@ -25,5 +25,5 @@ def run(*command, cwd, env=None, timeout=120):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 0, output
+    assert process.returncode == status, output
     return output

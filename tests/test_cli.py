@@ -210,6 +210,13 @@ def test_train_runs_two_ranks_from_another_folder(tmp_path, strategy):
     assert ({"optimus/bubble_ratio", "optimus/mfu"} <= set(rows[0])) == (strategy == "optimus")
 
 
+def test_an_impossible_plan_ends_every_rank_with_a_short_message(tmp_path):
+    arguments = ("train", "strategy.llm.pp=3", "trainer.accelerator=cpu")
+    output = run(OPTIMUS, *arguments, cwd=tmp_path, env={"HYDRA_FULL_ERROR": "0"}, status=1)
+    assert re.search(r"optimus train: .*pp=3.* 2 devices", output)
+    assert "Traceback" not in output
+
+
 @pytest.mark.parametrize("strategy", ["optimus", "ddp_find_unused_parameters_true"])
 def test_the_plain_script_runs_under_both_strategies(tmp_path, strategy):
     output = run(sys.executable, RECIPE, "--strategy", strategy, "--steps", 3, cwd=tmp_path)

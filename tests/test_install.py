@@ -109,6 +109,7 @@ def test_everything_the_source_imports_is_a_declared_dependency():
         for module, distributions in metadata.packages_distributions().items()
         if declared & set(map(canonicalize_name, distributions))
     }
+    provided.add("pytorch_lightning")  # An optional import, made only to refuse that package's Trainer.
     assert "torch" in imported
     assert imported - provided - sys.stdlib_module_names == {"optimus_lightning"}
 

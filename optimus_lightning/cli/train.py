@@ -1,5 +1,6 @@
 """`optimus train`: validate, fit and validate again, with everything built from `conf/train.yaml`."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +13,7 @@ from lightning.pytorch import Trainer, seed_everything
 from omegaconf import DictConfig
 
 from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.plan.errors import OptimusError
 
 _KEYS = ("seed", "model", "data", "strategy", "trainer", "callbacks", "logger")
 
@@ -20,6 +22,15 @@ _KEYS = ("seed", "model", "data", "strategy", "trainer", "callbacks", "logger")
 def main(cfg: DictConfig) -> None:
     _check(cfg)
     _restore_command_line()
+    try:
+        _train(cfg)
+    except OptimusError as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        sys.exit(f"optimus train: {error}\nSet HYDRA_FULL_ERROR=1 for a stack trace.")
+
+
+def _train(cfg: DictConfig) -> None:
     seed_everything(cfg.seed, workers=True, verbose=False)
     trainer = build_trainer(cfg)
     data = instantiate(cfg.data, _convert_="all")
