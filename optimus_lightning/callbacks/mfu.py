@@ -24,14 +24,13 @@ class MFU(StepCallback):
         if peak_flops is not None and not (isinstance(peak_flops, Real) and 0 < peak_flops < math.inf):
             raise OptimusError(f"MFU(peak_flops=) takes a positive number of FLOP/s, not {peak_flops!r}.")
         self._given = peak_flops
+        self._peak, self._source = peak_flops or 0.0, "as given"
 
     @override
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         strategy = self._strategy(trainer)
         strategy._engine.tools.ledgers = {}
-        if self._given is not None:
-            self._peak, self._source = self._given, "as given"
-        else:
+        if self._given is None:
             dtype = max(pl_module.parameters(), key=torch.Tensor.numel).dtype
             mixed = trainer.precision == "bf16-mixed"
             self._peak, self._source = peak_rate(strategy.root_device, torch.bfloat16 if mixed else dtype)

@@ -39,7 +39,7 @@ class Absent(nn.Parameter):
             cls._device_in_replay = None
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), kwargs or {}
         replaying = cls._device_in_replay is not None
         if replaying and name == "device":

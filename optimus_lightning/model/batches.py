@@ -130,7 +130,7 @@ def _rows(value: Any, samples: int, low: int, high: int, path: str) -> Any:
 def _unsplittable(cause: str, samples: int) -> OptimusError:
     return OptimusError(
         f"The batch of {samples} samples cannot be split into microbatches: {cause}. If it holds an encoder's items, "
-        "name it in Encoder(inputs=, counts=). Otherwise give Layout(split=), or set microbatch_size= to the batch size."
+        "name it in Encoder(inputs=, counts=). Otherwise give Layout(split=), or set microbatch_size= to the batch's."
     )
 
 

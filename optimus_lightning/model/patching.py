@@ -14,8 +14,9 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
     saved = []
     try:
         for owner, name, value in patches:
-            saved.append((vars(owner), name, vars(owner).get(name, _ABSENT)))
-            vars(owner)[name] = value
+            attributes: dict[str, Any] = owner.__dict__
+            saved.append((attributes, name, attributes.get(name, _ABSENT)))
+            attributes[name] = value
         yield
     finally:
         for attributes, name, value in reversed(saved):

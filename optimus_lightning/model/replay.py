@@ -213,6 +213,13 @@ class LLMReplay(Replay):
 
     def first(self, path: str, real: Function, call: Call) -> Any:
         real_here = self.chunk.start == 0
+        after_llm = self._reached >= 0 and not self._recomputing
+        if after_llm and any(parameter.is_meta for parameter in self.stand_ins.anatomy.first[path].parameters()):
+            raise OptimusError(
+                f"training_step calls {path} after the LLM has started, but only the first stage holds it. A step "
+                "must call the LLM once and each encoder at most once. If it does, take the module out of "
+                "Layout(first=)."
+            )
         return self._noted(f"first:{path}", lambda: real(*call.args, **call.kwargs), real_here)
 
     def _noted(self, name: str, compute: Callable[[], Any], real_here: bool) -> Any:

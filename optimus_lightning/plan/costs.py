@@ -87,6 +87,10 @@ class Costs:
         self._curves: dict[Kind, _Curve] = {}
         self._scale = 1.0  # measured over analytic time, for the kinds that have not run yet
 
+    def activations(self, kind: Kind, tokens: float) -> float:
+        """What a forward keeps for its backward, in a unit that is only good for comparing tasks."""
+        return max(1.0, self._flops[kind]) * tokens
+
     def analytic(self, kind: Kind, tokens: float) -> float:
         return self.device.task_seconds + self._flops[kind] * tokens / self.device.flops
 

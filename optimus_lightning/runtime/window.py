@@ -54,9 +54,9 @@ class Batching:
             microbatches = split_batch(batch, size, encoders)
         else:
             parts = self.split(batch)
-            microbatches = list(parts) if isinstance(parts, list | tuple | Iterator) else []
-            if not microbatches:
+            if not isinstance(parts, list | tuple | Iterator):
                 raise OptimusError(f"Layout(split=) must return a list of microbatches, not {parts!r:.80}.")
+            microbatches = list(parts)
         loaded = []
         for microbatch in microbatches:
             samples = count_samples(microbatch, encoders)

@@ -178,6 +178,7 @@ class Worker:
         if ledger is None:
             return
         task = self._graph.tasks[forward]
+        features: tuple[float, ...]
         if task.kind.module == LLM and pending.replay is not None:
             *rows, length = pending.replay.hidden_shape[:-1] or (1,)
             given = sum(tensor.numel() for packed in pending.inputs for tensor in packed.tensors)

@@ -29,6 +29,7 @@ class Graph:
 
     Attributes:
         needs: For each task, the tasks whose results it takes. A backward's own forward is implied.
+        size: For each task, the activations that its chunk keeps between forward and backward.
         position: For each task, its pipeline position, or None if any stage can run it.
         llm: For each microbatch, its LLM forwards in chunk order.
         pieces: For each microbatch and each of its pieces, the encoder forwards in chunk order.
@@ -41,6 +42,7 @@ class Graph:
         self.latency = costs.device.transfer_seconds
         self.tasks: list[Task] = []
         self.cost: list[float] = []
+        self.size: list[float] = []
         self.needs: list[list[int]] = []
         self.position: list[int | None] = []
         self.llm: list[list[int]] = []
@@ -58,6 +60,7 @@ class Graph:
         chain: list[int] = []
         for index, chunk in enumerate(self.placement.chunks[module]):
             chain.append(len(self.tasks))
+            self.size += [costs.activations(Kind(module, index, False), tokens)] * 2
             for backward in (False, True):
                 kind = Kind(module, index, backward)
                 self.tasks.append(Task(kind, microbatch, piece, tokens, items))

@@ -66,7 +66,8 @@ class Tally:
             value = self.least if options["reduce_fx"] == "min" else self.most
         elif options["on_epoch"] is not True:
             options["sync_dist"] = False  # all ranks agree, so it would only cost a collective
-        module.log(name, value, **options | {"batch_size": int(weight) if weight == int(weight) else weight})
+        options["batch_size"] = int(weight) if weight == int(weight) else weight
+        module.log(name, value, **options)
 
 
 def merge_tallies(parts: Iterable[dict[Any, Tally]]) -> dict[Any, Tally]:

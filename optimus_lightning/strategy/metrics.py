@@ -57,7 +57,7 @@ class Metrics:
         metric._computed = None
         metric._update_count = max(1, metric._update_count)
         if step_value is not None:
-            metric._forward_cache = torch.tensor(step_value, device=metric.device)
+            metric._forward_cache = torch.tensor(step_value, device=metric.device)  # type: ignore[assignment]
         for name, (shape, dtype) in empty_states.items():
             if not getattr(metric, name):
                 getattr(metric, name).append(torch.empty(shape, dtype=dtype, device=metric.device))

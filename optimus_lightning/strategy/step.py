@@ -42,7 +42,7 @@ class Record(NamedTuple):
 
     @property
     def loss(self) -> float:
-        return self.tallies[_LOSS].mean()[0]
+        return self.tallies.get(_LOSS, Tally()).mean()[0]
 
 
 class _Entry(NamedTuple):
@@ -147,15 +147,15 @@ class TrainingStep:
         """Log the merged record, the same on every rank, and return the window's output."""
         for path, empty_states in record.updated_metrics.items():
             tally = record.tallies.get(("metric", path))
-            self._metrics.mark_updated(path, empty_states, tally and tally.mean()[0])
+            self._metrics.mark_updated(path, empty_states, tally.mean()[0] if tally else None)
         for name, (path, options) in record.logged_metrics.items():
             self._module.log(name, self._metrics.by_path[path], **options)
-        output = {}
+        output = {"loss": torch.tensor(record.loss, device=device)}
         for (source, name), tally in record.tallies.items():
             if source == "log":
                 tally.log(self._module, name)
-            elif source in ("loss", "output"):
-                output[name or "loss"] = torch.tensor(tally.mean()[0], device=device)
+            elif source == "output":
+                output[name] = torch.tensor(tally.mean()[0], device=device)
         if dropped := [name for name in record.outputs if name not in output]:
             rank_zero_warn(f"training_step returns {dropped}, but only scalars leave the last stage. They are dropped.")
         return output if record.outputs else output["loss"]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -169,7 +169,9 @@ class OptimusStrategy(DDPStrategy):
     def teardown(self) -> None:
         self._lent.close()
         self._window, self._gradients = [], None
-        super().teardown()
+        # A model that set-up refused for being on the meta device cannot move, which must not hide that error.
+        with suppress(NotImplementedError) if self._built is None else nullcontext():
+            super().teardown()
 
     # Training
 

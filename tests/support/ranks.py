@@ -24,7 +24,7 @@ def _serve(rank, world, folder, backend, pipe):
     os.chdir(folder)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
     dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=60), world, rank)
     while (job := pipe.recv()) is not None:
         function, arguments = job

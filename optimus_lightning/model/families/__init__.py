@@ -63,7 +63,7 @@ def recognise(root: nn.Module, layout: Layout | None) -> tuple[str, Layout]:
             "encoders={'vision': Encoder(module='path.to.encoder')}))."
         )
     path, base = found[0]
-    family = FAMILIES[base.config.model_type]  # type: ignore[union-attr, index]
+    family = FAMILIES[base.config.model_type]
     return family.title, _layout(root, path, family)
 
 

@@ -25,6 +25,8 @@ def fastest(graph: Graph, presets: Sequence[str]) -> Simulation:
 
     The number of candidates follows from the graph and never from a clock, so that all ranks pick the same one.
     """
+    if not graph.tasks:
+        return simulate(graph, Schedule([[] for _ in range(graph.stages)]))
     affordable = _PLANNING_SHARE * sum(graph.cost) / graph.stages / (_SECONDS_PER_TASK * len(graph.tasks))
     candidates = (schedule for name in presets for schedule in islice(POLICIES[name](graph), max(1, int(affordable))))
     return min((simulate(graph, schedule) for schedule in candidates), key=lambda simulation: simulation.seconds)

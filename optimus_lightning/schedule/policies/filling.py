@@ -76,15 +76,15 @@ class _Filler:
             return True
         full = False
         if self.forwards and self._has_time_for(stage, self.forwards[0]):
-            size = cost[self.forwards[0]]
-            full = bool(self.backwards[stage]) and self.live[stage] + size > self.budgets[stage]
-            if not full and size * habits.forward_fit <= bubble:
+            task = self.forwards[0]
+            full = bool(self.backwards[stage]) and self.live[stage] + self.graph.size[task] > self.budgets[stage]
+            if not full and cost[task] * habits.forward_fit <= bubble:
                 self._take_forward(stage, now)
                 return True
         if self.backwards[stage]:
             task = self.backwards[stage][0]
             if self._ready_at(task) <= now and (full or cost[task] * habits.backward_fit <= bubble):
-                self.live[stage] -= cost[task - 1]
+                self.live[stage] -= self.graph.size[task]
                 self._start(stage, self.backwards[stage].popleft(), now)
                 return True
         return False
@@ -96,7 +96,7 @@ class _Filler:
     def _take_forward(self, stage: int, now: float) -> None:
         task, cost = self.forwards.popleft(), self.graph.cost
         self.loads[stage] += cost[task] + cost[task + 1]
-        self.live[stage] += cost[task]
+        self.live[stage] += self.graph.size[task]
         self.backwards[stage].append(task + 1)
         self._start(stage, task, now)
 

@@ -1,7 +1,4 @@
-"""How many encoder activations a stage may keep.
-
-Activations are measured in seconds of the forwards that made them: one unit for all encoders and item sizes.
-"""
+"""How many encoder activations a stage may keep."""
 
 from optimus_lightning.schedule.graph import Graph, Schedule
 
@@ -13,13 +10,15 @@ def encoder_budgets(graph: Graph) -> list[float]:
     warm-up bubble holds, as the matching backwards are all that can fill their cool-down.
     """
     stages, count = graph.stages, len(graph.microbatches)
-    sizes = [sum(graph.cost[chain[0]] for chain in chains) for chains in graph.pieces]
+    sizes = [sum(graph.size[chain[0]] for chain in chains) for chains in graph.pieces]
     window = 2 * stages + (2 if graph.placement.interleave > 1 else 0)
     total = max(sizes) + (window - 1) * sum(sizes) / count
     loads = llm_loads(graph)
     room = [max(0.0, sum(graph.cost) / stages - load) for load in loads]
     shares = [max(1 / stages, free / sum(room)) if any(room) else 1 / stages for free in room]
-    warmup = sum(graph.cost[chain[0]] for chain in graph.llm) / count * min(1.0, 4 * stages / count) ** 2
+    encoding = sum(graph.cost[chain[0]] for chains in graph.pieces for chain in chains)
+    hop = sum(graph.cost[chain[0]] for chain in graph.llm) / count
+    warmup = hop * sum(sizes) / encoding * min(1.0, 4 * stages / count) ** 2 if encoding else 0.0
     return [(total * share + stage * warmup) * (1 + 1e-6) for stage, share in enumerate(shares)]
 
 
@@ -40,7 +39,7 @@ def encoder_peaks(graph: Graph, schedule: Schedule) -> list[float]:
         for task in order:
             forward = task & ~1
             if graph.tasks[task].piece is not None and forward not in schedule.recomputed:
-                live += graph.cost[forward] if task == forward else -graph.cost[forward]
+                live += graph.size[task] if task == forward else -graph.size[task]
                 peak = max(peak, live)
         peaks.append(peak)
     return peaks

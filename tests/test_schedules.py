@@ -1,0 +1,205 @@
+"""Policies, transfers and the validator, on random pipelines."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from optimus_lightning.plan.costs import Costs, Device, Kind, Measurement
+from optimus_lightning.plan.grid import Grid
+from optimus_lightning.plan.partition import partition
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.plan import Plan
+from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, Work
+from optimus_lightning.planner.choose import choose
+from optimus_lightning.planner.cuts import place
+from optimus_lightning.planner.request import SCHEDULES, Request
+from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.policies import POLICIES, fastest
+from optimus_lightning.schedule.policies.memory import encoder_peaks
+from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b
+from optimus_lightning.schedule.simulator import InvalidSchedule, simulate
+from optimus_lightning.schedule.transfers import Transfer, add_transfers
+from optimus_lightning.schedule.validator import validate
+
+DEVICE = Device(flops=1e3, task_seconds=1e-9, transfer_seconds=1e-9, typical_tokens=1)
+SKEWED = [0, 1, 2, 4, 8, 1, 0, 1]
+
+
+def chain(layers, forward=8.0):
+    return ModuleShape((Work(forward, 2 * forward),) * layers, layers - 1)
+
+
+def reference_graph(preset, stages, counts, interleave=1):
+    """An encoder that makes a quarter of the work at 2.1 images a sample."""
+    shapes = {LLM: chain(4 * stages), "vision": chain(2 * stages, 16 / 3 / 2.1)}
+    placement = place(preset, Grid(stages, 1), interleave, shapes, {LLM: Plan()})
+    microbatches = [
+        Microbatch(index % stages, 1, tuple(Piece("vision", item, item + 1, 1) for item in range(count)))
+        for index, count in enumerate(counts)
+    ]
+    return Graph(placement, microbatches, Costs(shapes, placement, DEVICE))
+
+
+@st.composite
+def graphs(draw, preset):
+    stages, interleave = draw(st.integers(1, 8)), draw(st.integers(1, 3))
+    work = st.builds(Work, st.floats(0, 50), st.floats(0, 100))
+
+    def shape(least):
+        layers = tuple(draw(st.lists(work, min_size=least, max_size=least + 5)))
+        return ModuleShape(layers, len(layers) - 1)
+
+    encoders = ["vision", "audio"][: draw(st.integers(0, 2))]
+    shapes = {LLM: shape(stages * interleave), **{name: shape(1) for name in encoders}}
+    placement = place(preset, Grid(stages, 1), interleave, shapes, {LLM: Plan()})
+    piece = st.builds(
+        Piece, st.sampled_from(encoders or [""]), st.just(0), st.just(1), st.floats(0.1, 9), st.booleans()
+    )
+    pieces = st.lists(piece, max_size=6 if encoders else 0).map(tuple)
+    microbatch = st.builds(Microbatch, st.integers(0, stages - 1), st.integers(1, 4), pieces)
+    microbatches = [draw(microbatch) for _ in range(draw(st.integers(1, 20)))]
+    device = Device(1e3, 1e-4, draw(st.sampled_from([1e-6, 1e-3, 0.1])), 1)
+    graph = Graph(placement, microbatches, Costs(shapes, placement, device))
+    if draw(st.booleans()):  # a fitted cost can be 0
+        every = draw(st.integers(1, 5))
+        graph.cost = [cost * (task % every > 0) for task, cost in enumerate(graph.cost)]
+    return graph
+
+
+@pytest.mark.parametrize("preset", POLICIES)
+@settings(max_examples=100)
+@given(data=st.data())
+def test_every_candidate_of_every_policy_is_valid(preset, data):
+    graph = data.draw(graphs(preset))
+    for schedule in POLICIES[preset](graph):
+        simulation = simulate(graph, schedule)
+        validate(graph, add_transfers(simulation))
+        assert simulation.seconds >= sum(graph.cost) / graph.stages * (1 - 1e-9)
+
+
+@settings(max_examples=50)
+@given(graph=graphs("optimus"))
+def test_auto_is_valid_and_no_slower_than_its_presets(graph):
+    presets = ("optimus", "phases", "first_stage")
+    simulation = fastest(graph, presets)
+    validate(graph, add_transfers(simulation))
+    assert simulation.seconds == min(fastest(graph, [preset]).seconds for preset in presets)
+
+
+def spoil(programs, how):
+    first = programs[0]
+    tasks = [index for index, action in enumerate(first) if isinstance(action, int)]
+
+    def where(verb):
+        return [index for index, action in enumerate(first) if isinstance(action, Transfer) and action.verb == verb]
+
+    if how == "lost task":
+        del first[tasks[0]]
+    elif how == "wrong stage":
+        programs[1].insert(0, first.pop(tasks[0]))
+    elif how == "backward first":
+        first.insert(0, first.pop(tasks[-1]))
+    elif how == "lost receive":
+        del first[where("receive")[0]]
+    elif how == "early receive":
+        first.insert(0, first.pop(where("receive")[-1]))
+    elif how == "early send":
+        first.insert(0, first.pop(where("send")[0]))
+    elif how == "lost release":
+        del first[where("release")[0]]
+
+
+@pytest.mark.parametrize(
+    ("how", "pattern"),
+    [
+        ("lost task", "runs 0 times"),
+        ("wrong stage", "lacks its weights"),
+        ("backward first", "without its forward"),
+        ("lost receive", "before its input"),
+        ("early receive", "block each other"),  # gloo would let this one through, and NCCL would hang
+        ("early send", "too early"),
+        ("lost release", "never releases"),
+    ],
+)
+def test_the_validator_rejects(how, pattern):
+    graph = reference_graph("optimus", 2, [0] * 4)
+    programs = add_transfers(fastest(graph, ["optimus"]))
+    spoil(programs, how)
+    with pytest.raises(InvalidSchedule, match=pattern):
+        validate(graph, programs)
+
+
+def test_the_simulator_names_a_cycle():
+    graph = reference_graph("optimus", 2, [0, 0])
+    first, last = one_f_one_b(graph, [0, 1], long_warmup=False)
+    with pytest.raises(InvalidSchedule, match="stage 0 at llm backward"):
+        simulate(graph, Schedule([first[::-1], last]))
+
+
+@pytest.mark.parametrize(("stages", "interleave"), [(2, 1), (4, 1), (4, 2), (8, 4)])
+@pytest.mark.parametrize("long_warmup", [False, True])
+def test_one_f_one_b_has_the_textbook_bubble(stages, interleave, long_warmup):
+    count = 2 * stages
+    graph = reference_graph("optimus", stages, [0] * count, interleave)
+    timeline = simulate(graph, Schedule(one_f_one_b(graph, range(count), long_warmup))).timeline()
+    assert timeline.bubble_ratio() == pytest.approx((stages - 1) / (interleave * count + stages - 1), abs=1e-4)
+    assert timeline.idle()["pp_cooldown"] == pytest.approx(2 * timeline.idle()["pp_warmup"], rel=1e-4)
+
+
+def test_filling_simulates_faster_than_the_baselines():
+    seconds = [
+        fastest(reference_graph(preset, 4, SKEWED), [preset]).seconds for preset in ("optimus", "phases", "balanced")
+    ]
+    assert seconds == sorted(seconds)
+    assert sum(reference_graph("optimus", 4, SKEWED).cost) / 4 / seconds[0] > 0.85
+
+
+@pytest.mark.parametrize("preset", ["optimus", "phases"])
+@pytest.mark.parametrize("counts", [SKEWED, [2] * 8])
+def test_planned_encoder_activations_do_not_grow(preset, counts):
+    short, long = (reference_graph(preset, 2, counts * repeats) for repeats in (1, 10))
+    peaks = [max(encoder_peaks(graph, fastest(graph, [preset]).schedule)) for graph in (short, long)]
+    assert peaks[1] <= peaks[0] * (1 + 1e-9)
+
+
+@given(costs=st.lists(st.integers(0, 20), min_size=1, max_size=8), data=st.data())
+def test_partition_minimises_the_dearest_part(costs, data):
+    parts = data.draw(st.integers(1, len(costs)))
+
+    def dearest(cuts):
+        return max(sum(costs[start:stop]) for start, stop in itertools.pairwise([0, *cuts, len(costs)]))
+
+    lengths = partition(costs, parts)
+    assert len(lengths) == parts and sum(lengths) == len(costs) and min(lengths) > 0
+    best = min(map(dearest, itertools.combinations(range(1, len(costs)), parts - 1)))
+    assert dearest(list(itertools.accumulate(lengths))[:-1]) == best
+
+
+def test_costs_follow_measurements():
+    shapes = {LLM: chain(2)}
+    costs = Costs(shapes, place("optimus", Grid(2, 1), 1, shapes, {LLM: Plan()}), DEVICE)
+    kind = Kind(LLM, 0, False)
+    for slowdown in (1, 2):
+        for _ in range(20):
+            points = itertools.product((10, 50, 90), (0, 3))
+            costs.update(Measurement(kind, n, items, slowdown * (0.5 + 0.01 * n + 0.2 * items)) for n, items in points)
+        assert costs.seconds(kind, 70, 1) == pytest.approx(slowdown * 1.4, rel=0.02)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("world", [1, 2, 6, 16])
+def test_the_printed_plan_gives_the_same_choice(schedule, world):
+    shapes = {LLM: chain(24), "vision": chain(12), "audio": chain(1)}
+    choice = choose(Request(Plan(), None, schedule), shapes, world, DEVICE)
+    pasted = eval(f"dict({choice.arguments()})", {"Plan": Plan})
+    assert choose(Request(**{"encoders": None} | pasted), shapes, world, DEVICE) == choice
+
+
+@pytest.mark.parametrize(
+    ("world", "least", "pp"), [(2, 1, 2), (6, 1, 6), (32, 1, 8), (32, 9, 16), (25, 1, 5), (29, 1, 1)]
+)
+def test_the_default_depth(world, least, pp):
+    request = Request(Plan(interleave=1), None, "phases")
+    assert choose(request, {LLM: chain(24)}, world, DEVICE, least).placement.grid == Grid(pp, world // pp)
