@@ -266,6 +266,7 @@ def test_command_races_every_contender_on_the_same_work(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    assert "Trainer" not in done.stdout + done.stderr
     assert "paced: 2 ranks, 2 microbatches, skewed counts" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
 
@@ -280,6 +281,7 @@ def test_command_races_every_contender_on_the_same_work(tmp_path):
         assert 0 < row["share_of_bound"] <= 1
         assert row["peak_bytes"] > 0
         assert row["bubble_measured"] == (row["contender"] in PRESETS)
+        assert row["bubble_ratio"] < 1 - row["share_of_bound"] + 0.1, "the others' turns are no bubble"
 
 
 @pytest.mark.timeout(180)

@@ -88,8 +88,7 @@ def _silence() -> None:
     with open(os.devnull, "w") as null:
         os.dup2(null.fileno(), sys.stdout.fileno())
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view")  # The logits are only read.
 

@@ -16,6 +16,7 @@ from optimus_lightning.bench.cuts import split_cut
 from optimus_lightning.bench.lane import Step, StepDone
 from optimus_lightning.bench.model import BenchModule
 from optimus_lightning.bench.workload import Workload, collate
+from optimus_lightning.runtime.profiler import Profiler
 
 
 class _StartedRanks(LightningEnvironment):
@@ -40,6 +41,9 @@ class _ReportStep(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self.step_done(Step(outputs["loss"], trainer.callback_metrics.get("optimus/bubble_ratio")))
+        if isinstance(trainer.strategy, OptimusStrategy):
+            # Its clock has run since the last update, and would count the other contenders' turns as a bubble.
+            trainer.strategy._profiler = Profiler(trainer.strategy.root_device)
 
 
 class _ShardedModule(BenchModule):
