@@ -95,7 +95,9 @@ def reported():
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        trainer = make_trainer("optimus", callbacks=[BubbleRatio(), MFU(), observer], accumulate_grad_batches=2)
+        trainer = make_trainer(
+            "optimus", callbacks=[BubbleRatio(), MFU(), observer], accumulate_grad_batches=2, log_every_n_steps=1
+        )
         trainer.fit(build(()), loader(families.mixed_samples("llava", 20), families.collate, 1))
     finally:
         log.removeHandler(handler)

@@ -91,7 +91,7 @@ def test_the_strategy_imports_without_hydra_and_transformers():
     # torchmetrics and Lightning also consult package metadata, which a real environment without them would lack.
     unlisted = (
         "from lightning_utilities.core.imports import RequirementCache as R; known = R.__bool__; "
-        "R.__bool__ = lambda r: not any(n in str(r.requirement) for n in ('hydra', 'omegaconf', 'transformers')) and known(r)"
+        "R.__bool__ = lambda r: known(r) and not str(r.requirement).startswith(('hydra', 'omegaconf', 'transformers'))"
     )
     check = (
         "import optimus_lightning, lightning; lightning.Trainer(strategy='optimus', accelerator='cpu', logger=False)"

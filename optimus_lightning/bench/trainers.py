@@ -1,6 +1,7 @@
 """The contenders that run through a Lightning Trainer: our presets, DDP and FSDP2."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +17,6 @@ from optimus_lightning.bench.cuts import split_cut
 from optimus_lightning.bench.lane import Step, StepDone
 from optimus_lightning.bench.model import BenchModule
 from optimus_lightning.bench.workload import Workload, collate
-from optimus_lightning.runtime.profiler import Profiler
 
 
 class _StartedRanks(LightningEnvironment):
@@ -40,10 +40,11 @@ class _ReportStep(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self.step_done(Step(outputs["loss"], trainer.callback_metrics.get("optimus/bubble_ratio")))
-        if isinstance(trainer.strategy, OptimusStrategy):
-            # Its clock has run since the last update, and would count the other contenders' turns as a bubble.
-            trainer.strategy._profiler = Profiler(trainer.strategy.root_device)
+        step = Step(outputs["loss"], trainer.callback_metrics.get("optimus/bubble_ratio"))
+        # The other contenders take their turns in here, which is no bubble of ours.
+        profiler = trainer.strategy._profiler if isinstance(trainer.strategy, OptimusStrategy) else None
+        with profiler.paused() if profiler else nullcontext():
+            self.step_done(step)
 
 
 class _ShardedModule(BenchModule):

@@ -50,7 +50,8 @@ class StepCallback(pl.Callback):
         """This rank's amounts in the step, followed by the whole that they are shares of."""
         raise NotImplementedError
 
-    def _values(self, shares: list[float]) -> dict[str, float]:
+    def _values(self, shares: list[float], written: bool) -> dict[str, float]:
+        """What to log. ``written`` says whether loggers record this step."""
         raise NotImplementedError
 
     def _summary(self, shares: list[float]) -> str:
@@ -88,7 +89,8 @@ class StepCallback(pl.Callback):
         self._steps += 1
         step.update(amounts)
         whole.update(amounts)
-        for name, value in self._values(step.compute().reshape(-1).tolist()).items():
+        written = trainer.log_every_n_steps > 0 and trainer.global_step % trainer.log_every_n_steps == 0
+        for name, value in self._values(step.compute().reshape(-1).tolist(), written).items():
             pl_module.log(name, value, on_step=True, on_epoch=False)
 
     @override

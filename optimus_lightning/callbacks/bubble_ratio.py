@@ -8,7 +8,7 @@ from optimus_lightning.strategy.strategy import FinishedStep
 
 
 class BubbleRatio(StepCallback):
-    """Logs ``optimus/bubble_ratio`` after each optimizer step, and its parts as ``optimus/bubble/<cause>``."""
+    """Logs ``optimus/bubble_ratio`` after each step, and ``optimus/bubble/<cause>`` every ``log_every_n_steps``."""
 
     @override
     def _amounts(self, step: FinishedStep, rank: int) -> list[float]:
@@ -16,9 +16,10 @@ class BubbleRatio(StepCallback):
         return [*timeline.idle().values(), timeline.seconds]
 
     @override
-    def _values(self, shares: list[float]) -> dict[str, float]:
+    def _values(self, shares: list[float], written: bool) -> dict[str, float]:
+        # Each logged value costs about a millisecond, which is itself a bubble.
         causes = {f"optimus/bubble/{cause}": share for cause, share in zip(CAUSES, shares, strict=True)}
-        return {"optimus/bubble_ratio": sum(shares), **causes}
+        return {"optimus/bubble_ratio": sum(shares), **(causes if written else {})}
 
     @override
     def _summary(self, shares: list[float]) -> str:

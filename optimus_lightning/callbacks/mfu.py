@@ -40,7 +40,7 @@ class MFU(StepCallback):
         return [step.flops, self._peak * step.profiler.timeline(rank).seconds]
 
     @override
-    def _values(self, shares: list[float]) -> dict[str, float]:
+    def _values(self, shares: list[float], written: bool) -> dict[str, float]:
         return {"optimus/mfu": shares[0]}
 
     @override

@@ -1,6 +1,8 @@
 """The process groups of one grid."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -20,8 +22,24 @@ def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None) ->
         _made.clear()
     key = (world, ranks, backend, timeout)
     if key not in _made:
-        _made[key] = dist.new_group(list(ranks), timeout=timeout, backend=backend)
+        with _polite_threads() if backend == "gloo" else nullcontext():
+            _made[key] = dist.new_group(list(ranks), timeout=timeout, backend=backend)
     return _made[key]
+
+
+@contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads started in here do not preempt others when they wake.
+
+    gloo's I/O thread spins while the thread that posts a transfer holds the connection's lock. If it has taken that
+    thread's core, it spins for a whole time slice, which adds milliseconds to a message when all cores compute.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):  # not Linux, or not allowed
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def host_world(timeout: timedelta | None) -> ProcessGroup:

@@ -1,7 +1,10 @@
 """What scheduling needs to know about a model and about one step's data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from optimus_lightning.plan.placement import LLM, Placement
 
 
 class Work(NamedTuple):
@@ -52,3 +55,19 @@ class Microbatch(NamedTuple):
     @property
     def items(self) -> int:
         return sum(piece.stop - piece.start for piece in self.pieces)
+
+
+def piece_count(
+    placement: Placement, shapes: Mapping[str, ModuleShape], encoder: str, llm_tokens: int, tokens: float
+) -> int:
+    """Into how many pieces to divide an encoder call of ``tokens``, if it has that many items.
+
+    Pieces are about as long as an LLM task: short enough to fit a bubble, and no less efficient. The count never
+    depends on measurements, so neither do the results of a rerun.
+    """
+    if placement.grid.pp == 1 or placement.chunks[encoder][0].position is not None:
+        return 1
+    llm, own = (shapes[name].work(0, len(shapes[name].layers)).forward for name in (LLM, encoder))
+    if not (llm and own and llm_tokens):
+        return placement.grid.pp
+    return max(1, round(own * tokens / (llm * llm_tokens / placement.positions)))

@@ -1,13 +1,14 @@
 """Completes a request at set-up, before any data has been seen."""
 
 from dataclasses import dataclass
+from itertools import cycle
 
 from optimus_lightning.plan.costs import Costs, Device
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.grid import Grid
 from optimus_lightning.plan.placement import LLM, Placement
 from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.workload import Microbatch, Piece
+from optimus_lightning.plan.workload import Microbatch, Piece, piece_count
 from optimus_lightning.planner.cuts import Shapes, place
 from optimus_lightning.planner.request import Request
 from optimus_lightning.schedule.graph import Graph
@@ -88,8 +89,13 @@ def _interleaves(plan: Plan, grid: Grid, preset: str) -> tuple[int, ...]:
 
 
 def _nominal_step(placement: Placement, shapes: Shapes, device: Device) -> Graph:
-    """Four microbatches a rank, in which each encoder sees as many tokens as the LLM."""
+    """Two microbatches a rank with uneven item counts, in which each encoder sees as many tokens as the LLM."""
     tokens, stages = device.typical_tokens, placement.grid.pp
-    pieces = tuple(Piece(name, item, item + 1, tokens / 2) for name in placement.encoders for item in range(2))
-    microbatches = [Microbatch(index % stages, tokens, pieces) for index in range(4 * stages)]
+    microbatches = []
+    for index, count in zip(range(2 * stages), cycle((2, 6, 0, 8)), strict=False):
+        pieces = []
+        for name in placement.encoders if count else ():
+            parts = min(count, piece_count(placement, shapes, name, tokens, count * tokens / 4))
+            pieces += [Piece(name, part, part + 1, count * tokens / 4 / parts) for part in range(parts)]
+        microbatches.append(Microbatch(index % stages, tokens, tuple(pieces)))
     return Graph(placement, microbatches, Costs(shapes, placement, device))

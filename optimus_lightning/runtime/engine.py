@@ -1,7 +1,7 @@
 """One optimizer step, from the batches of an accumulation window to summed gradients."""
 
-from collections.abc import Callable, Mapping
-from functools import reduce
+from collections.abc import Mapping
+from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple, Protocol
 
@@ -21,8 +21,7 @@ from optimus_lightning.parallel.residency import Residency
 from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.plan.costs import Costs
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece
+from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, piece_count
 from optimus_lightning.planner.choose import Choice
 from optimus_lightning.runtime.executor import Mailbox, execute
 from optimus_lightning.runtime.profiler import Profiler
@@ -72,7 +71,7 @@ class Engine:
         self._catcher = Catcher(stand_ins, self.tools.probe)
         self._transport = Transport(self.groups, device)
         self._costs = costs
-        self._flops = {name: shape.work(0, len(shape.layers)).forward for name, shape in shapes.items()}
+        self._shapes = shapes
         self._trainable: list[bool] = []
         self._steps = 0
 
@@ -149,23 +148,11 @@ class Engine:
 
         pieces: list[tuple[Piece, Call]] = []
         for name, call in self._catcher.catch(replay, fields, lambda n: seeder.seed_torch(mix(seed, n, 2))).items():
-            pieces += self._catcher.divide(name, call, fields, self._piece_count(name, tokens))
+            wanted = partial(piece_count, self.choice.placement, self._shapes, name, tokens)
+            pieces += self._catcher.divide(name, call, fields, wanted)
         size = Microbatch(self.groups.stage, tokens, tuple(piece for piece, _ in pieces))
         shared = Shared(size, skeleton, loaded.arguments, loaded.samples, loaded.weight, seed)
         return shared, [pack(call) for _, call in pieces]
-
-    def _piece_count(self, encoder: str, llm_tokens: int) -> Callable[[float], int]:
-        """Pieces are about as long as an LLM task: short enough to fit a bubble, and no less efficient.
-
-        The count never depends on measurements, so neither do the results of a rerun.
-        """
-        placement = self.choice.placement
-        if placement.grid.pp == 1 or placement.chunks[encoder][0].position is not None:
-            return lambda tokens: 1
-        llm_task = self._flops[LLM] * llm_tokens / placement.positions
-        if not (llm_task and self._flops[encoder]):
-            return lambda tokens: placement.grid.pp
-        return lambda tokens: round(self._flops[encoder] * tokens / llm_task)
 
     def _conclude(self, attempt: Attempt, step: ReportingStep, worker: Worker) -> _Report:
         """Share errors, records and measurements: first along the pipeline, then across its replicas."""

@@ -16,6 +16,7 @@ class Profiler:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._origin = self.mark()
+        self._pauses: list[tuple[Mark, Mark]] = []
         self._spans: list[tuple[Any, Mark, Mark]] = []
 
     def mark(self) -> Mark:
@@ -41,8 +42,18 @@ class Profiler:
         yield
         self.add(what, start, self.mark())
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out something that happens before the step's spans and is no part of it, such as a benchmark's turn."""
+        start = self.mark()
+        yield
+        self._pauses.append((start, self.mark()))
+
     def timeline(self, rank: int) -> Timeline:
         """From the profiler's creation to the end of its last span."""
-        since = self._origin
-        spans = [Span(what, self.between(since, start), self.between(since, end)) for what, start, end in self._spans]
+        paused = sum(self.between(start, end) for start, end in self._pauses)
+        spans = [
+            Span(what, self.between(self._origin, start) - paused, self.between(self._origin, end) - paused)
+            for what, start, end in self._spans
+        ]
         return Timeline({rank: spans}, max(span.end for span in spans))

@@ -1,7 +1,8 @@
 """Cuts a model according to a request, and builds the engine that trains it."""
 
+from dataclasses import replace
 from datetime import timedelta
-from math import ceil
+from math import ceil, log10
 
 import torch
 import torch.distributed as dist
@@ -13,12 +14,13 @@ from optimus_lightning.model.standins import StandIns
 from optimus_lightning.parallel.consensus import Attempt, gather_objects
 from optimus_lightning.parallel.groups import Groups, host_world
 from optimus_lightning.parallel.residency import Residency, list_weights
-from optimus_lightning.plan.costs import CPU, GPU, Costs
+from optimus_lightning.plan.costs import CPU, GPU, Costs, Device
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.engine import Engine
+from optimus_lightning.runtime.rate import product_rate
 
 _STATE_SHARE = 0.6  # of a GPU's memory, for the LLM's weights, gradients and optimizer state
 
@@ -27,7 +29,7 @@ def build_engine(
     root: nn.Module, layout: Layout, request: Request, device: torch.device, timeout: timedelta | None
 ) -> Engine:
     world, attempt = host_world(timeout), Attempt()
-    kind = GPU if device.type == "cuda" else CPU
+    kind = _typical_device(device, world)
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
     memories = gather_objects(memory, world)
     with attempt.guard():
@@ -51,6 +53,16 @@ def build_engine(
     residency = Residency(root, weights, holders, groups, device)
     residency.cut()
     return Engine(StandIns(anatomy, device), residency, choice, shapes, Costs(shapes, choice.placement, kind))
+
+
+def _typical_device(device: torch.device, world: dist.ProcessGroup) -> Device:
+    """A GPU's figures are nominal. CPUs differ far more, so their rate is measured, to the nearest power of ten."""
+    if device.type == "cuda":
+        return GPU
+    if torch.are_deterministic_algorithms_enabled():
+        return CPU
+    rate = max(gather_objects(product_rate(device, torch.float32, seconds=0.01), world))
+    return replace(CPU, flops=CPU.flops * 10.0 ** round(log10(rate / CPU.flops)))
 
 
 def _state_bytes(anatomy: Anatomy) -> int:

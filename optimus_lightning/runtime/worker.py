@@ -70,12 +70,13 @@ class Worker:
         self._pending: dict[int, _Pending] = {}
         self._timed: list[tuple[Task, Mark, Mark]] = []
         self._entered: Mark = None
+        self._left: Mark = None
         self._to_count: list[tuple[FlopLedger, Any, tuple[float, ...]]] = []
 
     def run(self, number: int, inputs: list[Packed]) -> list[Packed]:
         """A forward returns its result. A backward returns a gradient for each input of its forward."""
         task = self._graph.tasks[number]
-        self._entered = start = self._profiler.mark()
+        self._entered = self._left = start = self._profiler.mark()
         if task.kind.backward:
             pending = self._pending.pop(number - 1)
             results = self._backward(number - 1, pending, inputs)
@@ -83,8 +84,8 @@ class Worker:
             pending, results = self._forward(number, inputs)
             self._pending[number] = pending
         end = self._profiler.mark()
-        # The replay up to a chunk's first layer costs time, but is no computation of the model's.
-        self._profiler.add(task, self._entered, end)
+        # Bookkeeping, and the replay up to a chunk's first layer, cost time but are no computation of the model's.
+        self._profiler.add(task, self._entered, self._left)
         weighted = self._window[task.microbatch].weight > 0
         if pending.counter is None and (not task.kind.backward or (weighted and number - 1 not in self._recomputed)):
             self._timed.append((task, start, end))
@@ -141,7 +142,9 @@ class Worker:
                 return encoder.items.trim(encoder.function()(*arguments.args, **arguments.kwargs))
 
         with self._step.precision(), tools.stand_ins.without_collectives():
-            return replay, pack(replay.forward(call, on_entry))
+            result = replay.forward(call, on_entry)
+            self._left = self._profiler.mark()
+        return replay, pack(result)
 
     def _backward(self, forward: int, pending: _Pending, inputs: list[Packed]) -> list[Packed]:
         task = self._graph.tasks[forward]
@@ -154,12 +157,14 @@ class Worker:
         wanted = [index for index in wanted if pending.outputs[index].requires_grad]
         replay, outputs = pending.replay, pending.outputs
         if wanted:
+            self._entered = self._profiler.mark()
             if replay is None:
                 replay, (_, outputs) = self._replay(forward, pending.inputs, lambda: None)
             if pending.counter is not None:
                 pending.counter.backward = True
             with pending.counter or nullcontext():
                 replay.backward([outputs[index] for index in wanted], [gradients[index] for index in wanted])
+            self._left = self._profiler.mark()
         self._count(forward, pending)
         return [pack([tensor.grad for tensor in packed.tensors]) for packed in pending.inputs]
 
