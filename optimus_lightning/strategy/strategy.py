@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
@@ -27,11 +26,12 @@ from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.request import Request
-from optimus_lightning.runtime.engine import Engine, Progress
+from optimus_lightning.runtime.engine import Progress
 from optimus_lightning.runtime.profiler import Mark, Profiler
 from optimus_lightning.runtime.setup import build_engine
 from optimus_lightning.runtime.window import Batching, Loaded
-from optimus_lightning.strategy import checkpoints, refusals
+from optimus_lightning.strategy import refusals
+from optimus_lightning.strategy.checkpoints import Checkpointing
 from optimus_lightning.strategy.optimizers import LocalOptimizer
 from optimus_lightning.strategy.step import TrainingStep
 
@@ -43,7 +43,7 @@ class FinishedStep(NamedTuple):
     flops: float
 
 
-class OptimusStrategy(DDPStrategy):
+class OptimusStrategy(Checkpointing):
     """Pipelines the LLM of a multimodal model, and runs its encoders in the pipeline's bubbles.
 
     Args:
@@ -92,23 +92,15 @@ class OptimusStrategy(DDPStrategy):
         self._request = Request(Plan() if llm is None else llm, encoders, schedule)
         self._batching = Batching(microbatch_size, loss_weight, layout.split if layout else None)
         self._layout = layout
-        self._built: Engine | None = None
         self._described = ""
-        self._seed = 0
-        self._local_optimizers: list[LocalOptimizer] = []
         self._lent = ExitStack()
         self._window: list[Loaded] = []
         self._accumulating = False
         self._output: Tensor | dict[str, Tensor] | None = None
         self._gradients: list[tuple[Tensor, Tensor]] | None = None
-        self._profiler: Profiler | None = None
         self._flops = 0.0
         self._backward_end: Mark = None
         self._finished: FinishedStep | None = None
-
-    def full_state_dict(self) -> dict[str, Any]:
-        """The unsplit weights, on the CPU. All ranks must call it. Rank 0 gets them, and the others get ``{}``."""
-        return self._engine.residency.full_state_dict()
 
     def grad_norm(self) -> Tensor:
         """The 2-norm of the whole model's gradient. All ranks must call it, as in ``on_before_optimizer_step``."""
@@ -117,17 +109,6 @@ class OptimusStrategy(DDPStrategy):
     def __repr__(self) -> str:
         # A pytorch_lightning Trainer rejects the strategy with this text in its message.
         return "<OptimusStrategy, for lightning.pytorch and not for pytorch_lightning>"
-
-    @property
-    def _engine(self) -> Engine:
-        if self._built is None:
-            raise OptimusError("The model is not set up yet. Call this during or after trainer.fit or validate.")
-        return self._built
-
-    @property
-    def _module(self) -> pl.LightningModule:
-        assert self.lightning_module is not None
-        return self.lightning_module
 
     @classmethod
     @override
@@ -279,42 +260,3 @@ class OptimusStrategy(DDPStrategy):
 
     on_validation_start = on_test_start = on_predict_start = _lend_weights
     on_validation_end = on_test_end = on_predict_end = _return_weights
-
-    # Checkpoints
-
-    @override
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.full_state_dict()
-
-    @override
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        index = self.optimizers.index(getattr(optimizer, "_optimizer", optimizer))
-        return self._local_optimizers[index].full_state_dict(self._engine.groups)
-
-    @override
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        attempt = Attempt()
-        with attempt.guard():
-            super().save_checkpoint(checkpoints.stamp(checkpoint), filepath, storage_options)
-        attempt.settle(self._engine.groups.host_world)
-        self._profiler = None
-
-    @override
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        attempt = Attempt()
-        with attempt.guard():
-            checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
-            checkpoints.check_format(checkpoint, checkpoint_path)
-        attempt.settle(host_world(self._timeout))
-        return checkpoint
-
-    @override
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        absent = {name for name, p in self._module.named_parameters(remove_duplicate=False) if p.is_meta}
-        state = {key: value.to("meta") if key in absent else value for key, value in checkpoint["state_dict"].items()}
-        self._module.load_state_dict(state, strict=strict)
-
-    @override
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        for local, state in zip(self._local_optimizers, checkpoint["optimizer_states"], strict=False):
-            local.load_full_state_dict(state)
