@@ -14,6 +14,7 @@ defaults:
   - override hydra/job_logging: none
 
 seed: 0
+ckpt_path: null # a checkpoint to resume from, or last
 
 hydra:
   help:

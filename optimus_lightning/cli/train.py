@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from optimus_lightning.cli import CONF_DIR
 from optimus_lightning.plan.errors import OptimusError
 
-_KEYS = ("seed", "model", "data", "strategy", "trainer", "callbacks", "logger")
+_KEYS = ("seed", "ckpt_path", "model", "data", "strategy", "trainer", "callbacks", "logger")
 
 
 @hydra.main(config_path=CONF_DIR, config_name="train", version_base="1.3")
@@ -37,7 +37,7 @@ def _train(cfg: DictConfig) -> None:
     model = instantiate(cfg.model, _convert_="all")
 
     before = trainer.validate(model, datamodule=data, verbose=False)
-    trainer.fit(model, datamodule=data)
+    trainer.fit(model, datamodule=data, ckpt_path=cfg.get("ckpt_path"))
     after = trainer.validate(model, datamodule=data, verbose=False)
 
     if trainer.is_global_zero:
@@ -82,6 +82,8 @@ def _check(cfg: DictConfig) -> None:
             sys.exit(f"optimus train does not read trainer.{key}. Set {key}=... instead.")
     if not isinstance(cfg.get("seed"), int) or not 0 <= cfg.seed < 2**32:
         sys.exit(f"seed must be an integer from 0 to {2**32 - 1}, not {cfg.get('seed')!r}.")
+    if not isinstance(cfg.get("ckpt_path"), str | None):
+        sys.exit(f"ckpt_path must be a path, last or null, not {cfg.ckpt_path!r}.")
 
 
 def _restore_command_line() -> None:
