@@ -54,6 +54,10 @@ class Checkpointing(EngineStrategy):
         attempt.settle(self._engine.groups.host_world)
         self._profiler = None
 
+    def _finish_saving(self) -> None:
+        """Wait until every asynchronous save is complete, and raise if one failed."""
+        self.checkpoint_io.teardown()
+
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         attempt = Attempt()
