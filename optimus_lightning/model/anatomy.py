@@ -28,12 +28,14 @@ class KnownEncoder(Encoder):
         parts: The modules that the encoder's method runs, in order.
         last_cut: The first layer whose output the encoder reads again at its end.
         feeds: The number of leading LLM layers after which the model adds in features.
+        masks_labels: Whether the model's loss skips the labels at which ``attention_mask`` is 0.
     """
 
     items: Items
     parts: tuple[str, ...]
     last_cut: int | None = None
     feeds: int = 0
+    masks_labels: bool = False
 
 
 def resolve(root: nn.Module, path: str, option: str) -> Any:
@@ -112,6 +114,7 @@ class Anatomy:
         # Hugging Face models that can generate also compute the loss, and shift the labels to do so.
         self.shifts_labels = any(hasattr(module, "generate") and hasattr(module, "config") for module in around)
         self.router_loss = any(getattr(getattr(m, "config", None), "output_router_logits", False) for m in around)
+        self.masks_labels = any(isinstance(e, KnownEncoder) and e.masks_labels for e in layout.encoders.values())
         listed = {**self.first, **self.last, **{e.path: part for e in self.encoders.values() for part in e.parts}}
         for path, module in listed.items():
             if self.layers[LLM][0] in module.modules():
@@ -133,7 +136,8 @@ class Anatomy:
             for chunk in chunks:
                 claim(in_layers, self.layers[name][chunk.start : chunk.stop], placement.stages(chunk))
         for name, encoder in self.encoders.items():
-            claim(outside, encoder.parts, placement.stages(*placement.chunks[name]))
+            if not encoder.items.guessed:  # an unlisted model may use its parts anywhere, so all stages hold them
+                claim(outside, encoder.parts, placement.stages(*placement.chunks[name]))
         claim(outside, self.first.values(), placement.stages(llm[0]))
         claim(outside, self.last.values(), placement.stages(llm[-1]))
         everywhere = frozenset(range(placement.grid.pp))

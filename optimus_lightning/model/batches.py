@@ -134,8 +134,11 @@ def _unsplittable(cause: str, samples: int) -> OptimusError:
     )
 
 
-def weigh(microbatch: Any, samples: int, loss_weight: LossWeight, shifted: bool) -> float:
-    """The microbatch's weight in the step's mean loss. ``shifted`` models predict labels from the second on."""
+def weigh(microbatch: Any, samples: int, loss_weight: LossWeight, shifted: bool, masked: bool = False) -> float:
+    """The microbatch's weight in the step's mean loss.
+
+    ``shifted`` models predict labels from the second on, and ``masked`` ones skip those of padding.
+    """
     if callable(loss_weight):
         weight = float(loss_weight(microbatch))
         if not math.isfinite(weight) or weight < 0:
@@ -152,4 +155,6 @@ def weigh(microbatch: Any, samples: int, loss_weight: LossWeight, shifted: bool)
             f"The batch has no 'labels' tensor to count supervised tokens in (its keys are {list(fields)}). Pass "
             "loss_weight='samples', or a function that returns how many terms a microbatch's loss averages."
         )
+    if masked and isinstance(fields.get("attention_mask"), Tensor):
+        labels = labels.masked_fill(fields["attention_mask"] == 0, _IGNORED_LABEL)
     return float(((labels[..., 1:] if shifted else labels) != _IGNORED_LABEL).sum())

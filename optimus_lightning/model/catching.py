@@ -1,12 +1,14 @@
 """Catches the arguments of a step's encoder calls, on the rank that loaded the microbatch, and divides them."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import nn
 
+from optimus_lightning.model.guesses import agree, quietly, wrong_guess
 from optimus_lightning.model.items import Call, Fields, Items
 from optimus_lightning.model.packing import pack
 from optimus_lightning.model.placeholders import Placeholders, Sketch, Spec
@@ -26,6 +28,7 @@ class _Catch(Handler):
         self.placeholders = Placeholders(stand_ins.device)
         self.calls: dict[str, Call] = {}
         self.passed = 0
+        self.autocasts: dict[str, torch.dtype] = {}
 
     def layer(self, module: str, index: int, real: Function, call: Call) -> Any:
         if module == LLM:
@@ -38,6 +41,8 @@ class _Catch(Handler):
         if name in self.expected:
             self._check_arguments(name, call)
             self.calls[name] = call
+            if torch.is_autocast_enabled(self.stand_ins.device.type):
+                self.autocasts[name] = torch.get_autocast_dtype(self.stand_ins.device.type)
             if self.calls.keys() == self.expected:
                 raise Stop
         return self._placeholder(name, real, call)
@@ -77,6 +82,7 @@ class Catcher:
         self._anatomy = stand_ins.anatomy
         self._joins: dict[str, bool] = {}
         self._coupled: set[str] = set()
+        self._autocasts: dict[str, torch.dtype] = {}
 
     def refresh(self) -> None:
         """Look at the modules' training modes again."""
@@ -93,6 +99,7 @@ class Catcher:
                 step()
         except Stop:
             pass
+        self._autocasts = catch.autocasts
         return catch.calls
 
     def divide(
@@ -115,6 +122,9 @@ class Catcher:
 
     def _results_join(self, name: str, items: Items, call: Call) -> bool:
         """Whether the result for two items has the shape of two results for one item, concatenated."""
+        if items.guessed and name not in self._joins:
+            self._verify(name, items, call)
+            self._joins[name] = True
         if not items.independent and name not in self._joins:
             function = self._anatomy.encoders[name].function()
             try:
@@ -123,6 +133,26 @@ class Catcher:
             except OptimusError:  # its shapes depend on its data, and its weights are elsewhere
                 self._joins[name] = False
         return items.independent or self._joins[name]
+
+    def _verify(self, name: str, items: Items, call: Call) -> None:
+        """Run the real encoder on the whole call and on its halves, whose results must join to the same values."""
+        function, count = self._anatomy.encoders[name].function(), len(items.sizes(call, {}) or ())
+        precision: AbstractContextManager[Any] = nullcontext()
+        if name in self._autocasts:
+            precision = torch.autocast(self._stand_ins.device.type, self._autocasts[name])
+
+        def encode(call: Call) -> Any:
+            args, kwargs = pack(call).map(torch.clone).unpack()
+            return items.trim(function(*args, **kwargs))
+
+        with quietly(self._anatomy), precision:
+            whole = encode(call)
+            try:
+                joined = items.join([encode(items.take(call, *ends)) for ends in pairwise((0, count // 2, count))])
+            except (RuntimeError, ValueError, TypeError, LookupError) as error:
+                raise wrong_guess(self._anatomy, name, f"encoding a part of its images raises {error!r}") from error
+            if not agree(joined, whole, self._anatomy):
+                raise wrong_guess(self._anatomy, name, "its images give other features apart than together")
 
 
 def _doubles(one: Sketch, two: Sketch) -> bool:

@@ -24,6 +24,7 @@ class Items:
     """Items along dim 0, as :class:`Encoder` declares them. Recognised families override what differs."""
 
     independent = False  # True if the result is known to join; otherwise that is checked on the first call
+    guessed = False  # True for an unlisted model, whose first batch checks all of this against the real encoder
 
     def __init__(self, encoder: Encoder) -> None:
         self.inputs = encoder.inputs

@@ -24,6 +24,7 @@ from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, piece_count
 from optimus_lightning.planner.choose import Choice
 from optimus_lightning.runtime.executor import Mailbox, execute
+from optimus_lightning.runtime.first_batch import FirstBatch
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.window import Loaded, Shared, Skeleton
 from optimus_lightning.runtime.worker import Step, Tools, Worker
@@ -69,6 +70,7 @@ class Engine:
         self.gradients = Gradients(residency.weights, self.groups, device)
         self.tools = Tools(stand_ins, Seeder(device), Probe(stand_ins.anatomy.root))
         self._catcher = Catcher(stand_ins, self.tools.probe)
+        self._first_batch = FirstBatch(self.tools)
         self._transport = Transport(self.groups, device)
         self._costs = costs
         self._shapes = shapes
@@ -102,6 +104,7 @@ class Engine:
             own: list[tuple[Shared, list[Packed]]] = []
             with attempt.guard():
                 self._catcher.refresh()
+                self._first_batch.check(loaded, step)
                 own = [self._prepare(mb, step, mix(seed, dist.get_rank(), index)) for index, mb in enumerate(loaded)]
             weight = self.agree(attempt, progress, sum(microbatch.weight for microbatch in loaded))
             by_stage = self._transport.exchange([shared for shared, _ in own])

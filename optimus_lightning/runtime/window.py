@@ -20,12 +20,17 @@ _DEFAULT_MICROBATCHES = 4
 
 
 class Loaded(NamedTuple):
-    """A microbatch on the rank that loaded it. ``arguments`` follow the batch in the call of the step."""
+    """A microbatch on the rank that loaded it. ``arguments`` follow the batch in the call of the step.
+
+    The first microbatch that we split from a ``batch`` keeps it, and the others have None. Each one from
+    ``Layout(split=)`` is its own.
+    """
 
     data: Any
     arguments: tuple[Any, ...]
     samples: int
     weight: float
+    batch: Any
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,9 @@ class Batching:
         loaded = []
         for microbatch in microbatches:
             samples = count_samples(microbatch, encoders)
-            weight = weigh(microbatch, samples, self.loss_weight, anatomy.shifts_labels)
-            loaded.append(Loaded(microbatch, arguments, samples, weight))
+            weight = weigh(microbatch, samples, self.loss_weight, anatomy.shifts_labels, anatomy.masks_labels)
+            whole = microbatch if self.split else None if loaded else batch
+            loaded.append(Loaded(microbatch, arguments, samples, weight, whole))
         return loaded
 
 

@@ -7,21 +7,38 @@ from typing import Any
 from torch import nn
 
 from optimus_lightning.model.anatomy import KnownEncoder, resolve
-from optimus_lightning.model.families.pixels import ByImage, ByPatch, BySample, Pixels
+from optimus_lightning.model.families.clips import Clips
+from optimus_lightning.model.families.pixels import PIXELS, ByImage, ByPatch, BySample
+from optimus_lightning.model.families.unlisted import arguments, guess_pixels
+from optimus_lightning.model.items import Items
 from optimus_lightning.model.layout import Layout
 from optimus_lightning.plan.errors import OptimusError
+
+_DECODERS = ("language_model", "text_model")
 
 
 @dataclass(frozen=True)
 class Family:
-    """Paths are relative to the base model: the module that has ``get_image_features``, the tower and the decoder."""
+    """Paths are relative to the base model: the module that has the tower and the decoder.
+
+    ``entry`` is the method or module that the model calls to encode, and ``first`` lists what it runs on the result.
+    ``parts``, ``last_cut``, ``feeds`` and ``masks_labels`` are as in :class:`KnownEncoder`.
+    """
 
     title: str
-    pixels: Callable[[Any], Pixels]
+    items: Callable[[Any], Items]
     parts: tuple[str, ...]
     decoder: str = "language_model"
     last_cut: Callable[[Any], int | None] = lambda config: None
     feeds: Callable[[Any], int] = lambda config: 0
+    encoder: str = "vision"
+    entry: str = "get_image_features"
+    first: tuple[str, ...] = ()
+    masks_labels: bool = False
+
+
+def _deepstack(config: Any) -> int:
+    return len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", None) or ())
 
 
 def _llava_last_cut(config: Any) -> int:
@@ -39,11 +56,20 @@ FAMILIES = {
         ByPatch,
         ("visual",),
         last_cut=lambda config: min(config.vision_config.deepstack_visual_indexes, default=None),
-        feeds=lambda config: len(config.vision_config.deepstack_visual_indexes),
+        feeds=_deepstack,
     ),
     "gemma3": Family("Gemma 3", ByImage, ("vision_tower", "multi_modal_projector")),
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3,
+    "qwen2_audio": Family(
+        "Qwen2-Audio",
+        Clips,
+        ("audio_tower",),
+        encoder="audio",
+        entry="audio_tower",
+        first=("multi_modal_projector",),
+        masks_labels=True,
+    ),
 }
 
 
@@ -51,46 +77,67 @@ def recognise(root: nn.Module, layout: Layout | None) -> tuple[str, Layout]:
     """The model's family and whole layout. A layout that names its layers is taken as it is."""
     if layout is not None and layout.layers is not None:
         return type(root).__name__, layout
-    found = [(path, module) for path, module in root.named_modules() if _is_base_model(module)]
+    found = {path: family for path, module in root.named_modules() if (family := _listed(module) or _unlisted(module))}
     if len(found) > 1:
-        found = [(path, module) for path, module in found if any(p.requires_grad for p in module.parameters())] or found
+        trained = [path for path in found if any(p.requires_grad for p in root.get_submodule(path).parameters())]
+        found = {path: found[path] for path in trained} or found
     if len(found) != 1:
         titles = ", ".join(dict.fromkeys(family.title for family in FAMILIES.values()))
-        what = f"several models ({', '.join(path for path, _ in found)})" if found else "none"
+        what = f"several models ({', '.join(found)})" if found else "none"
         raise OptimusError(
-            f"strategy='optimus' recognises one model of these families: {titles}. {type(root).__name__} holds {what}. "
+            f"strategy='optimus' recognises one model of these families: {titles}, or another Hugging Face model with "
+            f"get_image_features(pixel_values, ...) and a decoder with layers. {type(root).__name__} holds {what}. "
             "Describe it with OptimusStrategy(layout=Layout(layers='path.to.layers', "
             "encoders={'vision': Encoder(module='path.to.encoder')}))."
         )
-    path, base = found[0]
-    family = FAMILIES[base.config.model_type]
+    ((path, family),) = found.items()
     return family.title, _layout(root, path, family)
 
 
-def _is_base_model(module: nn.Module) -> bool:
+def _listed(module: nn.Module) -> Family | None:
     family = FAMILIES.get(getattr(vars(module).get("config"), "model_type", ""))
-    return family is not None and {family.decoder, *family.parts} <= module._modules.keys()
+    return family if family and {family.decoder, *family.parts} <= module._modules.keys() else None
+
+
+def _unlisted(module: nn.Module) -> Family | None:
+    if "config" not in vars(module) or not hasattr(type(module), "get_image_features"):
+        return None
+    children = dict(module.named_children())
+    decoders = [name for name in _DECODERS if isinstance(getattr(children.get(name), "layers", None), nn.ModuleList)]
+    if len(decoders) != 1 or arguments(module)[:1] != (PIXELS,):
+        return None
+    # Which modules the method runs is not known. They only estimate its cost, with the largest as the tower.
+    sizes = {name: sum(p.numel() for p in child.parameters()) for name, child in children.items()}
+    parts = [name for name in sizes if name not in (*decoders, "lm_head") and "audio" not in name]
+    parts.sort(key=lambda name: -sizes[name])
+    title = f"{type(module).__name__} (not a listed family, so its first batch is checked)"
+    return Family(title, guess_pixels, tuple(parts), decoder=decoders[0], feeds=_deepstack) if parts else None
 
 
 def _layout(root: nn.Module, path: str, family: Family) -> Layout:
-    config = resolve(root, f"{path}.config", "model")
-    tower = f"{path}.{family.parts[0]}"
+    base = resolve(root, path, "model")
+    items, tower = family.items(base), f"{path}.{family.parts[0]}"
     lists = [name for name, m in root.get_submodule(tower).named_modules() if isinstance(m, nn.ModuleList)]
-    layers = next((name for name in lists if name.rpartition(".")[2] in ("layers", "blocks")), None)
-    vision = KnownEncoder(
-        module=f"{path}.get_image_features",
+    # Nothing says which of its inner states an unlisted tower reads again, so it is never cut.
+    layers = None if items.guessed else next((n for n in lists if n.rpartition(".")[2] in ("layers", "blocks")), None)
+    encoder = KnownEncoder(
+        module=f"{path}.{family.entry}",
         layers=layers and f"{tower}.{layers}",
-        items=family.pixels(config),
+        items=items,
         parts=tuple(f"{path}.{part}" for part in family.parts),
-        last_cut=family.last_cut(config) if layers else None,
-        feeds=family.feeds(config),
+        last_cut=family.last_cut(base.config) if layers else None,
+        feeds=family.feeds(base.config),
+        masks_labels=family.masks_labels,
     )
     decoder = f"{path}.{family.decoder}"
     head = ".".join([*path.split(".")[:-1], "lm_head"])
-    present = {name for name, _ in root.named_modules(remove_duplicate=False)}
+    present = dict(root.named_modules(remove_duplicate=False))
+    first = [f"{decoder}.embed_tokens", *(f"{path}.{name}" for name in family.first)]
+    if items.guessed:  # its check stands in for these, and knows only how an embedding answers
+        first = [name for name in first if isinstance(present.get(name), nn.Embedding)]
     return Layout(
         layers=f"{decoder}.layers",
-        encoders={"vision": vision},
-        first=[name for name in (f"{decoder}.embed_tokens",) if name in present],
+        encoders={family.encoder: encoder},
+        first=[name for name in first if name in present],
         last=[name for name in (f"{decoder}.norm", head) if name in present],
     )

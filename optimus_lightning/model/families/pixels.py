@@ -1,6 +1,5 @@
 """The three ways in which Hugging Face processors lay out pixels."""
 
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -8,46 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimus_lightning.model.items import DROPPED, Call, Fields, Items
-from optimus_lightning.model.layout import Encoder
+from optimus_lightning.model.families.media import Bounds, Media
+from optimus_lightning.model.items import Call, Fields, Items
 from optimus_lightning.model.placeholders import tensors_in
 from optimus_lightning.plan.errors import OptimusError
 
 PIXELS = "pixel_values"
-Bounds = Sequence[tuple[int, int]]
 
 
-class Pixels(Items):
-    """What the families share. ``keys`` name batch entries, and the arguments of ``get_image_features`` in order."""
+class Pixels(Media):
+    """``keys`` also name the arguments of ``get_image_features``, in order."""
 
-    independent = True
-    keys: tuple[str, ...]
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(Encoder(module="get_image_features", inputs=self.keys))
-        self.config = config
-
-    def samples(self, batch: Fields) -> int | None:
-        return None
-
-    def split(self, batch: Fields, samples: int, bounds: Bounds) -> list[dict[Any, Any]]:
-        parts: list[dict[Any, Any]] = [{} for _ in bounds]
-        if batch.get(PIXELS) is not None:
-            for part, (start, stop) in zip(parts, self._image_bounds(batch, bounds), strict=True):
-                keys = self._present(batch)
-                part.update(self._select(batch, start, stop) if stop > start else dict.fromkeys(keys, DROPPED))
-        positions = batch.get("position_ids")
-        if isinstance(positions, Tensor) and positions.ndim == 3:  # M-RoPE puts its axes first
-            for part, (low, high) in zip(parts, bounds, strict=True):
-                part["position_ids"] = positions[:, low:high]
-        return parts
+    noun = "image"
 
     def expected(self, microbatch: Fields) -> bool:
         if microbatch.get("pixel_values_videos") is not None:
             raise OptimusError("The batch has pixel_values_videos, but video is not supported. Pass frames as images.")
-        # The step may rename its keys, so any tensor that could be pixels counts.
-        floats = (tensor.is_floating_point() and tensor.ndim > 1 for tensor in tensors_in(dict(microbatch)))
-        return "input_ids" not in microbatch or any(floats)
+        return super().expected(microbatch)
 
     def sizes(self, call: Call, microbatch: Fields) -> list[int] | None:
         named = self._named(call)
@@ -70,40 +46,14 @@ class Pixels(Items):
         if isinstance(first, Tensor):
             return torch.cat(list(results))
         if isinstance(first, Mapping):
-            joined = {key: self.join([result[key] for result in results]) for key in first if key == "pooler_output"}
+            joined = {key: self.join([r[key] for r in results]) for key in first if key != "deepstack_features"}
             if "deepstack_features" in first:
                 levels = zip(*(result["deepstack_features"] for result in results), strict=True)
                 joined["deepstack_features"] = [self.join(level) for level in levels]
             return type(first)(**joined)
         return type(first)(image for result in results for image in result)
 
-    def _named(self, call: Call) -> dict[str, Any]:
-        return dict(zip(self.keys, call.args, strict=False)) | call.kwargs
-
-    def _image_bounds(self, batch: Fields, bounds: Bounds) -> Bounds:
-        """The images of each range of samples, found by matching the samples' image tokens to the images'."""
-        if not isinstance(batch.get("input_ids"), Tensor):
-            raise OptimusError("The batch has pixel_values but no input_ids to split them by. Give Layout(split=).")
-        per_sample = (batch["input_ids"] == self.config.image_token_id).sum(dim=1).tolist()
-        per_image = self._tokens(batch, sum(per_sample))
-        sample_ends, image_ends = [0, *accumulate(per_sample)], [0, *accumulate(per_image)]
-        if sample_ends[-1] != image_ends[-1] or not set(sample_ends) <= set(image_ends) or not all(per_image):
-            raise OptimusError(
-                f"The batch cannot be split: its samples have {per_sample} image tokens, which do not add up to its "
-                f"{len(per_image)} images. Check that truncation cuts no image's tokens, or give Layout(split=)."
-            )
-        return [tuple(bisect_left(image_ends, sample_ends[end]) for end in ends) for ends in bounds]  # type: ignore[misc]
-
-    def _select(self, batch: Fields, start: int, stop: int) -> dict[str, Any]:
-        return self._take(batch, start, stop)
-
-    def _tokens(self, batch: Fields, total: int) -> list[int]:
-        raise NotImplementedError
-
     def _sizes(self, named: Fields) -> list[int] | None:
-        raise NotImplementedError
-
-    def _take(self, named: Fields, start: int, stop: int) -> dict[str, Any]:
         raise NotImplementedError
 
 
@@ -112,8 +62,8 @@ class ByImage(Pixels):
 
     keys = (PIXELS,)
 
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
+    def __init__(self, base: Any) -> None:
+        super().__init__(base)
         self.inputs = (PIXELS, "image_sizes")
 
     def _tokens(self, batch: Fields, total: int) -> list[int]:
@@ -124,9 +74,6 @@ class ByImage(Pixels):
     def _sizes(self, named: Fields) -> list[int] | None:
         pixels = named[PIXELS]
         return None if named.get("image_sizes") is not None else [pixels.shape[1:].numel()] * len(pixels)
-
-    def _take(self, named: Fields, start: int, stop: int) -> dict[str, Any]:
-        return {key: named[key][start:stop] for key in self._present(named)}
 
 
 class ByPatch(Pixels):
@@ -164,7 +111,7 @@ class BySample(Pixels):
     def _real(self, named: Fields) -> Tensor:
         return named[PIXELS].flatten(2).ne(0).any(dim=2)
 
-    def _image_bounds(self, batch: Fields, bounds: Bounds) -> Bounds:
+    def _item_bounds(self, batch: Fields, bounds: Bounds) -> Bounds:
         """Ranges of samples stand for their images here. One without any becomes empty."""
         has_images = self._real(batch).any(dim=1).tolist()
         return [(low, high if any(has_images[low:high]) else low) for low, high in bounds]
