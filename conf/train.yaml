@@ -29,13 +29,13 @@ hydra:
         optimus train trainer.devices=4 strategy.llm.pp=2 strategy.schedule=phases
 
       Groups and their options:
-        model:      tiny_llava, smolvlm
-        data:       tiny_llava_digits, smolvlm_digits (follows the model)
+        model:      tiny_llava, smolvlm, two_encoders
+        data:       tiny_llava_digits, smolvlm_digits, two_encoders_digits (follows the model)
         strategy:   optimus, ddp
         trainer:    default
         callbacks:  optimus, ddp, none (follows the strategy)
         logger:     csv, none
-        experiment: smolvlm_digits
+        experiment: smolvlm_digits, two_encoders_digits
 
       Set a key below with key=value, and add any other argument of its _target_ with +key=value.
 

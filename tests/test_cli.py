@@ -66,7 +66,8 @@ def test_every_trainer_config_builds(config, group, option):
     assert {callback._target_.rpartition(".")[2] for callback in cfg.callbacks.values()} <= built
 
 
-@pytest.mark.parametrize("model", [option for _, option in options("model")])
+# test_check.py runs two_encoders, on tiny models in place of its three downloads.
+@pytest.mark.parametrize("model", [option for _, option in options("model") if option != "two_encoders"])
 def test_every_model_learns_from_its_data(config, model):
     cfg = config(f"model={model}")
     module, data = instantiate(cfg.model), instantiate(cfg.data)

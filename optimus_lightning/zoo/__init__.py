@@ -2,5 +2,6 @@
 
 from optimus_lightning.zoo.smolvlm import SmolVLM, SmolVLMDigits
 from optimus_lightning.zoo.tiny_llava import TinyLlava, TinyLlavaDigits
+from optimus_lightning.zoo.two_encoders import TwoEncoders, TwoEncodersDigits
 
-__all__ = ["SmolVLM", "SmolVLMDigits", "TinyLlava", "TinyLlavaDigits"]
+__all__ = ["SmolVLM", "SmolVLMDigits", "TinyLlava", "TinyLlavaDigits", "TwoEncoders", "TwoEncodersDigits"]
