@@ -12,7 +12,7 @@ from support.training import Observer, assert_close, compare, loader, make_train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from optimus_lightning import Encoder, Layout, Plan
+from optimus_lightning import Encoder, Layout, Plan, export_checkpoint
 
 GRIDS = pytest.mark.parametrize(("world", "pp"), [(2, 2), (4, 4), (4, 2)])
 PRESETS = pytest.mark.parametrize("schedule", ["first_stage", "balanced", "phases", "optimus"])
@@ -145,7 +145,8 @@ def tied_embeddings(pp, path):
     run = train(partial(Toy, tied=True), arguments={"pp": pp}, gradient_clip_val=0.1)
     state = run.trainer.strategy.full_state_dict()
     run.trainer.save_checkpoint(path)
-    reloaded = Toy.load_from_checkpoint(path, tied=True)
+    whole = export_checkpoint(path, f"{path}.{run.trainer.global_rank}", format="lightning")
+    reloaded = Toy.load_from_checkpoint(whole, tied=True)
     assert reloaded.head.weight is reloaded.embed.weight
     if state:
         assert state["head.weight"] is state["embed.weight"]

@@ -13,6 +13,7 @@ CONF_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.p
 COMMANDS = {
     "train": "train a model, and report its held-out accuracy before and after",
     "bench": "race the schedules against PyTorch's pipelines, DDP and FSDP2",
+    "export": "convert a checkpoint to a Hugging Face folder, a peft adapter or one Lightning file",
 }
 
 

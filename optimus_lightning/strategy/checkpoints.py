@@ -1,79 +1,145 @@
-"""The format of saved checkpoints: an ordinary Lightning checkpoint of the whole model, with a version."""
+"""Saving: each rank writes its share of a sharded checkpoint, now or in the background."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from optimus_lightning.parallel.checkpoint.folder import remove
+from optimus_lightning.parallel.checkpoint.saving import Save
 from optimus_lightning.parallel.consensus import Attempt
-from optimus_lightning.parallel.groups import host_world
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.strategy.base import EngineStrategy
-from optimus_lightning.strategy.optimizers import LocalOptimizer
-
-FORMAT_KEY = "optimus_format"
-FORMAT = 1
+from optimus_lightning.strategy.background import Background
+from optimus_lightning.strategy.provenance import describe_models, processor_files
+from optimus_lightning.strategy.resuming import OURS, Resuming
 
 
-def stamp(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    return {**checkpoint, FORMAT_KEY: FORMAT}
-
-
-def check_format(checkpoint: Mapping[str, Any], path: object) -> None:
-    """A checkpoint without a version comes from another strategy, and has the same layout."""
-    found = checkpoint.get(FORMAT_KEY, FORMAT)
-    if found != FORMAT:
-        raise OptimusError(
-            f"{path} has checkpoint format {found!r}, but this release reads format {FORMAT}. "
-            "Upgrade optimus-lightning."
-        )
-
-
-class Checkpointing(EngineStrategy):
-    _local_optimizers: list[LocalOptimizer]
+class Checkpointing(Resuming):
+    _background: Background | None = None
+    _processor: dict[str, bytes] | None = None
+    _fitting = False
 
     def full_state_dict(self) -> dict[str, Any]:
         """The unsplit weights, on the CPU. All ranks must call it. Rank 0 gets them, and the others get ``{}``."""
         return self._engine.residency.full_state_dict()
 
+    @property
+    @override
+    def checkpoint_io(self) -> CheckpointIO:
+        # Lightning's own getter stores its default, which could then not be told from a user's plugin.
+        return self._checkpoint_io or TorchCheckpointIO()
+
+    @checkpoint_io.setter
+    @override
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        self._checkpoint_io = io
+
+    @override
+    def setup_environment(self) -> None:
+        io, trainer = self._checkpoint_io, self._module.trainer
+        if io is not None and (type(io) is not AsyncCheckpointIO or io.checkpoint_io is not None):
+            raise OptimusError(
+                f"strategy='optimus' writes sharded checkpoints itself, so it cannot use {type(io).__name__}. The only "
+                "checkpoint plugin that it takes is AsyncCheckpointIO(), without arguments. For other storage, pass an "
+                "fsspec path. For a single file, use `optimus export`."
+            )
+        if io is not None and any(
+            isinstance(callback, ModelCheckpoint) and callback.save_last == "link"
+            for callback in trainer.checkpoint_callbacks
+        ):
+            raise OptimusError(
+                "With AsyncCheckpointIO, save_last='link' would point to a checkpoint that is not complete yet. "
+                "Use save_last=True."
+            )
+        self._processor, self._fitting = None, trainer.state.fn == TrainerFn.FITTING
+        super().setup_environment()
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        result = super().optimizer_step(optimizer, closure, model, **kwargs)
+        self._position.note_step(self._module.trainer)
+        return result
+
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.full_state_dict()
+        """All keys, with meta tensors for other stages' weights, and one tensor for all names of a tied weight."""
+        self._engine.residency.share_buffers()
+        state = self._module.state_dict(keep_vars=True)
+        detached: dict[int, tuple[Tensor, Tensor]] = {}
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                state[key] = detached.setdefault(id(value), (value, value.detach()))[1]
+        return state
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         index = self.optimizers.index(getattr(optimizer, "_optimizer", optimizer))
-        return self._local_optimizers[index].full_state_dict(self._engine.groups)
+        return self._local_optimizers[index].state_dict(self._parameter_names())
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        attempt = Attempt()
-        with attempt.guard():
-            super().save_checkpoint(stamp(checkpoint), filepath, storage_options)
-        attempt.settle(self._engine.groups.host_world)
+        if storage_options is not None:
+            raise OptimusError("strategy='optimus' takes no storage_options. Configure the file system through fsspec.")
+        trainer, group = self._module.trainer, self._engine.groups.host_world
+        # Nothing would wait for a save that starts after the fit has ended.
+        if self._checkpoint_io is None or not self._fitting or trainer.interrupted:
+            self._finish_saving()
+            self._prepare(checkpoint, filepath).write(group)
+        else:
+            self._background = self._background or Background(self._timeout)
+            self._background.make_room(trainer.global_step)
+            save = self._prepare(checkpoint, filepath)
+            save.detach(group)
+            self._background.write(save, trainer.global_step)
         self._profiler = None
+
+    def _prepare(self, checkpoint: dict[str, Any], path: Any) -> Save:
+        module, trainer, group = self._module, self._module.trainer, self._engine.groups.host_world
+        parameters, attempt = dict(module.named_parameters(remove_duplicate=False)), Attempt()
+        with attempt.guard():
+            ours = {"seed": self._seed, "position": self._position.shared(trainer)}
+            own = self._position.own(trainer) if "optimizer_states" in checkpoint else {}
+            if self.is_global_zero:
+                trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
+                ours |= {"models": describe_models(module), "trained": trained}
+                if self._processor is None:
+                    self._processor = processor_files(module, trainer.datamodule)  # type: ignore[attr-defined]
+        attempt.settle(group)
+        unshared = checkpoint.get("state_dict", {}).keys() - parameters.keys()
+        return Save(path, checkpoint | {OURS: ours}, own, self._processor or {}, unshared, group)
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero and self._background is not None:
+            self._background.then(partial(remove, filepath))  # its successor must be complete first
+        elif self.is_global_zero:
+            remove(filepath)
 
     def _finish_saving(self) -> None:
         """Wait until every asynchronous save is complete, and raise if one failed."""
-        self.checkpoint_io.teardown()
+        background, self._background = self._background, None
+        if background is not None:
+            background.close()
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        attempt = Attempt()
-        with attempt.guard():
-            checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
-            check_format(checkpoint, checkpoint_path)
-        attempt.settle(host_world(self._timeout))
-        return checkpoint
+        self._finish_saving()
+        return super().load_checkpoint(checkpoint_path, weights_only)
 
     @override
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        absent = {name for name, p in self._module.named_parameters(remove_duplicate=False) if p.is_meta}
-        state = {key: value.to("meta") if key in absent else value for key, value in checkpoint["state_dict"].items()}
-        self._module.load_state_dict(state, strict=strict)
-
-    @override
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        for local, state in zip(self._local_optimizers, checkpoint["optimizer_states"], strict=False):
-            local.load_full_state_dict(state)
+    def teardown(self) -> None:
+        self._fitting = False
+        try:
+            self._finish_saving()
+        except Exception as error:
+            if not self._module.trainer.interrupted:
+                raise
+            rank_zero_warn(str(error))  # it must not hide the error that ends the run
+        super().teardown()

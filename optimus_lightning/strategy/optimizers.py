@@ -1,21 +1,23 @@
 """An optimizer that was built for the whole model, and steps only this rank's parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
-from optimus_lightning.parallel.groups import Groups
+from optimus_lightning.parallel.checkpoint.skeleton import NAMES
+from optimus_lightning.plan.errors import OptimusError
 
 _PER_PARAMETER = ("params", "param_names")
 
 
 class LocalOptimizer:
-    """Its state is saved and loaded under the whole model's numbering, as one process would."""
+    """Its state is saved and loaded under the whole model's numbering, as one process would.
+
+    Methods take ``names``, the name of each of the model's parameters by its ``id``.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -40,21 +42,39 @@ class LocalOptimizer:
         finally:
             self._prune()
 
-    def full_state_dict(self, groups: Groups) -> dict[str, Any]:
-        """The first pipeline's state, on rank 0's host. Other ranks get nothing."""
-        if groups.replica:
-            return {}
-        with self._unpruned():
-            local = tree_map_only(Tensor, Tensor.cpu, self.optimizer.state_dict())
-        stages: list[Any] | None = None if groups.stage else [None] * groups.grid.pp
-        dist.gather_object(local["state"] if groups.stage else {}, stages, dst=0, group=groups.host_pipeline)
-        if stages is None:
-            return {}
-        state = {index: entry for part in (*stages, local["state"]) for index, entry in part.items()}
-        return local | {"state": dict(sorted(state.items()))}
-
-    def load_full_state_dict(self, full: dict[str, Any]) -> None:
+    def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
+        """The whole optimizer's groups, with the state of this rank's parameters."""
         with self._unpruned() as parameters:
-            absent = {index for index, parameter in enumerate(parameters) if parameter.is_meta}
-            state = {index: entry for index, entry in full["state"].items() if index not in absent}
-            self.optimizer.load_state_dict(full | {"state": state})
+            return self.optimizer.state_dict() | {NAMES: _names(parameters, names)}
+
+    def fitted(self, saved: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:
+        """A saved state under this optimizer's numbering. Parameters and groups that it lacks start afresh."""
+        with self._unpruned() as parameters:
+            groups, ours = self.optimizer.state_dict()["param_groups"], _names(parameters, names)
+        theirs, saved_groups = saved.get(NAMES), saved["param_groups"]
+        if theirs is None:
+            sizes = [[len(group["params"]) for group in side] for side in (saved_groups, groups)]
+            if sizes[0] != sizes[1]:
+                raise OptimusError(
+                    f"its optimizer has groups of {sizes[0]} parameters, and this one has groups of {sizes[1]}. It "
+                    "does not name them, so resume it with the optimizer that it was saved with"
+                )
+            indices = (index for group in saved_groups for index in group["params"])
+            theirs = dict(zip(indices, ours.values(), strict=True))
+        by_name = {theirs[index]: entry for index, entry in saved["state"].items() if index in theirs}
+        group_of = {theirs[index]: group for group in saved_groups for index in group["params"]}
+        for number, group in enumerate(groups):
+            match = next((group_of[ours[index]] for index in group["params"] if ours[index] in group_of), {})
+            if len(groups) == len(saved_groups):
+                match = saved_groups[number]
+            group.update({key: value for key, value in match.items() if key not in _PER_PARAMETER})
+        state = {index: by_name[name] for index, name in ours.items() if name in by_name}
+        return {**saved, "param_groups": groups, "state": state, NAMES: ours}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self._unpruned():
+            self.optimizer.load_state_dict(state)
+
+
+def _names(parameters: list[Tensor], names: Mapping[int, str]) -> dict[int, str]:
+    return {index: names.get(id(parameter), f"#{index}") for index, parameter in enumerate(parameters)}

@@ -130,6 +130,7 @@ class OptimusStrategy(Checkpointing):
         attempt.settle(host_world(self._timeout))
         self._built = build_engine(self._module, layout, self._request, self.root_device, self._timeout)
         self._seed = self.broadcast(torch.initial_seed())
+        self._restore_weights()
         self._window, self._output, self._profiler, self._finished = [], None, None, None
         described = f"Optimus runs {title} on {self.world_size} devices with {self._engine.choice.arguments()}"
         if described != self._described:

@@ -10,6 +10,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 IGNORED = -100  # The label of a token that Hugging Face's losses skip.
 _QUESTIONS_PER_EPOCH = 100_000
@@ -71,7 +72,7 @@ class DigitsDataModule(LightningDataModule, ABC):
         """The model's keyword arguments, with labels on the answers only."""
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self.train_set, batch_size=self.batch_size, collate_fn=self.collate)
+        return StatefulDataLoader(self.train_set, batch_size=self.batch_size, collate_fn=self.collate)
 
     def val_dataloader(self) -> DataLoader:
         return DataLoader(self.val_set, batch_size=self.batch_size, collate_fn=self.collate)

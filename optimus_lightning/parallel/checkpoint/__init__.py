@@ -1,0 +1,1 @@
+"""Sharded checkpoints: their folders, their tensors, and writing and reading both."""

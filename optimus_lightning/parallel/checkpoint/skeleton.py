@@ -1,0 +1,44 @@
+"""Finds the large tensors of a Lightning checkpoint: its weights and its optimizers' state.
+
+A skeleton is the checkpoint with meta tensors in their place. Their keys do not depend on the plan.
+"""
+
+from collections.abc import Callable, Mapping
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NAMES = "parameter_names"  # in an optimizer's state: the name of each index
+
+
+def map_tensors(checkpoint: Mapping[str, Any], function: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
+    """A copy with ``function(key, tensor)`` for each tensor. A tied weight is visited once, and stays tied."""
+    seen: dict[int, Tensor] = {}
+
+    def visit(key: str, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            if id(value) not in seen:
+                seen[id(value)] = function(key, value)
+            return seen[id(value)]
+        if type(value) is dict:
+            return {name: visit(f"{key}/{name}", item) for name, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(visit(f"{key}/{index}", item) for index, item in enumerate(value))
+        return value
+
+    mapped = dict(checkpoint)
+    if "state_dict" in checkpoint:
+        weights = mapped["state_dict"] = copy(checkpoint["state_dict"])  # with its modules' versions
+        for name, value in weights.items():
+            weights[name] = visit(f"state_dict/{name}", value)
+    if "optimizer_states" in checkpoint:
+        mapped["optimizer_states"] = []
+        for number, optimizer in enumerate(checkpoint["optimizer_states"]):
+            names, state = optimizer.get(NAMES, {}), {}
+            for index, entry in optimizer["state"].items():
+                seen.clear()  # what parameters share on this rank, they may not share on another
+                state[index] = visit(f"optimizer_states/{number}/{names.get(index, index)}", entry)
+            mapped["optimizer_states"].append(optimizer | {"state": state})
+    return mapped
