@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.callbacks import OnExceptionCheckpoint, StochasticWeightAveraging
 from support import families, toy
 from support.toy import LAYOUT, Toy, collate
 from support.training import loader, make_trainer
@@ -76,7 +76,8 @@ def test_impossible_plans_and_layouts(ranks, strategy, pattern):
         (lambda: OptimusStrategy(microbatch_size=0), "microbatch_size="),
         (lambda: OptimusStrategy(microbatch_size=1, layout=Layout(split=list)), "Leave microbatch_size= out"),
         (lambda: OptimusStrategy(loss_weight="words"), "'tokens', 'samples'"),
-        (lambda: OptimusStrategy(evaluation="remote"), "evaluation='gathered'"),
+        (lambda: OptimusStrategy(evaluation="remote"), "'gathered' or 'pipelined'"),
+        (lambda: OptimusStrategy(weights=3), "folder or Hub name"),
         (lambda: OptimusStrategy(timeout=30), "timedelta"),
         (lambda: OptimusStrategy().full_state_dict(), "not set up yet"),
         (lambda: Layout(first=("embed",)), "need layers="),
@@ -127,6 +128,7 @@ class SecondOrder(Toy):
         ({"build": SecondOrder}, "LBFGS"),
         ({"callbacks": [StochasticWeightAveraging(0.1)]}, "weight averaging"),
         ({"plugins": [pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]}, "16-mixed"),
+        ({"callbacks": [OnExceptionCheckpoint(".")], "enable_checkpointing": True}, "saving on an exception"),
         ({"sync_batchnorm": True}, "sync_batchnorm"),
     ],
 )
@@ -253,7 +255,7 @@ def on_meta():
         ({"edit": spoil_one_rank}, r"cannot be split.*batch\['extra'\]"),
         ({"edit": spoil_one_rank, "accumulate_grad_batches": 2}, "cannot be split"),
         ({"build": deeper_on_one_rank}, "Ranks 0 and 1 planned differently"),
-        ({"build": on_meta}, "is on the meta device"),
+        ({"build": on_meta}, r"is on the meta device.*weights="),
     ],
 )
 def test_bad_batches_and_models(ranks, arguments, pattern):
@@ -283,14 +285,14 @@ class InnerLoss(families.Wrapper):
         return output.loss + output.hidden_states[1].square().mean()
 
 
-def fit_llava(wrapper=families.Wrapper, truncate=False, video=False, **text):
+def fit_llava(wrapper=families.Wrapper, truncate=False, video=False):
     def edited(samples):
         batch = families.collate(samples) | ({"pixel_values_videos": torch.zeros(2, 3)} if video else {})
         return batch | {key: batch[key][:, :30] for key in ("input_ids", "labels", "attention_mask") if truncate}
 
     samples = [families.sample("llava", n, images=1 + n // 2 % 2) for n in range(4)]
     with pytest.raises(ValueError, match=r"\w") as caught:
-        make_trainer("optimus").fit(wrapper(families.model("llava", **text)), loader(samples, edited, 2))
+        make_trainer("optimus").fit(wrapper(families.model("llava")), loader(samples, edited, 2))
     return str(caught.value)
 
 
@@ -300,7 +302,6 @@ def fit_llava(wrapper=families.Wrapper, truncate=False, video=False, **text):
         ({"wrapper": InnerLoss}, "bypasses a stage boundary"),
         ({"truncate": True}, "cannot be split.*truncation"),
         ({"video": True}, "video is not supported"),
-        ({"output_router_logits": True}, "router loss"),
     ],
 )
 def test_a_recognised_model_that_breaks_a_rule(ranks, arguments, pattern):

@@ -1,11 +1,17 @@
-"""Evaluation runs untouched, on the whole model."""
+"""Evaluation, on the gathered model and through the pipeline."""
+
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from support import families
+import torchmetrics
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
+from support import families, toy
 from support.training import assert_close, loader, make_trainer, one_process, windows
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from optimus_lightning import Plan
 
@@ -59,6 +65,101 @@ def all_entry_points(pp):
 @pytest.mark.parametrize(("world", "pp"), [(2, 2), (4, 2)])
 def test_validate_fit_test_and_predict_on_one_trainer(ranks, world, pp):
     ranks(world).run(all_entry_points, pp=pp)
+
+
+class Scoring(toy.Toy):
+    def __init__(self):
+        super().__init__()
+        self.ranking = torchmetrics.classification.BinaryAUROC()
+        self.collection = torchmetrics.MetricCollection([torchmetrics.MeanAbsoluteError(), torchmetrics.R2Score()])
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("length", float(batch["labels"].shape[1]), batch_size=1)
+        logits = self(batch)
+        self.log("held_out", self.loss(logits, batch), sync_dist=True, prog_bar=True, batch_size=len(logits))
+        if dataloader_idx == 0:
+            score, target = logits[:, :2, 0].flatten().sigmoid(), batch["input_ids"][:, :2].flatten() % 2
+            self.log("batch_ranking", self.ranking(score, target), batch_size=1)
+            self.collection.update(score, target.float())
+            self.log_dict({"ranking": self.ranking, **self.collection}, add_dataloader_idx=False, batch_size=1)
+
+    test_step = validation_step
+
+    def predict_step(self, batch, batch_idx):
+        return {"index": batch_idx, "logits": self(batch)}
+
+
+def evaluate_all(evaluation, pp, schedule):
+    """Validation before, within and after a fit, with two loaders. Ranks get unequal numbers of batches, or none."""
+    module, world = Scoring(), dist.get_world_size()
+    held_out = [loader(toy.mixed_samples(count, seed=count), toy.collate, 2) for count in (4 * world, 2 * world + 1)]
+    arguments = {"llm": Plan(pp=pp), "layout": toy.LAYOUT, "evaluation": evaluation, "schedule": schedule}
+    trainer, cut = make_trainer(arguments, val_check_interval=1), []
+    module.on_validation_batch_end = lambda *_: cut.append(any(p.is_meta for p in module.parameters()))
+    results = [trainer.validate(module, held_out, verbose=False)]
+    trainer.fit(module, loader(toy.mixed_samples(4 * world), toy.collate, 2), held_out)
+    results += [dict(trainer.callback_metrics), trainer.test(module, held_out, verbose=False)]
+    results += [
+        trainer.predict(module, loader(toy.mixed_samples(count), toy.collate, 2)) for count in (1, 2 * world + 1)
+    ]
+    assert set(cut) == {evaluation == "pipelined"}
+    return results
+
+
+def both_ways(pp, schedule):
+    gathered, pipelined = (evaluate_all(evaluation, pp, schedule) for evaluation in ("gathered", "pipelined"))
+    assert {"ranking", "R2Score", "held_out/dataloader_idx_1"} <= gathered[1].keys()
+    torch.testing.assert_close(pipelined, gathered, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("world", "pp", "schedule"), [(2, 2, "auto"), (4, 2, "phases"), (4, 4, "balanced")])
+def test_pipelined_evaluation_equals_gathered(ranks, world, pp, schedule):
+    ranks(world).run(both_ways, pp=pp, schedule=schedule)
+
+
+class WholeOutput(Generating):
+    def predict_step(self, batch, batch_idx):
+        return self.model(**batch, output_hidden_states=True).hidden_states
+
+
+def pipelined_llava():
+    trainer, held_out = make_trainer({"evaluation": "pipelined"}), loader(HELD_OUT, families.collate, 1)
+    assert trainer.validate(Generating(), held_out, verbose=False)[0]["held_out"] == held_out_loss(Generating())
+    with pytest.raises(ValueError, match=r"generate\(\).*evaluation='gathered'"):
+        trainer.predict(Generating(), held_out)
+    with pytest.raises(ValueError, match="tensor of NaNs"):
+        trainer.predict(WholeOutput(), held_out)
+
+
+def test_pipelined_evaluation_refuses_what_it_cannot_do(ranks):
+    ranks(2).run(pipelined_llava)
+
+
+class Worsening(Scoring):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.02, maximize=True)
+
+
+def decisions(evaluation, folder):
+    best = ModelCheckpoint(folder, "{epoch}-{loss:.3f}-{held_out:.3f}", monitor="held_out", save_top_k=2)
+    callbacks = [best, EarlyStopping("held_out", patience=2), EarlyStopping("loss", patience=9)]
+    options = {"callbacks": callbacks, "enable_checkpointing": True, "max_epochs": 9, "log_every_n_steps": 1}
+    strategy = {"llm": Plan(pp=2), "layout": toy.LAYOUT, "evaluation": evaluation}
+    trainer = make_trainer(strategy, logger=TensorBoardLogger(folder / "board", "", ""), **options)
+    data = loader(toy.mixed_samples(8), toy.collate, 2)
+    trainer.fit(Worsening(), data, data)
+    return trainer.current_epoch, sorted(Path(path).name for path in best.best_k_models)
+
+
+@pytest.mark.parametrize("evaluation", ["gathered", "pipelined"])
+def test_all_ranks_stop_early_and_keep_the_same_checkpoints(ranks, evaluation, tmp_path):
+    results = ranks(4).run(decisions, evaluation=evaluation, folder=tmp_path)
+    epochs, kept = results[0]
+    assert results == [(3, kept)] * 4 and sorted(path.name for path in tmp_path.glob("*.ckpt")) == kept
+    losses = one_process(Worsening(), [toy.collate(toy.mixed_samples(8))] * epochs).losses
+    assert [name.split("-held_out")[0] for name in kept] == [f"epoch={n}-loss={losses[n]:.3f}" for n in (0, 1)]
+    board = EventAccumulator(str(tmp_path / "board")).Reload()
+    assert [event.value for event in board.Scalars("loss")] == pytest.approx(losses, rel=1e-4)
 
 
 def two_trainers():

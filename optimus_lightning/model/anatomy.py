@@ -9,14 +9,10 @@ from torch import nn
 
 from optimus_lightning.model.items import Items
 from optimus_lightning.model.layout import Encoder, Layout
+from optimus_lightning.model.sidelines import Sidelines
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM, Placement
 from optimus_lightning.plan.workload import ModuleShape, Work
-
-ROUTER_LOSS = (
-    "A mixture-of-experts router loss is collected across layers, so it would bypass the pipeline's stages. "
-    "Set output_router_logits=False, or use Plan(pp=1)."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,9 +108,10 @@ class Anatomy:
         names = layout.layers.split(".")
         around = [resolve(root, ".".join(names[:depth]), "") for depth in range(1, len(names))]
         # Hugging Face models that can generate also compute the loss, and shift the labels to do so.
-        self.shifts_labels = any(hasattr(module, "generate") and hasattr(module, "config") for module in around)
-        self.router_loss = any(getattr(getattr(m, "config", None), "output_router_logits", False) for m in around)
+        self.generators = [module for module in around if hasattr(module, "generate") and hasattr(module, "config")]
+        self.shifts_labels = bool(self.generators)
         self.masks_labels = any(isinstance(e, KnownEncoder) and e.masks_labels for e in layout.encoders.values())
+        self.sidelines = Sidelines(around)
         listed = {**self.first, **self.last, **{e.path: part for e in self.encoders.values() for part in e.parts}}
         for path, module in listed.items():
             if self.layers[LLM][0] in module.modules():

@@ -26,9 +26,11 @@ class Sketch(NamedTuple):
     parts: list[Spec | Tensor]
 
     @classmethod
-    def of(cls, value: Any) -> "Sketch":
+    def of(cls, value: Any, limit: int = 0) -> "Sketch":
+        """Floating-point tensors of fewer than ``limit`` elements stay whole too."""
         structure, tensors = pack(value)
-        return cls(structure, [Spec.of(t) if t.is_floating_point() or t.is_meta else t for t in tensors])
+        dropped = [t.is_meta or (t.is_floating_point() and t.numel() >= limit) for t in tensors]
+        return cls(structure, [Spec.of(t) if drop else t for t, drop in zip(tensors, dropped, strict=True)])
 
 
 class Placeholders:
@@ -43,7 +45,8 @@ class Placeholders:
         return self.leaf.to(spec.dtype).expand(spec.shape).clone()
 
     def value(self, sketch: Sketch) -> Any:
-        return Packed(sketch.structure, [self.tensor(p) if isinstance(p, Spec) else p for p in sketch.parts]).unpack()
+        parts = [self.tensor(part) if isinstance(part, Spec) else part.clone() for part in sketch.parts]
+        return Packed(sketch.structure, parts).unpack()
 
     def were_used(self) -> bool:
         # Re-entrant checkpointing turns missing gradients into zeros, so a gradient alone proves nothing.

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optimus_lightning.model.anatomy import ROUTER_LOSS
 from optimus_lightning.model.items import Call
 from optimus_lightning.model.packing import pack
 from optimus_lightning.model.placeholders import Placeholders, Sketch, Spec, Withheld, tensors_in
 from optimus_lightning.model.probe import Probe
 from optimus_lightning.model.seeding import Seeder, mix
+from optimus_lightning.model.sidelines import Sideline
 from optimus_lightning.model.standins import Function, Handler, StandIns, Stop
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM, Chunk
@@ -28,7 +28,7 @@ BYPASS = (
 
 def called_twice(what: str) -> OptimusError:
     return OptimusError(
-        f"training_step runs {what} more than once, but a step must call the LLM once and each encoder at most once. "
+        f"The step runs {what} more than once, but a step must call the LLM once and each encoder at most once. "
         "Concatenate the inputs along the batch dimension and make one call."
     )
 
@@ -40,10 +40,12 @@ class Notes:
     Attributes:
         calls: The results of encoders and ``first`` modules, by name and call number.
         layers: The results of the layers that did not return a tensor like their input.
+        sidelines: What else each layer left behind.
     """
 
     calls: dict[tuple[str, int], Sketch] = field(default_factory=dict)
     layers: dict[int, Sketch] = field(default_factory=dict)
+    sidelines: dict[int, list[Sideline]] = field(default_factory=dict)
 
 
 class Handover(NamedTuple):
@@ -84,7 +86,7 @@ class Replay(Handler):
         self._entry: int | None = None
         self._reached = -1
         self._outgoing: Tensor | None = None
-        self._without_graph = False
+        self._training, self._without_graph = torch.is_grad_enabled(), False
         self._recomputing = False
 
     def forward(self, function: Callable[[], Any], on_entry: Callable[[], None]) -> Any:
@@ -132,7 +134,7 @@ class Replay(Handler):
             self._reached = index
         hidden, replace = _hidden_argument(real, call)
         if index >= self.chunk.stop:
-            self._hand_over(hidden, call)
+            self._hand_over(hidden)
         if index < self.chunk.start:
             result = self._skip(index, hidden)
         else:
@@ -143,11 +145,23 @@ class Replay(Handler):
                 call = replace(hidden)
             # A seed per layer makes dropout masks differ between layers, and not depend on the cut.
             self.seeder.seed_torch(mix(self.seed, index, 0))
-            result = real(*call.args, **call.kwargs)
-            self._without_graph = not torch.is_grad_enabled() and (self._without_graph or hidden.requires_grad)
-            if not (self.last or (isinstance(result, Tensor) and result.shape == hidden.shape)):
-                self.notes.layers[index] = Sketch.of(result)
+            result = self._compute(index, real, call, hidden)
         self.seeder.seed_torch(mix(self.seed, index, 1))
+        return result
+
+    def _compute(self, index: int, real: Function, call: Call, hidden: Tensor) -> Any:
+        if self.last or self._recomputing:
+            return real(*call.args, **call.kwargs)
+        anatomy, shape = self.stand_ins.anatomy, hidden.shape
+        with anatomy.sidelines.recording(anatomy.layers[self.module][index], call, hidden.numel()) as sidelines:
+            result = real(*call.args, **call.kwargs)
+        lost = self._training and not torch.is_grad_enabled()
+        self._without_graph = lost and (self._without_graph or hidden.requires_grad)
+        if sidelines:
+            self.notes.sidelines[index] = sidelines
+        if not (isinstance(result, Tensor) and result.shape == shape):
+            largest = max((tensor.numel() for tensor in pack(result).tensors), default=0)
+            self.notes.layers[index] = Sketch.of(result, limit=min(largest, hidden.numel()))
         return result
 
     def _enter(self, index: int, hidden: Tensor) -> None:
@@ -157,15 +171,17 @@ class Replay(Handler):
             self._on_entry()
 
     def _skip(self, index: int, hidden: Tensor) -> Any:
+        if index in self.notes.sidelines and not self._recomputing:
+            anatomy = self.stand_ins.anatomy
+            sidelines = pack(self.notes.sidelines[index]).map(Tensor.clone).unpack()
+            anatomy.sidelines.restore(anatomy.layers[self.module][index], sidelines)
         if index in self.notes.layers:
             return self.placeholders.value(self.notes.layers[index])
         if hidden is not self._skipped or not hidden.requires_grad:
             self._skipped = self.placeholders.tensor(Spec.of(hidden))
         return self._skipped
 
-    def _hand_over(self, hidden: Tensor, call: Call) -> None:
-        if call.kwargs.get("output_router_logits"):
-            raise OptimusError(ROUTER_LOSS)
+    def _hand_over(self, hidden: Tensor) -> None:
         if isinstance(hidden, Withheld):
             raise Withheld.refusal()
         if self._without_graph and not hidden.requires_grad:
@@ -204,7 +220,7 @@ class LLMReplay(Replay):
             raise called_twice(f"the encoder {name!r}")
         if self._reached >= 0 and not self._recomputing:
             raise OptimusError(
-                f"training_step calls the encoder {name!r} after the LLM has started, but encoders run ahead of the "
+                f"The step calls the encoder {name!r} after the LLM has started, but encoders run ahead of the "
                 "LLM. Call it earlier, or take it out of Layout(encoders=)."
             )
         if name in self.carried:
@@ -216,7 +232,7 @@ class LLMReplay(Replay):
         after_llm = self._reached >= 0 and not self._recomputing
         if after_llm and any(parameter.is_meta for parameter in self.stand_ins.anatomy.first[path].parameters()):
             raise OptimusError(
-                f"training_step calls {path} after the LLM has started, but only the first stage holds it. A step "
+                f"The step calls {path} after the LLM has started, but only the first stage holds it. A step "
                 "must call the LLM once and each encoder at most once. If it does, take the module out of "
                 "Layout(first=)."
             )

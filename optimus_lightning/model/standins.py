@@ -74,6 +74,8 @@ class StandIns:
             yield self._patch(*encoder.entry, "encoder", name)
         for path, part in self.anatomy.first.items():
             yield self._patch(*_entry(part), "first", path)
+        for model in self.anatomy.generators:
+            yield model, "generate", _refuse_generation
 
     def _patch(self, owner: Any, attribute: str, role: str, *key: Any) -> Patch:
         real = getattr(owner, attribute)
@@ -90,9 +92,16 @@ def _entry(module: nn.Module) -> tuple[nn.Module, str]:
     return module, "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
+def _refuse_generation(*args: Any, **kwargs: Any) -> None:
+    raise OptimusError(
+        "generate() calls the LLM once for each token, but a pipelined step must call the LLM once. Generate in "
+        "validation_step, test_step or predict_step, with evaluation='gathered'."
+    )
+
+
 def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
     raise OptimusError(
-        f"training_step calls torch.distributed.{name}, but a step must make no collective calls: each stage runs it "
+        f"The step calls torch.distributed.{name}, but a step must make no collective calls: each stage runs it "
         "at another time. Use self.log, which is reduced over all ranks, or move the call to on_train_batch_end. "
         "A metric's compute() and dist_sync_on_step=True are collectives too."
     )

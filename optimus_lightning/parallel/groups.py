@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
@@ -13,6 +14,7 @@ from optimus_lightning.plan.grid import Grid
 
 # Groups hold sockets and threads until the process ends, so every fit, validate and test shares them.
 _made: dict[tuple[Any, ...], ProcessGroup] = {}
+_UNUSED_TAG = 1 << 20
 
 
 def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None) -> ProcessGroup:
@@ -40,6 +42,21 @@ def _polite_threads() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
+
+
+def sever_all() -> None:
+    """Close this rank's connections, so that whoever waits on one, here or on another rank, gets an error."""
+    for group in [*_made.values(), dist.group.WORLD]:
+        if not isinstance(group, ProcessGroup):  # this rank is no member
+            continue
+        if dist.get_backend(group) != "gloo":
+            with suppress(RuntimeError):
+                group.abort()
+            continue
+        # gloo has no abort, but a receive that times out closes all the connections of its group.
+        for peer in set(range(group.size())) - {group.rank()}:
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def host_world(timeout: timedelta | None) -> ProcessGroup:

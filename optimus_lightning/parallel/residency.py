@@ -24,6 +24,7 @@ class Weight:
     parameter: nn.Parameter
     stages: frozenset[int] = frozenset()
     slots: list[tuple[nn.Module, str]] = field(default_factory=list)
+    loaded: bool = False  # whether each holder has read it from a file
 
     def install(self, parameter: nn.Parameter) -> None:
         for module, name in self.slots:
@@ -63,7 +64,7 @@ class Residency:
         """
         for weight, source in zip(self.weights, self._sources(), strict=True):
             parameter = weight.parameter
-            value = self._broadcast(parameter, source, None)
+            value = parameter if weight.loaded else self._broadcast(parameter, source, None)
             if self.groups.stage not in weight.stages:
                 if not isinstance(parameter, Absent):
                     weight.parameter = Absent.like(parameter, weight.name)
@@ -129,7 +130,10 @@ class Residency:
         for index, (name, _) in enumerate(tensors):
             holders = [rank for rank, (_, held) in enumerate(reports) if held >> index & 1]
             if len(holders) < (1 if index < len(self.weights) else len(reports)):
-                raise OptimusError(f"{name} is on the meta device. Build or load the model with real weights.")
+                raise OptimusError(
+                    f"{name} is on the meta device. Name the safetensors folder or Hub model that holds it in "
+                    "OptimusStrategy(weights=), or build it with real values."
+                )
             sources.append(holders[0])
         return sources[: len(self.weights)]
 

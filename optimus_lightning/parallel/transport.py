@@ -5,8 +5,8 @@ change with every message and nobody waits for a device to learn them. Payloads 
 """
 
 from collections import deque
-from collections.abc import Hashable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,7 @@ class Transport:
 
     def __init__(self, groups: Groups, device: torch.device) -> None:
         self._host, self._group, self._device = groups.host_pipeline, groups.pipeline, device
+        self.peers = groups.peers
         self._stage, self._stages = groups.stage, groups.grid.pp
         # gloo sends host memory only, so device tensors are staged. NCCL needs the receive posted in program order.
         self._direct = device.type == "cuda" and "nccl" in str(dist.get_backend(self._group))
@@ -78,16 +79,37 @@ class Transport:
             return None
         return Packed(incoming.structure, wire.unflatten(payload, incoming.described, self._device))
 
-    def exchange(self, value: Any) -> list[Any]:
+    def exchange(self, value: Any, occasion: str) -> list[Any]:
         """Every stage's ``value``, in one hop. No message may be in flight."""
-        peers = [stage for stage in range(self._stages) if stage != self._stage]
-        frames = wire.to_frames(value) if peers else []
-        awaited = [self._await_frame(peer) for peer in peers]
-        sent = [work for peer in peers for _, work in self._send_frames(frames, peer)]
-        values = [self._read_frames(incoming) for incoming in awaited]
-        for work in sent:
-            work.wait()
-        values.insert(self._stage, value)
+        frames = wire.to_frames(value) if self._stages > 1 else []
+        return self._all_to_all(lambda _: frames, value, occasion)
+
+    def deliver(self, values: Sequence[Any], occasion: str) -> list[Any]:
+        """Send each stage its own value, and return what each had for this one."""
+        return self._all_to_all(lambda stage: wire.to_frames(values[stage]), values[self._stage], occasion)
+
+    @contextmanager
+    def awaiting(self, stage: int, what: Callable[[], str]) -> Iterator[None]:
+        """Say in a timeout or a lost connection whom this rank waited for, and why."""
+        try:
+            yield
+        except RuntimeError as error:
+            me, peer = self.peers[self._stage], self.peers[stage]
+            ending = "timeout= passed" if "imed out" in str(error) else "the connection ended"
+            raise RuntimeError(f"Rank {me} waited for rank {peer} to {what()} when {ending}. ({error})") from None
+
+    def _all_to_all(self, frames: Callable[[int], list[Tensor]], own: Any, occasion: str) -> list[Any]:
+        values, pending = [own] * self._stages, []
+        for peer in (stage for stage in range(self._stages) if stage != self._stage):
+            with self.awaiting(peer, lambda: occasion):
+                pending.append((peer, self._await_frame(peer), self._send_frames(frames(peer), peer)))
+        for peer, incoming, _ in pending:
+            with self.awaiting(peer, lambda: occasion):
+                values[peer] = self._read_frames(incoming)
+        for peer, _, sent in pending:
+            with self.awaiting(peer, lambda: occasion):
+                for _, work in sent:
+                    work.wait()
         return values
 
     def _send_frames(self, frames: list[Tensor], target: int) -> list[tuple[Tensor, Any]]:

@@ -26,6 +26,9 @@ class ModuleShape:
     layers: tuple[Work, ...]
     last_cut: int
 
+    def forward_only(self) -> "ModuleShape":
+        return ModuleShape(tuple(Work(layer.forward, 0.0) for layer in self.layers), self.last_cut)
+
     def work(self, start: int, stop: int) -> Work:
         part = self.layers[start:stop]
         return Work(sum(layer.forward for layer in part), sum(layer.backward for layer in part))

@@ -1,6 +1,8 @@
 """One optimizer step, from the batches of an accumulation window to summed gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple, Protocol
@@ -19,7 +21,7 @@ from optimus_lightning.parallel.consensus import Attempt, Failure, gather_object
 from optimus_lightning.parallel.gradients import Gradients
 from optimus_lightning.parallel.residency import Residency
 from optimus_lightning.parallel.transport import Transport
-from optimus_lightning.plan.costs import Costs
+from optimus_lightning.plan.costs import Costs, Device
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, piece_count
 from optimus_lightning.planner.choose import Choice
@@ -40,6 +42,14 @@ class ReportingStep(Step, Protocol):
 
     def merge(self, reports: list[Any]) -> Any:
         """Several reports as one."""
+
+
+class ReturningStep(Step, Protocol):
+    def effects(self, stage: int) -> list[Any]:
+        """What the step did here that belongs on the stage which loaded the batch."""
+
+
+_Prepared = tuple[Shared, list[Packed]]
 
 
 class _Report(NamedTuple):
@@ -63,7 +73,7 @@ class Outcome(NamedTuple):
 
 class Engine:
     def __init__(
-        self, stand_ins: StandIns, residency: Residency, choice: Choice, shapes: Mapping[str, ModuleShape], costs: Costs
+        self, stand_ins: StandIns, residency: Residency, choice: Choice, shapes: Mapping[str, ModuleShape], kind: Device
     ) -> None:
         self.residency, self.choice, self.anatomy = residency, choice, stand_ins.anatomy
         self.groups, device = residency.groups, residency.device
@@ -72,7 +82,8 @@ class Engine:
         self._catcher = Catcher(stand_ins, self.tools.probe)
         self._first_batch = FirstBatch(self.tools)
         self._transport = Transport(self.groups, device)
-        self._costs = costs
+        forwards = {name: shape.forward_only() for name, shape in shapes.items()}
+        self._costs, self._forward_costs = (Costs(work, choice.placement, kind) for work in (shapes, forwards))
         self._shapes = shapes
         self._trainable: list[bool] = []
         self._steps = 0
@@ -99,37 +110,76 @@ class Engine:
         """Leave the window's gradient on the parameters. An error on any rank is raised on all of them."""
         self.gradients.take()
         self._notice_freezing()
-        attempt = Attempt()
-        with self.tools.seeder.preserved(), self.tools.stand_ins.installed():
-            own: list[tuple[Shared, list[Packed]]] = []
+        with self._replaying():
+            own, weight = self._prepare_all(loaded, step, seed, progress, sum(mb.weight for mb in loaded))
+            attempt = Attempt()
+            worker = self._execute(own, step, weight, self._costs, self.tools, profiler, attempt)
+            reached, recorded = 0, step.merge([])
             with attempt.guard():
-                self._catcher.refresh()
-                self._first_batch.check(loaded, step)
-                own = [self._prepare(mb, step, mix(seed, dist.get_rank(), index)) for index, mb in enumerate(loaded)]
-            weight = self.agree(attempt, progress, sum(microbatch.weight for microbatch in loaded))
-            by_stage = self._transport.exchange([shared for shared, _ in own])
-            window = [shared for microbatches in by_stage for shared in microbatches]
-            graph = Graph(self.choice.placement, [shared.size for shared in window], self._costs)
-            simulation = fastest(graph, self.choice.presets)
-            programs = add_transfers(simulation)
-            validate(graph, programs)
-
-            first = sum(map(len, by_stage[: self.groups.stage]))
-            arguments = {
-                chain[0]: call
-                for index, (_, calls) in enumerate(own, first)
-                for chain, call in zip(graph.pieces[index], calls, strict=True)
-            }
-            mailbox: Mailbox = {(INPUTS, task): call for task, call in arguments.items()}
-            worker = Worker(self.tools, step, graph, simulation.schedule.recomputed, window, weight, profiler)
-            with profiler.span("pipeline"):
-                execute(programs[self.groups.stage], graph, worker.run, self._transport, mailbox, attempt)
-                with attempt.guard():
-                    _backward_into_step(arguments, mailbox)
-                report = self._conclude(attempt, step, worker)
+                reached, recorded = self.gradients.reached(), step.report()
+            report = self._conclude(attempt, _Report(attempt.failure, reached, recorded), step.merge, worker)
+            profiler.add("pipeline", worker.started, profiler.mark())
         with profiler.span("dp_reduce"):
             self.gradients.reduce(report.reached)
         return Outcome(report.recorded, weight, worker.flops())
+
+    def evaluate(self, loaded: list[Loaded], step: ReturningStep, seed: int) -> tuple[int, list[Any]]:
+        """Run forwards only. Return the number of batches that all ranks brought, and the effects of this rank's."""
+        with torch.no_grad(), self._replaying():
+            own, count = self._prepare_all(loaded, step, seed, Progress(0, False), len(loaded))
+            if not count:
+                return 0, []
+            attempt, tools = Attempt(), replace(self.tools, ledgers=None)
+            worker = self._execute(own, step, 0.0, self._forward_costs, tools, Profiler(self.residency.device), attempt)
+            self._conclude(attempt, _Report(attempt.failure, 0, None), lambda _: None, worker)
+        effects = [step.effects(stage) for stage in range(self.groups.grid.pp)]
+        return int(count), [one for part in self._transport.deliver(effects, "return its results") for one in part]
+
+    @contextmanager
+    def _replaying(self) -> Iterator[None]:
+        with self.tools.seeder.preserved(), self.tools.stand_ins.installed():
+            yield
+
+    def _prepare_all(
+        self, loaded: list[Loaded], step: Step, seed: int, progress: Progress, amount: float
+    ) -> tuple[list[_Prepared], float]:
+        attempt, own = Attempt(), []
+        with attempt.guard():
+            self._catcher.refresh()
+            self._first_batch.check(loaded, step)
+            own = [self._prepare(mb, step, mix(seed, dist.get_rank(), index)) for index, mb in enumerate(loaded)]
+        return own, self.agree(attempt, progress, amount)
+
+    def _execute(
+        self,
+        own: list[_Prepared],
+        step: Step,
+        weight: float,
+        costs: Costs,
+        tools: Tools,
+        profiler: Profiler,
+        attempt: Attempt,
+    ) -> Worker:
+        """Share the microbatches, schedule them, and run this stage's part."""
+        by_stage = self._transport.exchange([shared for shared, _ in own], "share its microbatches")
+        window = [shared for microbatches in by_stage for shared in microbatches]
+        graph = Graph(self.choice.placement, [shared.size for shared in window], costs)
+        simulation = fastest(graph, self.choice.presets)
+        programs = add_transfers(simulation)
+        validate(graph, programs)
+
+        first = sum(map(len, by_stage[: self.groups.stage]))
+        arguments = {
+            chain[0]: call
+            for index, (_, calls) in enumerate(own, first)
+            for chain, call in zip(graph.pieces[index], calls, strict=True)
+        }
+        mailbox: Mailbox = {(INPUTS, task): call for task, call in arguments.items()}
+        worker = Worker(tools, step, graph, simulation.schedule.recomputed, window, weight, profiler)
+        execute(programs[self.groups.stage], graph, worker.run, self._transport, mailbox, attempt)
+        with attempt.guard():
+            _backward_into_step(arguments, mailbox)
+        return worker
 
     def _notice_freezing(self) -> None:
         if self.tools.ledgers is not None:
@@ -138,7 +188,7 @@ class Engine:
                 self._trainable = trainable
                 self.tools.ledgers.clear()
 
-    def _prepare(self, loaded: Loaded, step: Step, seed: int) -> tuple[Shared, list[Packed]]:
+    def _prepare(self, loaded: Loaded, step: Step, seed: int) -> _Prepared:
         """What the other stages need of a microbatch, and the encoder call for each of its pieces."""
         fields, seeder = dict(fields_of(loaded.data)), self.tools.seeder
         withheld = [key for encoder in self.anatomy.encoders.values() for key in encoder.items.withheld(fields)]
@@ -157,23 +207,21 @@ class Engine:
         shared = Shared(size, skeleton, loaded.arguments, loaded.samples, loaded.weight, seed)
         return shared, [pack(call) for _, call in pieces]
 
-    def _conclude(self, attempt: Attempt, step: ReportingStep, worker: Worker) -> _Report:
+    def _conclude(
+        self, attempt: Attempt, own: _Report, merge_records: Callable[[list[Any]], Any], worker: Worker
+    ) -> _Report:
         """Share errors, records and measurements: first along the pipeline, then across its replicas."""
-        reached, recorded, measurements = 0, step.merge([]), []
-        with attempt.guard():
-            reached, recorded = self.gradients.reached(), step.report()
-            # The first step's times include one-off costs, such as lazy initialisation.
-            if self._steps and not torch.are_deterministic_algorithms_enabled():
-                measurements = worker.measurements()
 
         def merge(reports: list[_Report]) -> _Report:
             failures, bits, records = zip(*reports, strict=True)
-            return _Report(next(filter(None, failures), None), reduce(or_, bits), step.merge(list(records)))
+            return _Report(next(filter(None, failures), None), reduce(or_, bits), merge_records(list(records)))
 
-        stages = self._transport.exchange((_Report(attempt.failure, reached, recorded), measurements))
+        # The first step's times include one-off costs, such as lazy initialisation.
+        measuring = self._steps and not torch.are_deterministic_algorithms_enabled()
+        stages = self._transport.exchange((own, worker.measurements() if measuring else []), "finish its tasks")
         report = merge(gather_objects(merge([report for report, _ in stages]), self.groups.host_replicas))
         attempt.raise_any([report.failure])
-        self._costs.update(measurement for _, measured in stages for measurement in measured)
+        worker.graph.costs.update(measurement for _, measured in stages for measurement in measured)
         self._steps += 1
         return report
 

@@ -1,6 +1,7 @@
 """Walks one stage's program."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from optimus_lightning.model.packing import Packed
 from optimus_lightning.parallel.consensus import Attempt
@@ -24,11 +25,22 @@ def execute(
     After an error, here or on another stage, the program still runs to its end, without computing. So every message
     is matched, and all ranks get to the exchange in which they learn the cause.
     """
-    remote: set[tuple[int, int]] = set()
+    remote: dict[tuple[int, int], int] = {}
     failed = False
 
+    def awaiting(stage: int, verb: str, key: tuple[int, int]) -> AbstractContextManager[None]:
+        def describe() -> str:
+            producer, consumer = key
+            what = f"the inputs of {graph.tasks[consumer]}" if producer == INPUTS else graph.tasks[producer]
+            return f"{verb} {what}"
+
+        return transport.awaiting(stage, describe)
+
     def take(key: tuple[int, int]) -> Packed | None:
-        return transport.take(key) if key in remote else mailbox.pop(key, None)
+        if key not in remote:
+            return mailbox.pop(key, None)
+        with awaiting(remote[key], "finish", key):
+            return transport.take(key)
 
     def compute(task: int) -> bool:
         inputs = [take((producer, task)) for producer in producers(graph, task)]
@@ -47,12 +59,15 @@ def execute(
             continue
         verb, (producer, consumer, source, target) = action
         key = (producer, consumer)
-        if verb == "send":
-            transport.send(key, target, mailbox.pop(key, None))
-        elif verb == "receive":
-            transport.receive(key, source)
-            remote.add(key)
+        if verb == "receive":
+            with awaiting(source, "finish", key):
+                transport.receive(key, source)
+            remote[key] = source
             if consumer == INPUTS:
-                mailbox[key] = transport.take(key)
-        else:
-            transport.release(key)
+                mailbox[key] = take(key)
+            continue
+        with awaiting(target, "receive", key):
+            if verb == "send":
+                transport.send(key, target, mailbox.pop(key, None))
+            else:
+                transport.release(key)

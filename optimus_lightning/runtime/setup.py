@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from optimus_lightning.model.anatomy import ROUTER_LOSS, Anatomy
+from optimus_lightning.model.anatomy import Anatomy
 from optimus_lightning.model.layout import Layout
 from optimus_lightning.model.standins import StandIns
 from optimus_lightning.parallel.consensus import Attempt, gather_objects
 from optimus_lightning.parallel.groups import Groups, host_world
+from optimus_lightning.parallel.loading import Sources, load_own
 from optimus_lightning.parallel.residency import Residency, list_weights
-from optimus_lightning.plan.costs import CPU, GPU, Costs, Device
+from optimus_lightning.plan.costs import CPU, GPU, Device
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.planner.choose import choose
@@ -26,7 +27,12 @@ _STATE_SHARE = 0.6  # of a GPU's memory, for the LLM's weights, gradients and op
 
 
 def build_engine(
-    root: nn.Module, layout: Layout, request: Request, device: torch.device, timeout: timedelta | None
+    root: nn.Module,
+    layout: Layout,
+    request: Request,
+    sources: Sources | None,
+    device: torch.device,
+    timeout: timedelta | None,
 ) -> Engine:
     world, attempt = host_world(timeout), Attempt()
     kind = _typical_device(device, world)
@@ -37,8 +43,6 @@ def build_engine(
         shapes = anatomy.shapes()
         least_stages = 1 if memory is None else ceil(_state_bytes(anatomy) / (_STATE_SHARE * min(memories)))
         choice = choose(request, shapes, dist.get_world_size(), kind, least_stages)
-        if anatomy.router_loss and len(choice.placement.chunks[LLM]) > 1:
-            raise OptimusError(ROUTER_LOSS)
         holders = anatomy.holders(choice.placement)
         weights = list_weights(root, holders)
     attempt.settle(world)
@@ -50,9 +54,13 @@ def build_engine(
                 "model, frozen parts and strategy arguments."
             )
     groups = Groups(choice.placement.grid, (weight.stages for weight in weights), timeout)
+    if sources is not None:
+        with attempt.guard():
+            load_own(root, weights, sources, groups.stage, device)
+        attempt.settle(world)
     residency = Residency(root, weights, holders, groups, device)
     residency.cut()
-    return Engine(StandIns(anatomy, device), residency, choice, shapes, Costs(shapes, choice.placement, kind))
+    return Engine(StandIns(anatomy, device), residency, choice, shapes, kind)
 
 
 def _typical_device(device: torch.device, world: dist.ProcessGroup) -> Device:

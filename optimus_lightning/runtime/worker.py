@@ -64,8 +64,9 @@ class Worker:
         total_weight: float,
         profiler: Profiler,
     ) -> None:
-        self._tools, self._step, self._graph, self._recomputed = tools, step, graph, recomputed
+        self._tools, self._step, self.graph, self._recomputed = tools, step, graph, recomputed
         self._window, self._total_weight, self._profiler = window, total_weight, profiler
+        self.started = profiler.mark()
         self._anatomy = tools.stand_ins.anatomy
         self._pending: dict[int, _Pending] = {}
         self._timed: list[tuple[Task, Mark, Mark]] = []
@@ -75,7 +76,7 @@ class Worker:
 
     def run(self, number: int, inputs: list[Packed]) -> list[Packed]:
         """A forward returns its result. A backward returns a gradient for each input of its forward."""
-        task = self._graph.tasks[number]
+        task = self.graph.tasks[number]
         self._entered = self._left = start = self._profiler.mark()
         if task.kind.backward:
             pending = self._pending.pop(number - 1)
@@ -118,9 +119,9 @@ class Worker:
         return _Pending(inputs, result.tensors, None if recomputed else replay, counter), [result]
 
     def _replay(self, number: int, inputs: list[Packed], on_entry: Callable[[], None]) -> tuple[Replay, Packed]:
-        task, tools = self._graph.tasks[number], self._tools
+        task, tools = self.graph.tasks[number], self._tools
         module, index, _ = task.kind
-        chunk, microbatch = self._graph.placement.chunks[module][index], self._window[task.microbatch]
+        chunk, microbatch = self.graph.placement.chunks[module][index], self._window[task.microbatch]
         values = [packed.unpack() for packed in inputs]
         replay: Replay
         if task.piece is None:
@@ -147,7 +148,7 @@ class Worker:
         return replay, pack(result)
 
     def _backward(self, forward: int, pending: _Pending, inputs: list[Packed]) -> list[Packed]:
-        task = self._graph.tasks[forward]
+        task = self.graph.tasks[forward]
         if inputs:
             gradients = inputs[0].unpack()
         else:  # the loss: a microbatch of weight 0 adds nothing, even if its loss is NaN
@@ -172,7 +173,7 @@ class Worker:
         """The ledger of the tasks that run the same operations as this one, and this one's shapes."""
         if self._tools.ledgers is None:
             return None, None
-        task = self._graph.tasks[forward]
+        task = self.graph.tasks[forward]
         microbatch, tensors = self._window[task.microbatch], [t for packed in inputs for t in packed.tensors]
         key = (task.kind, microbatch.weight > 0, any(tensor.requires_grad for tensor in tensors))
         shapes = (*(tensor.shape for tensor in tensors), *(microbatch.skeleton.shapes() if task.piece is None else ()))
@@ -182,7 +183,7 @@ class Worker:
         ledger, shapes = self._ledger(forward, pending.inputs)
         if ledger is None:
             return
-        task = self._graph.tasks[forward]
+        task = self.graph.tasks[forward]
         features: tuple[float, ...]
         if task.kind.module == LLM and pending.replay is not None:
             *rows, length = pending.replay.hidden_shape[:-1] or (1,)

@@ -36,7 +36,7 @@ class Graph:
     """
 
     def __init__(self, placement: Placement, microbatches: Sequence[Microbatch], costs: Costs) -> None:
-        self.placement = placement
+        self.placement, self.costs = placement, costs
         self.microbatches = microbatches
         self.stages = placement.grid.pp
         self.latency = costs.device.transfer_seconds

@@ -19,6 +19,11 @@ from optimus_lightning.plan.errors import OptimusError
 EmptyStates = dict[str, Spec]
 
 
+def muted_result(holder: Metric | MetricCollection) -> Any:
+    """What calling a metric gives in a replay that must not update it."""
+    return torch.zeros(()) if isinstance(holder, Metric) else dict.fromkeys(holder.keys(), torch.zeros(()))
+
+
 class Metrics:
     def __init__(self, root: nn.Module, is_live: Callable[[], bool], on_value: Callable[[str, Any], None]) -> None:
         self._is_live, self._on_value = is_live, on_value
@@ -37,7 +42,7 @@ class Metrics:
 
         def gated(*args: Any, **kwargs: Any) -> Any:
             if not self._is_live():
-                return torch.zeros(()) if isinstance(holder, Metric) else dict.fromkeys(holder.keys(), torch.zeros(()))
+                return muted_result(holder)
             result = real(*args, **kwargs)
             # A collection may update only one metric of each group that shares a state.
             members = [holder] if isinstance(holder, Metric) else holder.values(copy_state=False)

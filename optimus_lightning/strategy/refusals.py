@@ -1,10 +1,11 @@
 """What the strategy cannot do exactly, refused by name at set-up."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import OnExceptionCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -23,9 +24,12 @@ def _refuse(what: str, fix: str) -> OptimusError:
     return OptimusError(f"strategy='optimus' does not support {what}. {fix}")
 
 
-def check_arguments(evaluation: object, layout: object, timeout: object) -> None:
-    if evaluation != "gathered":
-        raise OptimusError(f"evaluation={evaluation!r} is not available. Use evaluation='gathered'.")
+def check_arguments(evaluation: object, layout: object, weights: object, timeout: object) -> None:
+    if evaluation not in ("gathered", "pipelined"):
+        raise OptimusError(f"evaluation= takes 'gathered' or 'pipelined', not {evaluation!r}.")
+    sources = weights.values() if isinstance(weights, Mapping) else [weights]
+    if weights is not None and not all(isinstance(source, str | os.PathLike) for source in sources):
+        raise OptimusError(f"weights= takes a folder or Hub name, or one for each module path, not {weights!r}.")
     if not isinstance(layout, Layout | None):
         raise OptimusError(f"layout= takes a Layout, not {layout!r}.")
     if not isinstance(timeout, timedelta | None):
@@ -46,6 +50,11 @@ def check_fit(trainer: pl.Trainer, module: pl.LightningModule) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
             raise _refuse(f"weight averaging ({type(callback).__name__})", "Remove it from Trainer(callbacks=).")
+        if getattr(callback, "save_on_exception", False) or isinstance(callback, OnExceptionCheckpoint):
+            raise _refuse(
+                f"saving on an exception ({type(callback).__name__})",
+                "A checkpoint needs every rank, so remove it or set save_on_exception=False. SIGTERM saves by itself.",
+            )
     if is_overridden("configure_gradient_clipping", module):
         rank_zero_warn(
             "configure_gradient_clipping is overridden, but each rank holds only its own stage's gradients. "

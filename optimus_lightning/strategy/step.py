@@ -20,6 +20,7 @@ from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.window import Shared
 from optimus_lightning.strategy.logs import Tally, merge_tallies, reduction_name
 from optimus_lightning.strategy.metrics import EmptyStates, Metrics
+from optimus_lightning.strategy.signals import Signals
 
 _LOG = inspect.signature(pl.LightningModule.log)
 _LOSS = ("loss", "")
@@ -33,12 +34,14 @@ class Record(NamedTuple):
         logged_metrics: The path and ``self.log`` options of each logged metric object, by name.
         updated_metrics: By path.
         outputs: The keys of a returned dictionary.
+        signal: The number of a signal that asked a rank to stop, or 0.
     """
 
     tallies: dict[tuple[str, str], Tally]
     logged_metrics: dict[str, tuple[str, dict[str, Any]]]
     updated_metrics: dict[str, EmptyStates]
     outputs: dict[str, None]
+    signal: int = 0
 
     @property
     def loss(self) -> float:
@@ -59,8 +62,8 @@ def _is_scalar(value: Any) -> bool:
 class TrainingStep:
     """Serves one window."""
 
-    def __init__(self, module: pl.LightningModule, precision: Precision, stand_ins: StandIns) -> None:
-        self._module, self._precision, self._stand_ins = module, precision, stand_ins
+    def __init__(self, module: pl.LightningModule, precision: Precision, stand_ins: StandIns, signals: Signals) -> None:
+        self._module, self._precision, self._stand_ins, self._signals = module, precision, stand_ins, signals
         self._metrics = Metrics(module, self._is_live, lambda path, value: self._note(("metric", path), value, {}))
         self._microbatch: Shared | None = None
         self._entries: list[_Entry] = []
@@ -133,10 +136,11 @@ class TrainingStep:
             size = microbatch.samples if options.get("batch_size") is None else float(options["batch_size"])
             is_loss = key == _LOSS or value == losses.get(id(microbatch))
             self._record.tallies.setdefault(key, Tally(options)).add(value, size, microbatch.weight, is_loss)
-        return self._record._replace(updated_metrics=self._metrics.updated())
+        return self._record._replace(updated_metrics=self._metrics.updated(), signal=self._signals.received)
 
     def merge(self, reports: list[Record]) -> Record:
-        merged = Record(merge_tallies(report.tallies for report in reports), {}, {}, {})
+        signal = max((report.signal for report in reports), default=0)
+        merged = Record(merge_tallies(report.tallies for report in reports), {}, {}, {}, signal)
         for report in reports:
             merged.logged_metrics.update(report.logged_metrics)
             merged.updated_metrics.update(report.updated_metrics)

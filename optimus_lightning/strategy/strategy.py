@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -22,6 +23,8 @@ from optimus_lightning.model.replay import BYPASS
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.groups import host_world
+from optimus_lightning.parallel.loading import Sources, is_unloaded
+from optimus_lightning.parallel.watchdog import Watchdog
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
@@ -32,7 +35,9 @@ from optimus_lightning.runtime.setup import build_engine
 from optimus_lightning.runtime.window import Batching, Loaded
 from optimus_lightning.strategy import refusals
 from optimus_lightning.strategy.checkpoints import Checkpointing
+from optimus_lightning.strategy.evaluation import Evaluating
 from optimus_lightning.strategy.optimizers import LocalOptimizer
+from optimus_lightning.strategy.signals import Signals
 from optimus_lightning.strategy.step import TrainingStep
 
 
@@ -43,7 +48,7 @@ class FinishedStep(NamedTuple):
     flops: float
 
 
-class OptimusStrategy(Checkpointing):
+class OptimusStrategy(Evaluating, Checkpointing):
     """Pipelines the LLM of a multimodal model, and runs its encoders in the pipeline's bubbles.
 
     Args:
@@ -53,7 +58,10 @@ class OptimusStrategy(Checkpointing):
         microbatch_size: Samples in a microbatch. By default a quarter of the loader's batch, rounded up.
         loss_weight: A microbatch's weight in the mean loss: ``"tokens"``, ``"samples"``, or a function of it.
         evaluation: ``"gathered"`` lends every rank the whole model for validation, testing and prediction.
+            ``"pipelined"`` leaves it cut, for models that one device cannot hold.
         layout: Where the model's parts are. Only models that are not recognised need it.
+        weights: For a model built on the meta device, the safetensors folder or Hub name from which each rank reads
+            its own part. With several such models, a source for each by its path.
         timeout: How long a rank waits for another.
         process_group_backend: By default NCCL on CUDA and gloo on the CPU.
         accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin: As in any strategy.
@@ -71,6 +79,7 @@ class OptimusStrategy(Checkpointing):
         loss_weight: LossWeight = "tokens",
         evaluation: str = "gathered",
         layout: Layout | None = None,
+        weights: Sources | None = None,
         timeout: timedelta | None = default_pg_timeout,
         process_group_backend: str | None = None,
         accelerator: "pl.accelerators.Accelerator | None" = None,
@@ -88,12 +97,13 @@ class OptimusStrategy(Checkpointing):
             process_group_backend=process_group_backend,
             timeout=timeout,
         )
-        refusals.check_arguments(evaluation, layout, timeout)
+        refusals.check_arguments(evaluation, layout, weights, timeout)
         self._request = Request(Plan() if llm is None else llm, encoders, schedule)
         self._batching = Batching(microbatch_size, loss_weight, layout.split if layout else None)
-        self._layout = layout
+        self._layout, self._weights, self._pipelined = layout, weights, evaluation == "pipelined"
+        self._watchdog: Watchdog | None = None
+        self._signals: Signals | None = None
         self._described = ""
-        self._lent = ExitStack()
         self._window: list[Loaded] = []
         self._accumulating = False
         self._output: Tensor | dict[str, Tensor] | None = None
@@ -118,6 +128,11 @@ class OptimusStrategy(Checkpointing):
     # Set-up
 
     @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._watchdog = Watchdog()
+
+    @override
     def setup(self, trainer: pl.Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
@@ -128,7 +143,12 @@ class OptimusStrategy(Checkpointing):
             title, layout = recognise(self._module, self._layout)
             self.precision_plugin.convert_module(self._module)
         attempt.settle(host_world(self._timeout))
-        self._built = build_engine(self._module, layout, self._request, self.root_device, self._timeout)
+        unloaded = any(map(is_unloaded, self._module.parameters()))
+        if self._weights is not None and not unloaded and self._built is None:
+            rank_zero_warn(f"weights={self._weights!r} is not read, as no parameter waits on the meta device.")
+        sources, self._built = self._weights if unloaded else None, None
+        self._built = build_engine(self._module, layout, self._request, sources, self.root_device, self._timeout)
+        self._signals, self._awaited = Signals(trainer) if fitting else None, not fitting
         self._seed = self.broadcast(torch.initial_seed())
         self._restore_weights()
         self._window, self._output, self._profiler, self._finished = [], None, None, None
@@ -148,12 +168,33 @@ class OptimusStrategy(Checkpointing):
         self.precision_plugin.clip_grad_by_value = self._clip_grad_by_value  # type: ignore[method-assign]
 
     @override
+    def on_exception(self, exception: BaseException) -> None:
+        self._awaited = False
+        self._return_weights()
+        if isinstance(exception, SIGTERMException) and self._signals is not None and self._signals.agreed:
+            path = self._signals.save()
+            self._finish_saving()
+            rank_zero_info(f"Stopped after step {self._module.trainer.global_step}. Saved {path or 'for requeueing'}.")
+        elif self._watchdog is not None:
+            self._watchdog.fail(exception)
+
+    @override
     def teardown(self) -> None:
-        self._lent.close()
+        self._join_if_awaited()
+        if self._watchdog is not None:
+            self._watchdog.stop()
+        self._watchdog = self._signals = None
         self._window, self._gradients = [], None
         # A model that set-up refused for being on the meta device cannot move, which must not hide that error.
         with suppress(NotImplementedError) if self._built is None else nullcontext():
             super().teardown()
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        # The first barrier after Lightning has installed its signal handlers.
+        if args == ("run-stage",) and self._signals is not None:
+            self._signals.install()
+        super().barrier(*args, **kwargs)
 
     # Training
 
@@ -188,9 +229,9 @@ class OptimusStrategy(Checkpointing):
             engine.agree(attempt, progress)
             return torch.zeros((), device=self.root_device) if self._output is None else self._output
 
-        assert self._profiler is not None
+        assert self._profiler is not None and self._signals is not None
         window, self._window = self._window, []
-        step = TrainingStep(self._module, self.precision_plugin, engine.tools.stand_ins)
+        step = TrainingStep(self._module, self.precision_plugin, engine.tools.stand_ins, self._signals)
         with step.recording():
             seed = mix(self._seed, trainer.global_step)
             outcome = engine.run(window, step, seed, progress, self._profiler)
@@ -198,6 +239,8 @@ class OptimusStrategy(Checkpointing):
         self._gradients, self._flops = list(engine.gradients.take()), outcome.flops
         self._check_loss(outcome.recorded.loss, outcome.weight)
         self._output = step.publish(outcome.recorded, self.root_device)
+        if outcome.recorded.signal:
+            self._signals.stop(outcome.recorded.signal)
         return self._output
 
     def _check_loss(self, loss: float, weight: float) -> None:
@@ -248,16 +291,3 @@ class OptimusStrategy(Checkpointing):
         if isinstance(tensor, Tensor) and not tensor.is_floating_point() and reduce_op in ("mean", "avg"):
             tensor = tensor.to(torch.get_default_dtype())
         return super().reduce(tensor, group, reduce_op)
-
-    # Evaluation
-
-    def _lend_weights(self) -> None:
-        self._engine.residency.share_buffers()
-        self._lent.enter_context(self._engine.residency.gathered(self.root_device))
-
-    def _return_weights(self) -> None:
-        self._lent.close()
-        self._profiler = None  # an evaluation is no part of a training step
-
-    on_validation_start = on_test_start = on_predict_start = _lend_weights
-    on_validation_end = on_test_end = on_predict_end = _return_weights

@@ -16,7 +16,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["optimus_lightning", "transformers.modeling_utils"])
 
 
-def _serve(rank, world, folder, backend, pipe):
+def _serve(rank, world, folder, backend, timeout, pipe):
     import torch
     import torch.distributed as dist
 
@@ -25,7 +25,7 @@ def _serve(rank, world, folder, backend, pipe):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
-    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=60), world, rank)
+    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=timeout), world, rank)
     while (job := pipe.recv()) is not None:
         function, arguments = job
         try:
@@ -35,38 +35,51 @@ def _serve(rank, world, folder, backend, pipe):
 
 
 class Ranks:
-    def __init__(self, world, backend="gloo"):
-        self.world, self.backend = world, backend
+    def __init__(self, world, backend="gloo", timeout=60):
+        self.world, self.backend, self.timeout = world, backend, timeout
         self._processes, self._pipes = [], []
 
     def run(self, function, seconds=120, **arguments):
         """Call a module-level function on every rank, and return the results in rank order."""
-        if not self._processes:
-            self._start()
-        for pipe in self._pipes:
-            pipe.send((function, arguments))
-        results, deadline = {}, time.monotonic() + seconds
+        results = {}
         try:
-            while len(results) < self.world:
-                waiting = [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]
-                ready = wait(waiting, max(0.0, deadline - time.monotonic()))
-                if not ready:
-                    pytest.fail(f"only ranks {sorted(results)} of {self.world} finished within {seconds} s")
-                for pipe in ready:
-                    rank, (succeeded, value) = self._pipes.index(pipe), pipe.recv()
-                    if not succeeded:
-                        pytest.fail(f"rank {rank} failed:\n{value}", pytrace=False)
-                    results[rank] = value
+            for rank, succeeded, value in self._outcomes(function, seconds, arguments):
+                if not succeeded:
+                    pytest.fail(f"rank {rank} failed:\n{value or 'its process ended'}", pytrace=False)
+                results[rank] = value
         except BaseException:
             self.close()
             raise
         return [results[rank] for rank in range(self.world)]
 
+    def errors(self, function, seconds, **arguments):
+        """Call a function that fails on every rank. Return each traceback, or None where the process ended."""
+        outcomes = sorted(self._outcomes(function, seconds, arguments))
+        assert not any(succeeded for _, succeeded, _ in outcomes)
+        return [value for *_, value in outcomes]
+
+    def _outcomes(self, function, seconds, arguments):
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send((function, arguments))
+        waiting, deadline = {pipe: rank for rank, pipe in enumerate(self._pipes)}, time.monotonic() + seconds
+        while waiting:
+            ready = wait(list(waiting), max(0.0, deadline - time.monotonic()))
+            if not ready:
+                pytest.fail(f"ranks {sorted(waiting.values())} did not finish within {seconds} s")
+            for pipe in ready:
+                try:
+                    outcome = pipe.recv()
+                except EOFError:
+                    outcome = False, None
+                yield waiting.pop(pipe), *outcome
+
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.world):
             ours, theirs = _CONTEXT.Pipe()
-            arguments = (rank, self.world, self._folder.name, self.backend, theirs)
+            arguments = (rank, self.world, self._folder.name, self.backend, self.timeout, theirs)
             self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)

@@ -1,0 +1,57 @@
+"""Holds SIGTERM, and SLURM's requeue signal, back until all ranks are between two optimizer steps.
+
+Lightning's own handlers make collective calls from wherever the signal finds a rank, which a pipeline cannot survive.
+"""
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+
+class Signals:
+    """Create it before Lightning installs its handlers. Lightning puts the original ones back when the fit ends."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer = trainer
+        self._users = signal.getsignal(signal.SIGTERM)
+        self._requeue: dict[int, Any] = {}
+        self._installed = False
+        self.received = 0
+        self.agreed = 0
+
+    def install(self) -> None:
+        if self._installed or threading.current_thread() is not threading.main_thread():
+            return
+        self._installed = True
+        signal.signal(signal.SIGTERM, self._note)
+        environment = getattr(self._trainer.strategy, "cluster_environment", None)
+        if isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.requeue_signal:
+            self._requeue[environment.requeue_signal] = signal.signal(environment.requeue_signal, self._note)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.received = self.received or number
+        if number == signal.SIGTERM and callable(self._users):
+            self._users(number, frame)
+
+    def stop(self, number: int) -> None:
+        """Called on all ranks after the same step. Lightning then raises ``SIGTERMException`` at the step's end."""
+        self.agreed = number
+        self._trainer._signal_connector.received_sigterm = True
+
+    def save(self) -> str | None:
+        """Write the checkpoint that ``ckpt_path="last"`` finds, or let Lightning save and requeue the SLURM job."""
+        if callable(requeue := self._requeue.get(self.agreed)):
+            requeue(self.agreed, None)
+            return None
+        folder, name = self._trainer.default_root_dir, "last.ckpt"
+        if isinstance(callback := self._trainer.checkpoint_callback, ModelCheckpoint):
+            folder, name = str(callback.dirpath), f"{callback.CHECKPOINT_NAME_LAST}{callback.FILE_EXTENSION}"
+        path = os.path.join(folder, name)
+        self._trainer.save_checkpoint(path)
+        return path
