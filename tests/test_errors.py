@@ -114,6 +114,17 @@ class OwnBackward(Toy):
         loss.backward()
 
 
+class ClipsLocally(Toy):
+    def on_before_optimizer_step(self, optimizer):
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
+def compiled_whole():
+    module = Toy()
+    module.compile()
+    return module
+
+
 class SecondOrder(Toy):
     def configure_optimizers(self):
         return torch.optim.LBFGS(self.parameters())
@@ -125,6 +136,8 @@ class SecondOrder(Toy):
         ({"build": Manual}, "manual optimization"),
         ({"build": Iterating}, "dataloader_iter"),
         ({"build": OwnBackward}, "overridden LightningModule.backward"),
+        ({"build": ClipsLocally}, "clip_grad_norm_.*gradient_clip_val"),
+        ({"build": compiled_whole}, "Compile each of its layers"),
         ({"build": SecondOrder}, "LBFGS"),
         ({"callbacks": [StochasticWeightAveraging(0.1)]}, "weight averaging"),
         ({"plugins": [pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]}, "16-mixed"),
@@ -168,6 +181,13 @@ class Breach(Toy):
     def features_in_the_loss(self, batch):
         features = self.vision(batch["images"])
         return self.decode(features).mean() + features.mean()
+
+    def mask_from_embeddings(self, batch):
+        hidden = self.inputs(batch)
+        keep = hidden.abs().sum(dim=-1, keepdim=True) > 0
+        for layer in self.layers:
+            hidden = layer(hidden, keep)
+        return hidden.mean()
 
     def pixels_in_the_loss(self, batch):
         return self.plain(batch) * batch["images"].mean()
@@ -216,6 +236,7 @@ class Breach(Toy):
         ("inner_state", "bypasses a stage boundary.*inner hidden state"),
         ("detached_inner_state", "NaN.*bypasses a stage boundary"),
         ("features_in_the_loss", "bypasses a stage boundary"),
+        ("mask_from_embeddings", "bypasses a stage boundary"),
         ("pixels_in_the_loss", "inputs outside that encoder"),
         ("branch_on_pixels", "inputs outside that encoder"),
         ("other_stage_weights", "reads embed.weight, which another pipeline stage owns"),

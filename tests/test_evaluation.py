@@ -1,5 +1,6 @@
 """Evaluation, on the gathered model and through the pipeline."""
 
+import io
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -181,6 +182,8 @@ def after_training():
     make_trainer("optimus", limit_val_batches=0).fit(module, loader(SAMPLES[:4], families.collate, 2))
     with pytest.raises(ValueError, match=r"is on another pipeline stage.*full_state_dict"):
         module.model(**families.collate(HELD_OUT))
+    with pytest.warns(UserWarning, match="saved without their values"):
+        torch.save(module.state_dict(), io.BytesIO())
     assert not any("forward" in vars(part) for part in module.modules())
     return dist.get_rank()
 

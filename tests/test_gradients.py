@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import BaseFinetuning
 from support import families, toy
 from support.toy import LAYOUT, Toy, collate, sample
 from support.training import Observer, assert_close, compare, loader, make_trainer, one_process
@@ -353,6 +354,99 @@ class EncoderMethod(Toy):
             features = self.encode(batch["images"], batch["image_counts"])
             hidden = hidden.masked_scatter((batch["input_ids"] == toy.IMAGE).unsqueeze(-1), features)
         return hidden
+
+
+class EarlyOptimizer(Toy):
+    def __init__(self):
+        super().__init__()
+        self.built, self.example_input_array = super().configure_optimizers(), (collate(toy.mixed_samples(2)),)
+
+    def configure_optimizers(self):
+        return self.built
+
+
+def early_optimizer():
+    run = train(EarlyOptimizer, enable_model_summary=True)
+    held = [parameter for parameter in run.module.parameters() if not parameter.is_meta]
+    assert list(map(id, run.module.built.param_groups[0]["params"])) == list(map(id, held))
+    assert run.module.example_input_array is not None
+
+
+def test_an_optimizer_built_before_the_cut_and_an_example_input(ranks):
+    ranks(2).run(early_optimizer)
+
+
+class FrozenByContext(families.Wrapper):
+    def __init__(self):
+        super().__init__(families.model("llava"))
+
+    def training_step(self, batch, batch_idx):
+        features = None
+        if batch["pixel_values"] is not None:
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+                features = self.model.model.get_image_features(batch["pixel_values"]).pooler_output
+            assert features[0].dtype == torch.bfloat16
+        embeddings = self.model.get_input_embeddings()(batch["input_ids"])
+        if features:
+            mask = (batch["input_ids"] == families.IMAGE).unsqueeze(-1)
+            embeddings = embeddings.masked_scatter(mask, torch.cat(features).float())
+        return super().training_step({"inputs_embeds": embeddings, "labels": batch["labels"]}, batch_idx)
+
+
+def frozen_by_context():
+    from transformers import BatchFeature
+
+    samples = [families.sample("llava", n, images) for n, images in enumerate([4, 3, 0, 0])]
+    compare(FrozenByContext, samples, lambda part: BatchFeature(families.collate(part)), "optimus", tolerance=0.05)
+
+
+def test_the_encoder_obeys_the_context_of_its_call(ranks):
+    """The batch is a BatchFeature, whose text-only microbatches still answer to the pixels' key."""
+    ranks(2).run(frozen_by_context)
+
+
+class Normalising(Toy):
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = (nn.BatchNorm1d(toy.WIDTH, momentum=None) for _ in range(2))
+
+    def decode(self, hidden):
+        return self.after(super().decode(self.before(hidden.mT).mT).mT).mT
+
+
+def running_statistics():
+    samples, reference = toy.mixed_samples(8), Normalising()
+    trainer = make_trainer({"llm": Plan(interleave=2), "layout": LAYOUT}, accumulate_grad_batches=4)
+    module = Normalising()
+    trainer.fit(module, loader(samples, collate, 1))
+    for one in samples:
+        reference(collate([one]))
+    for name, buffer in module.named_buffers():
+        assert_close(buffer, reference.get_buffer(name), 2e-4, name)
+
+
+def test_replicated_batch_norms_see_each_microbatch_once(ranks):
+    ranks(2).run(running_statistics)
+
+
+class Unfreezing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.layers)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.layers, optimizer, lr=0.1)
+
+
+def unfreezing():
+    observer = Observer()
+    trainer = make_trainer(strategy(), callbacks=[Unfreezing(), observer], max_epochs=2)
+    trainer.fit(Toy(), loader(toy.mixed_samples(4), collate, 2))
+    return [{g is not None for name, g in step.items() if name.startswith("layers")} for step in observer.gradients]
+
+
+def test_layers_unfreeze_in_mid_run(ranks):
+    assert ranks(2).run(unfreezing) == [[{False}, {True}]] * 2
 
 
 def compiled():

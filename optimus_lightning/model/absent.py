@@ -1,5 +1,6 @@
 """Parameters that another stage owns."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -38,6 +39,14 @@ class Absent(nn.Parameter):
         finally:
             cls._device_in_replay = None
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        warnings.warn(
+            "Weights of other pipeline stages are being saved without their values. "
+            "Save trainer.strategy.full_state_dict(), or call trainer.save_checkpoint().",
+            stacklevel=2,
+        )
+        return super().__reduce_ex__(protocol)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), kwargs or {}
@@ -46,6 +55,13 @@ class Absent(nn.Parameter):
             return cls._device_in_replay
         if not replaying and name in ("to", "cpu", "cuda") and isinstance(args[0], cls):
             return args[0]
+        if not replaying and name == "equal":  # Lightning's fine-tuning callbacks look parameters up by value
+            return args[0] is args[1]
+        if not replaying and name == "detach":  # so that a state_dict() can still tell when it is saved
+            with torch._C.DisableTorchFunctionSubclass():
+                detached = cls(func(*args), requires_grad=False)
+            detached.path = getattr(args[0], "path", "A weight")
+            return detached
         with torch._C.DisableTorchFunctionSubclass():
             tensors = list(tensors_in((args, kwargs)))
             if name not in _METADATA and (replaying or not all(tensor.is_meta for tensor in tensors)):

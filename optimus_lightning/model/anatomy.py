@@ -41,6 +41,10 @@ def resolve(root: nn.Module, path: str, option: str) -> Any:
         raise OptimusError(f"{option}={path!r} is not a path from {type(root).__name__}: {error}.") from None
 
 
+def tracking_norms(root: nn.Module) -> list[Any]:
+    return [m for m in root.modules() if isinstance(m, nn.modules.batchnorm._NormBase) and m.track_running_stats]
+
+
 def _module(root: nn.Module, path: str, option: str) -> nn.Module:
     module = resolve(root, path, option)
     if not isinstance(module, nn.Module):
@@ -107,6 +111,8 @@ class Anatomy:
         self.last = {path: _module(root, path, "Layout(last)") for path in layout.last}
         names = layout.layers.split(".")
         around = [resolve(root, ".".join(names[:depth]), "") for depth in range(1, len(names))]
+        if "_orig_mod" in names or any(getattr(m, "_compiled_call_impl", None) for m in (root, *around)):
+            raise OptimusError("A model that is compiled as a whole cannot be cut. Compile each of its layers instead.")
         # Hugging Face models that can generate also compute the loss, and shift the labels to do so.
         self.generators = [module for module in around if hasattr(module, "generate") and hasattr(module, "config")]
         self.shifts_labels = bool(self.generators)
@@ -118,6 +124,19 @@ class Anatomy:
                 raise OptimusError(f"The layout lists {path!r}, which contains the LLM's layers. List a part of it.")
         if len({(id(encoder.entry[0]), encoder.entry[1]) for encoder in self.encoders.values()}) < len(self.encoders):
             raise OptimusError("Two encoders name one module. Give each a method of its own in Encoder(module=).")
+        parts = [*listed.values(), *(layer for layers in self.layers.values() for layer in layers)]
+        claimed = {module for part in parts for module in part.modules()}
+        self._unlisted_norms = [module for module in tracking_norms(root) if module not in claimed]
+
+    def keep_statistics(self) -> Callable[[], None]:
+        """Return a function that undoes what a replay on placeholders does to replicated batch norms from now on."""
+        saved = [(buffer, buffer.clone()) for norm in self._unlisted_norms for buffer in norm.buffers(recurse=False)]
+
+        def restore() -> None:
+            for buffer, value in saved:
+                buffer.data.copy_(value)
+
+        return restore
 
     def holders(self, placement: Placement) -> dict[nn.Module, frozenset[int]]:
         """For each module, the stages that need its own parameters."""

@@ -47,21 +47,25 @@ def replace(batch: Any, changes: Fields) -> Any:
     if isinstance(batch, tuple | list):
         return type(batch)(*values.values()) if hasattr(batch, "_fields") else type(batch)(values.values())
     dropped = frozenset(changes.keys() - values.keys())
-    if dropped and type(batch) is dict:
+    if dropped and (type(batch) is dict or isinstance(batch, UserDict)):
         text_only = _TextOnly(values)
         text_only.dropped = dropped
-        return text_only
+        if not isinstance(batch, UserDict):
+            return text_only
+        result = copy.copy(batch)
+        result.data = text_only
+        return result
     if isinstance(batch, Mapping) and not isinstance(batch, dict | UserDict):
         return values
-    result = copy.copy(batch)
+    other = copy.copy(batch)
     for key in changes:
-        if not isinstance(result, dict | UserDict):
-            object.__setattr__(result, key, values.get(key))
+        if not isinstance(other, dict | UserDict):
+            object.__setattr__(other, key, values.get(key))
         elif key in dropped:
-            del result[key]
+            del other[key]
         else:
-            result[key] = values[key]
-    return result
+            other[key] = values[key]
+    return other
 
 
 def count_samples(batch: Any, encoders: Iterable[Items]) -> int:
@@ -157,4 +161,5 @@ def weigh(microbatch: Any, samples: int, loss_weight: LossWeight, shifted: bool,
         )
     if masked and isinstance(fields.get("attention_mask"), Tensor):
         labels = labels.masked_fill(fields["attention_mask"] == 0, _IGNORED_LABEL)
+    shifted = shifted and labels.ndim > 1 and labels.shape[-1] > 1  # one label a sample is a class, not a sequence
     return float(((labels[..., 1:] if shifted else labels) != _IGNORED_LABEL).sum())

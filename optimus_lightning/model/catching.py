@@ -1,7 +1,7 @@
 """Catches the arguments of a step's encoder calls, on the rank that loaded the microbatch, and divides them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import pairwise
 from typing import Any
 
@@ -82,7 +82,7 @@ class Catcher:
         self._anatomy = stand_ins.anatomy
         self._joins: dict[str, bool] = {}
         self._coupled: set[str] = set()
-        self._autocasts: dict[str, torch.dtype] = {}
+        self.autocasts: dict[str, torch.dtype] = {}
 
     def refresh(self) -> None:
         """Look at the modules' training modes again."""
@@ -94,12 +94,11 @@ class Catcher:
         if not expected:
             return {}
         catch = _Catch(self._stand_ins, self._probe, expected, reseed)
-        try:
-            with self._stand_ins.handled_by(catch):
-                step()
-        except Stop:
-            pass
-        self._autocasts = catch.autocasts
+        restore_statistics = self._anatomy.keep_statistics()
+        with suppress(Stop), self._stand_ins.handled_by(catch):
+            step()
+        restore_statistics()
+        self.autocasts = catch.autocasts
         return catch.calls
 
     def divide(
@@ -138,8 +137,8 @@ class Catcher:
         """Run the real encoder on the whole call and on its halves, whose results must join to the same values."""
         function, count = self._anatomy.encoders[name].function(), len(items.sizes(call, {}) or ())
         precision: AbstractContextManager[Any] = nullcontext()
-        if name in self._autocasts:
-            precision = torch.autocast(self._stand_ins.device.type, self._autocasts[name])
+        if name in self.autocasts:
+            precision = torch.autocast(self._stand_ins.device.type, self.autocasts[name])
 
         def encode(call: Call) -> Any:
             args, kwargs = pack(call).map(torch.clone).unpack()

@@ -22,7 +22,8 @@ from optimus_lightning.plan.placement import LLM, Chunk
 BYPASS = (
     "A value bypasses a stage boundary of the {}: the step uses an inner hidden state, an encoder's features or the "
     "output of a Layout(first=) module on a later stage. Only each layer's first argument crosses stages. Compute the "
-    "loss from the last layer's output alone, take the module out of first=, or use Plan(pp=1)."
+    "loss from the last layer's output alone, take the module out of first=, or use Plan(pp=1). With re-entrant "
+    "checkpointing of code before the LLM, pass use_reentrant=False."
 )
 
 
@@ -41,11 +42,13 @@ class Notes:
         calls: The results of encoders and ``first`` modules, by name and call number.
         layers: The results of the layers that did not return a tensor like their input.
         sidelines: What else each layer left behind.
+        sums: In the first steps, the sums of the next layer's other tensor arguments, which must come out the same.
     """
 
     calls: dict[tuple[str, int], Sketch] = field(default_factory=dict)
     layers: dict[int, Sketch] = field(default_factory=dict)
     sidelines: dict[int, list[Sideline]] = field(default_factory=dict)
+    sums: list[float] | None = None
 
 
 class Handover(NamedTuple):
@@ -82,6 +85,7 @@ class Replay(Handler):
         self.placeholders = Placeholders(stand_ins.device)
         self.hidden_shape: tuple[int, ...] = ()
         self._on_entry: Callable[[], None] = lambda: None
+        self._restore_statistics: Callable[[], None] = lambda: None
         self._skipped: Tensor | None = None
         self._entry: int | None = None
         self._reached = -1
@@ -98,6 +102,8 @@ class Replay(Handler):
         self.seeder.seed_all(self.seed)
         if self.live:
             on_entry()
+        elif self.module == LLM:
+            self._restore_statistics = self.stand_ins.anatomy.keep_statistics()
         try:
             with self.stand_ins.handled_by(self):
                 result = function()
@@ -134,11 +140,13 @@ class Replay(Handler):
             self._reached = index
         hidden, replace = _hidden_argument(real, call)
         if index >= self.chunk.stop:
-            self._hand_over(hidden)
+            self._hand_over(hidden, call)
         if index < self.chunk.start:
             result = self._skip(index, hidden)
         else:
             if self._entry is None:
+                if index == self.chunk.start:
+                    self._check_other_arguments(hidden, call)
                 self._enter(index, hidden)
             if index == self._entry and self.received is not None:
                 hidden = _Alias.apply(self.received)
@@ -168,6 +176,7 @@ class Replay(Handler):
         self._entry, self.hidden_shape = index, tuple(hidden.shape)
         if not self.live:
             self.live = True
+            self._restore_statistics()
             self._on_entry()
 
     def _skip(self, index: int, hidden: Tensor) -> Any:
@@ -181,7 +190,17 @@ class Replay(Handler):
             self._skipped = self.placeholders.tensor(Spec.of(hidden))
         return self._skipped
 
-    def _hand_over(self, hidden: Tensor) -> None:
+    def _check_other_arguments(self, hidden: Tensor, call: Call) -> None:
+        """A mask that is computed from a placeholder is neither NaN nor has a gradient, but it is wrong."""
+        if self.notes.sums is None:
+            return
+        sums = _sums(call, hidden)
+        pairs = zip(sums, self.notes.sums, strict=False)
+        if len(sums) != len(self.notes.sums) or any(abs(a - b) > 1e-3 * max(abs(a), abs(b), 1) for a, b in pairs):
+            raise OptimusError(BYPASS.format(self.module))
+
+    def _hand_over(self, hidden: Tensor, call: Call) -> None:
+        self.notes.sums = _sums(call, hidden) if self.stand_ins.wary else None
         if isinstance(hidden, Withheld):
             raise Withheld.refusal()
         if self._without_graph and not hidden.requires_grad:
@@ -256,10 +275,9 @@ class LLMReplay(Replay):
         return result
 
     def _features(self, name: str) -> Any:
-        pieces = self.carried[name]
-        if len(pieces) > 1:
-            return self.stand_ins.anatomy.encoders[name].items.join(pieces)
-        return pack(pieces[0]).map(_Alias.apply).unpack()
+        """Made where the step calls the encoder, so that under its ``no_grad()`` they have no gradient."""
+        pieces = pack(self.carried[name]).map(_Alias.apply).unpack()
+        return self.stand_ins.anatomy.encoders[name].items.join(pieces) if len(pieces) > 1 else pieces[0]
 
     def _unexpected(self, name: str, real: Function, call: Call) -> Any:
         """A call on a microbatch without items: on empty tensors, or on a dummy that the step made up."""
@@ -270,6 +288,15 @@ class LLMReplay(Replay):
             return real(*call.args, **call.kwargs)
         with torch.no_grad():
             return self.placeholders.value(sketch)
+
+
+def _sums(call: Call, hidden: Tensor) -> list[float]:
+    """NaN for an argument that holds a placeholder, which then compares as equal to anything."""
+    others = (tensor for tensor in tensors_in(call) if tensor is not hidden and not isinstance(tensor, Withheld))
+    return [
+        float(tensor.detach().abs().sum(dtype=torch.float64) if tensor.dtype != torch.bool else tensor.sum())
+        for tensor in others
+    ]
 
 
 def _hidden_argument(real: Function, call: Call) -> tuple[Tensor, Callable[[Tensor], Call]]:

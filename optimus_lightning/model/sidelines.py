@@ -42,6 +42,8 @@ class Sidelines:
         """Collect what a real call of ``layer`` leaves behind. Attributes of ``limit`` elements or more are left."""
         if call.kwargs.get("output_router_logits") and not self._recorders:
             raise OptimusError(ROUTER_LOSS)
+        if call.kwargs.get("output_attentions"):
+            raise OptimusError("output_attentions=True would show the last stage's layers only. Use Plan(pp=1) for it.")
         found: list[Sideline] = []
         shared = [(part, len(part)) for part in (*call.args, *call.kwargs.values()) if isinstance(part, list | dict)]
         before = None if layer in self._attributes else {id(value): value for *_, value in _float_attributes(layer)}

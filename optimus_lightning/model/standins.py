@@ -45,6 +45,7 @@ class StandIns:
     def __init__(self, anatomy: Anatomy, device: torch.device) -> None:
         self.anatomy, self.device = anatomy, device
         self.handler = Handler()
+        self.wary = True  # whether replays make the checks that wait for the device
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -20,11 +20,18 @@ _UNUSED_TAG = 1 << 20
 def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None) -> ProcessGroup:
     """Every rank must ask for every group, in the same order."""
     world = dist.group.WORLD
+    assert world is not None
     if _made and next(iter(_made))[0] is not world:
         _made.clear()
     key = (world, ranks, backend, timeout)
     if key not in _made:
-        with _polite_threads() if backend == "gloo" else nullcontext():
+        with ExitStack() as stack:
+            if backend == "gloo":
+                stack.enter_context(_polite_threads())
+                # With a device bound to the world, as Lightning does on CUDA, torch splits new groups off the world's
+                # communicator on the ranks outside them, which only NCCL can do.
+                stack.callback(setattr, world, "bound_device_id", world.bound_device_id)
+                world.bound_device_id = None
             _made[key] = dist.new_group(list(ranks), timeout=timeout, backend=backend)
     return _made[key]
 

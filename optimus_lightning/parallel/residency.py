@@ -1,5 +1,6 @@
 """Which rank holds which weights: the cut at set-up, and putting the whole model together again."""
 
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from optimus_lightning.model.absent import Absent
+from optimus_lightning.model.anatomy import tracking_norms
 from optimus_lightning.parallel.consensus import gather_objects
 from optimus_lightning.parallel.groups import Groups
 from optimus_lightning.plan.errors import OptimusError
@@ -25,6 +27,9 @@ class Weight:
     stages: frozenset[int] = frozenset()
     slots: list[tuple[nn.Module, str]] = field(default_factory=list)
     loaded: bool = False  # whether each holder has read it from a file
+
+    def __post_init__(self) -> None:
+        self.origin = weakref.ref(self.parameter)  # which an optimizer that was built before the cut still has
 
     def install(self, parameter: nn.Parameter) -> None:
         for module, name in self.slots:
@@ -78,10 +83,15 @@ class Residency:
             self._refresh(buffer, 0)
 
     def share_buffers(self) -> None:
-        """Give all ranks the buffers, such as running statistics, of the first rank that updates them."""
+        """Give all ranks the buffers, such as running statistics, of a rank that updates them."""
+        sources = {module: min(stages) for module, stages in self._holders.items()}
+        if norms := tracking_norms(self.root):
+            updates = gather_objects([int(norm.num_batches_tracked) for norm in norms], self.groups.host_world)
+            for norm, counts in zip(norms, zip(*updates, strict=True), strict=True):
+                sources[norm] = counts.index(max(counts))
         for module in self.root.modules():
             for buffer in module.buffers(recurse=False):
-                self._refresh(buffer, min(self._holders.get(module, {0})))
+                self._refresh(buffer, sources.get(module, 0))
 
     @contextmanager
     def gathered(self, keep_on: torch.device | None) -> Iterator[None]:

@@ -35,6 +35,8 @@ from optimus_lightning.schedule.policies import fastest
 from optimus_lightning.schedule.transfers import INPUTS, add_transfers
 from optimus_lightning.schedule.validator import validate
 
+_WARY_STEPS = 3
+
 
 class ReportingStep(Step, Protocol):
     def report(self) -> Any:
@@ -204,7 +206,7 @@ class Engine:
             wanted = partial(piece_count, self.choice.placement, self._shapes, name, tokens)
             pieces += self._catcher.divide(name, call, fields, wanted)
         size = Microbatch(self.groups.stage, tokens, tuple(piece for piece, _ in pieces))
-        shared = Shared(size, skeleton, loaded.arguments, loaded.samples, loaded.weight, seed)
+        shared = Shared(size, skeleton, loaded.arguments, loaded.samples, loaded.weight, seed, self._catcher.autocasts)
         return shared, [pack(call) for _, call in pieces]
 
     def _conclude(
@@ -223,6 +225,7 @@ class Engine:
         attempt.raise_any([report.failure])
         worker.graph.costs.update(measurement for _, measured in stages for measurement in measured)
         self._steps += 1
+        self.tools.stand_ins.wary = self._steps < _WARY_STEPS
         return report
 
 

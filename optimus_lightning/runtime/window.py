@@ -113,3 +113,4 @@ class Shared(NamedTuple):
     samples: int
     weight: float
     seed: int
+    autocasts: dict[str, torch.dtype]  # of the encoders that the step calls under autocast

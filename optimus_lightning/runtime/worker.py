@@ -140,7 +140,9 @@ class Worker:
             arguments: Call = pack(received.carried).map(Tensor.clone).unpack()
 
             def call() -> Any:
-                return encoder.items.trim(encoder.function()(*arguments.args, **arguments.kwargs))
+                dtype = microbatch.autocasts.get(module)
+                with torch.autocast(tools.stand_ins.device.type, dtype, dtype is not None, cache_enabled=False):
+                    return encoder.items.trim(encoder.function()(*arguments.args, **arguments.kwargs))
 
         with self._step.precision(), tools.stand_ins.without_collectives():
             result = replay.forward(call, on_entry)

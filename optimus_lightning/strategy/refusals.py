@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from datetime import timedelta
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -12,6 +14,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch.optim import Optimizer
 
 from optimus_lightning.model.layout import Layout
+from optimus_lightning.model.patching import patched
 from optimus_lightning.plan.errors import OptimusError
 
 _OPTIMIZERS = {
@@ -66,3 +69,16 @@ def check_optimizers(optimizers: Iterable[Optimizer]) -> None:
     for kind in (kind for optimizer in optimizers for kind in type(optimizer).__mro__):
         if kind.__name__ in _OPTIMIZERS:
             raise _refuse(kind.__name__, _OPTIMIZERS[kind.__name__])
+
+
+def local_clipping(module: pl.LightningModule, stages: int) -> AbstractContextManager[None]:
+    """Refuse ``clip_grad_norm_`` in a hook: each stage would scale by a norm of its own, and replicas drift apart."""
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise _refuse(
+            "clip_grad_norm_, which sees one stage's gradients",
+            "Set Trainer(gradient_clip_val=), or scale the gradients by self.trainer.strategy.grad_norm().",
+        )
+
+    allowed = stages == 1 or is_overridden("configure_gradient_clipping", module)  # set-up has warned of the latter
+    return patched([] if allowed else [(torch.nn.utils.clip_grad, "_get_total_norm", refuse)])

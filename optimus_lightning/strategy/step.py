@@ -1,6 +1,7 @@
 """The user's ``training_step`` as the engine calls it, and what it logs and returns."""
 
 import inspect
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
@@ -158,6 +159,11 @@ class TrainingStep:
         for (source, name), tally in record.tallies.items():
             if source == "log":
                 tally.log(self._module, name)
+                if math.isnan(tally.total) and math.isfinite(record.loss):
+                    rank_zero_warn(
+                        f"self.log({name!r}) got NaN. Embeddings, features and inner hidden states are NaN after the "
+                        "LLM, so log them where they are computed."
+                    )
             elif source == "output":
                 output[name] = torch.tensor(tally.mean()[0], device=device)
         if dropped := [name for name in record.outputs if name not in output]:

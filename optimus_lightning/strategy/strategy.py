@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from typing_extensions import override
 from optimus_lightning.model.batches import LossWeight
 from optimus_lightning.model.families import recognise
 from optimus_lightning.model.layout import Layout
+from optimus_lightning.model.patching import patched
 from optimus_lightning.model.replay import BYPASS
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.parallel.consensus import Attempt
@@ -104,6 +105,7 @@ class OptimusStrategy(Evaluating, Checkpointing):
         self._watchdog: Watchdog | None = None
         self._signals: Signals | None = None
         self._described = ""
+        self._until_teardown = ExitStack()
         self._window: list[Loaded] = []
         self._accumulating = False
         self._output: Tensor | dict[str, Tensor] | None = None
@@ -159,13 +161,23 @@ class OptimusStrategy(Evaluating, Checkpointing):
         if fitting:
             with attempt.guard():
                 self.setup_optimizers(trainer)
-                refusals.check_optimizers(self.optimizers)
-                self._local_optimizers = [LocalOptimizer(optimizer) for optimizer in self.optimizers]
             attempt.settle(self._engine.groups.host_world)
+        if self._module.example_input_array is not None and any(p.is_meta for p in self._module.parameters()):
+            rank_zero_warn("example_input_array is not run, as no rank holds the whole model.")
+            self._until_teardown.enter_context(patched([(self._module, "_example_input_array", None)]))
         self.setup_precision_plugin()
         # Lightning clips in its precision plugin, which would see this rank's gradients only.
         self.precision_plugin.clip_grad_by_norm = self._clip_grad_by_norm  # type: ignore[method-assign]
         self.precision_plugin.clip_grad_by_value = self._clip_grad_by_value  # type: ignore[method-assign]
+
+    @override
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        super().setup_optimizers(trainer)
+        refusals.check_optimizers(self.optimizers)
+        current = {id(weight.origin()): weight.parameter for weight in self._engine.residency.weights}
+        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
+            group["params"] = [current.get(id(parameter), parameter) for parameter in group["params"]]
+        self._local_optimizers = [LocalOptimizer(optimizer) for optimizer in self.optimizers]
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -184,6 +196,7 @@ class OptimusStrategy(Evaluating, Checkpointing):
         if self._watchdog is not None:
             self._watchdog.stop()
         self._watchdog = self._signals = None
+        self._until_teardown.close()
         self._window, self._gradients = [], None
         # A model that set-up refused for being on the meta device cannot move, which must not hide that error.
         with suppress(NotImplementedError) if self._built is None else nullcontext():
@@ -265,7 +278,8 @@ class OptimusStrategy(Evaluating, Checkpointing):
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        result = super().optimizer_step(optimizer, closure, model, **kwargs)
+        with refusals.local_clipping(self._module, self._engine.groups.grid.pp):
+            result = super().optimizer_step(optimizer, closure, model, **kwargs)
         assert self._profiler is not None
         self._profiler.add("optimizer", self._backward_end, self._profiler.mark())
         self._finished = FinishedStep(self._profiler, self._flops)

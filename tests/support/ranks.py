@@ -26,6 +26,8 @@ def _serve(rank, world, folder, backend, timeout, pipe):
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
     dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=timeout), world, rank)
+    if torch.cuda.is_available():  # as Lightning does when it starts the group
+        dist.group.WORLD.bound_device_id = torch.device("cuda", rank % torch.cuda.device_count())
     while (job := pipe.recv()) is not None:
         function, arguments = job
         try:

@@ -19,10 +19,10 @@ class Block(nn.Module):
         self.causal, self.norm, self.dropout = causal, nn.LayerNorm(WIDTH), nn.Dropout(dropout)
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH)
 
-    def forward(self, hidden):
+    def forward(self, hidden, keep=1):
         q, k, v = self.qkv(self.norm(hidden)).unflatten(-1, (3, 2, WIDTH // 2)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2).flatten(2)
-        return hidden + self.dropout(self.out(F.gelu(mixed)))
+        return hidden + keep * self.dropout(self.out(F.gelu(mixed)))
 
 
 class Tower(nn.Module):
