@@ -66,7 +66,7 @@ def main() -> None:
         logger=False,
     )
     tokens = torch.randint(10, 100, (1, 8))
-    trainer.fit(Large(args.weights), [{"input_ids": tokens, "labels": tokens}])
+    trainer.fit(Large(args.weights), iter([{"input_ids": tokens, "labels": tokens}]))
 
 
 if __name__ == "__main__":

@@ -93,6 +93,7 @@ class Scoring(toy.Toy):
 def evaluate_all(evaluation, pp, schedule):
     """Validation before, within and after a fit, with two loaders. Ranks get unequal numbers of batches, or none."""
     module, world = Scoring(), dist.get_world_size()
+    module.allow_zero_length_dataloader_with_multiple_devices = True
     held_out = [loader(toy.mixed_samples(count, seed=count), toy.collate, 2) for count in (4 * world, 2 * world + 1)]
     arguments = {"llm": Plan(pp=pp), "layout": toy.LAYOUT, "evaluation": evaluation, "schedule": schedule}
     trainer, cut = make_trainer(arguments, val_check_interval=1), []

@@ -64,7 +64,7 @@ def train_lora(folder):
     """New adapters start at zero, so the first loss is the saved model's."""
     module, batch = Late(folder, with_lora), families.collate(families.mixed_samples("llava", 4))
     trainer = make_trainer({"llm": Plan(pp=2), "weights": {"model": folder}})
-    trainer.fit(module, [batch])
+    trainer.fit(module, iter([batch]))
     assert float(trainer.callback_metrics["loss"]) == pytest.approx(families.model("llava")(**batch).loss.item(), 1e-4)
     return {name: p.tolist() for name, p in module.named_parameters() if "lora_" in name and not p.is_meta}
 

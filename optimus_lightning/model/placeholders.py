@@ -27,10 +27,10 @@ class Sketch(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, limit: int = 0) -> "Sketch":
-        """Floating-point tensors of fewer than ``limit`` elements stay whole too."""
+        """Floating-point tensors of fewer than ``limit`` elements stay whole too, as they are now."""
         structure, tensors = pack(value)
         dropped = [t.is_meta or (t.is_floating_point() and t.numel() >= limit) for t in tensors]
-        return cls(structure, [Spec.of(t) if drop else t for t, drop in zip(tensors, dropped, strict=True)])
+        return cls(structure, [Spec.of(t) if drop else t.clone() for t, drop in zip(tensors, dropped, strict=True)])
 
 
 class Placeholders:

@@ -33,7 +33,9 @@ class Sidelines:
     def __init__(self, models: list[Any]) -> None:
         """``models`` enclose the layers. Hugging Face models list the routers that their hooks record."""
         recorders = [(getattr(type(m), "_can_record_outputs", None) or {}).get("router_logits", []) for m in models]
-        self._recorders = [one for entry in recorders for one in (entry if isinstance(entry, list) else [entry])]
+        flat = (one for entry in recorders for one in (entry if isinstance(entry, list) else [entry]))
+        # For each class of router, where its output has the logits.
+        self._recorders = {getattr(one, "target_class", one): getattr(one, "index", 1) for one in flat}
         self._routers: dict[nn.Module, list[tuple[str, nn.Module, int]]] = {}
         self._attributes: dict[nn.Module, list[tuple[str, nn.Module, str]]] = {}
 
@@ -72,10 +74,10 @@ class Sidelines:
     def _find_routers(self, layer: nn.Module) -> list[tuple[str, nn.Module, int]]:
         if layer not in self._routers:
             self._routers[layer] = [
-                (path, module, getattr(recorder, "index", 1))
+                (path, module, index)
                 for path, module in layer.named_modules()
-                for recorder in self._recorders
-                if path and isinstance(module, getattr(recorder, "target_class", recorder) or ())
+                for kind, index in self._recorders.items()
+                if path and isinstance(kind, type) and isinstance(module, kind)
             ]
         return self._routers[layer]
 

@@ -54,6 +54,7 @@ def check_fit(trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
             raise _refuse(f"weight averaging ({type(callback).__name__})", "Remove it from Trainer(callbacks=).")
         if getattr(callback, "save_on_exception", False) or isinstance(callback, OnExceptionCheckpoint):
+            trainer.callbacks.remove(callback)  # type: ignore[attr-defined]  # or it would try to save on this error
             raise _refuse(
                 f"saving on an exception ({type(callback).__name__})",
                 "A checkpoint needs every rank, so remove it or set save_on_exception=False. SIGTERM saves by itself.",
