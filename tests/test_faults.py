@@ -40,7 +40,7 @@ class Faulty(Toy):
         os.kill(os.getpid(), fault)
 
     def decode(self, hidden):
-        self.strike("step")
+        self.strike("step" if self.training else "")
         return super().decode(hidden)
 
     def on_before_batch_transfer(self, batch, dataloader_idx):

@@ -51,7 +51,11 @@ def choose(request: Request, shapes: Shapes, world: int, device: Device, least_s
             except OptimusError as error:
                 errors.append(error)
                 continue
-            if best is not None and preset != request.schedule and len(placement.stages(*placement.chunks[LLM])) < grid.pp:
+            if (
+                best is not None
+                and preset != request.schedule
+                and len(placement.stages(*placement.chunks[LLM])) < grid.pp
+            ):
                 continue  # only a guess says that the encoders can keep a whole stage busy
             seconds = fastest(_nominal_step(placement, shapes, device), presets).seconds
             if best is None or seconds < best[0] * _MARGIN:
