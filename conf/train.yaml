@@ -15,8 +15,12 @@ defaults:
 
 seed: 0
 ckpt_path: null # a checkpoint to resume from, or last
+objective: step_seconds # what a sweeper such as Optuna optimises
 
 hydra:
+  callbacks:
+    first_rank_saves:
+      _target_: optimus_lightning.cli.rendezvous.FirstRankSaves
   help:
     template: |
       usage: optimus train [group=option ...] [key=value ...]
@@ -27,12 +31,13 @@ hydra:
         optimus train experiment=smolvlm_digits    fine-tune SmolVLM-256M-Instruct
         optimus train strategy=ddp                 the same training under DDP
         optimus train trainer.devices=4 strategy.llm.pp=2 strategy.schedule=phases
+        optimus train -m strategy.llm.pp=1,2       a sweep, which ends with a ranked table
 
       Groups and their options:
         model:      tiny_llava, smolvlm, two_encoders
         data:       tiny_llava_digits, smolvlm_digits, two_encoders_digits (follows the model)
         strategy:   optimus, ddp
-        trainer:    default
+        trainer:    default, kubeflow
         callbacks:  optimus, ddp, none (follows the strategy)
         logger:     csv, none
         experiment: smolvlm_digits, two_encoders_digits

@@ -1,29 +1,64 @@
-"""Runs a command that starts ranks of its own, and leaves none of them behind."""
+"""Runs commands that start ranks of their own, and leaves none of them behind."""
 
 import contextlib
 import os
 import signal
 import subprocess
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
 
-_LAUNCH_VARIABLES = {"LOCAL_RANK", "NODE_RANK", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS"}
+OPTIMUS = Path(sysconfig.get_path("scripts")) / "optimus"
+LAUNCH_VARIABLES = {"LOCAL_RANK", "NODE_RANK", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS"}
 
 
-def run(*command, cwd, env=None, status=0, timeout=120):
-    """The command's output. It must end with this exit status."""
-    inherited = {name: value for name, value in os.environ.items() if name not in {*_LAUNCH_VARIABLES, "PYTHONPATH"}}
+@contextlib.contextmanager
+def started(*command, cwd, env=None, output=subprocess.PIPE):
+    """A running process, whose whole group is killed on leaving."""
+    inherited = {name: value for name, value in os.environ.items() if name not in {*LAUNCH_VARIABLES, "PYTHONPATH"}}
     with subprocess.Popen(
         [str(part) for part in command],
         cwd=cwd,
-        env=inherited | (env or {}),
-        stdout=subprocess.PIPE,
+        env=inherited | {name: str(value) for name, value in (env or {}).items()},
+        stdout=output,
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
     ) as process:
         try:
-            output, _ = process.communicate(timeout=timeout)
+            yield process
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(*command, cwd, env=None, status=0, timeout=120):
+    """The command's output. It must end with this exit status."""
+    with started(*command, cwd=cwd, env=env) as process:
+        output, _ = process.communicate(timeout=timeout)
     assert process.returncode == status, output
     return output
+
+
+def run_together(launches, *, cwd, status=0, timeout=180):
+    """The outputs of several ``(command, env)`` launches that run at the same time."""
+    deadline = time.monotonic() + timeout
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in launches]
+        processes = [
+            stack.enter_context(started(*command, cwd=cwd, env=env, output=file))
+            for (command, env), file in zip(launches, files, strict=True)
+        ]
+        while True:
+            statuses = [process.poll() for process in processes]
+            if None not in statuses or set(statuses) - {None, status} or time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
+        for process in processes:
+            process.terminate()  # torchrun's ranks are in groups of their own, and only it can end them.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(35)
+        outputs = [(file.seek(0), file.read())[1] for file in files]
+    assert statuses == [status] * len(launches), "\n".join([str(statuses), *outputs])
+    return outputs

@@ -3,13 +3,12 @@ import json
 import os
 import re
 import sys
-import sysconfig
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from commands import run
+from commands import LAUNCH_VARIABLES, OPTIMUS, run
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from lightning.pytorch.loggers import CSVLogger
@@ -21,7 +20,6 @@ from optimus_lightning.cli.train import _accelerator, build_trainer
 
 pytestmark = pytest.mark.timeout(150)
 
-OPTIMUS = Path(sysconfig.get_path("scripts")) / "optimus"
 RECIPE = Path(__file__).parents[1] / "recipes" / "digits.py"
 
 
@@ -47,7 +45,8 @@ def optimus(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["optimus", *arguments])
         monkeypatch.setattr(sys, "gettrace", lambda: None)  # Hydra takes a coverage tool for a debugger.
         with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ended:
-            os.environ.pop("HYDRA_FULL_ERROR", None)
+            for name in ("HYDRA_FULL_ERROR", *LAUNCH_VARIABLES):
+                os.environ.pop(name, None)
             main()
         code, output = ended.value.code, "".join(capsys.readouterr())
         return (1, output + code) if isinstance(code, str) else (code, output)
@@ -56,10 +55,13 @@ def optimus(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("group", "option"), options("strategy", "trainer", "callbacks", "logger", "experiment"))
-def test_every_trainer_config_builds(config, group, option):
+def test_every_trainer_config_builds(config, monkeypatch, group, option):
+    if option == "kubeflow":
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        monkeypatch.setenv("RANK", "0")
     cfg = config(f"{group}={option}")
     trainer = build_trainer(cfg)
-    assert (trainer.num_devices, trainer.max_steps) == (2, cfg.trainer.max_steps)
+    assert (trainer.world_size, trainer.max_steps) == (2, cfg.trainer.max_steps)
     assert cfg.strategy._target_.endswith(type(trainer.strategy).__name__)
     assert isinstance(trainer.logger, CSVLogger) == (cfg.logger != {})
     built = {type(callback).__name__ for callback in trainer.callbacks}
@@ -149,8 +151,9 @@ def test_train_help_names_every_option(optimus):
     [
         ("", "usage: optimus COMMAND"),
         ("trian", "invalid choice: 'trian'"),
-        ("train --multirun seed=0,1", "does not support --multirun"),
-        ("train hydra.mode=MULTIRUN", "does not support --multirun"),
+        ("train ckpt_path=3", "ckpt_path must be a path"),
+        ("train strategy.llm.pp=3", "Plan(pp=3) does not fit 2 devices"),
+        ("train trainer.num_nodes=2", "num_nodes=2 needs MASTER_ADDR, MASTER_PORT and NODE_RANK"),
         ("train model=llava", "tiny_llava"),
         ("train callbacks=mfu", "Could not find 'callbacks/mfu'"),
         ("train ~model._target_", "needs a model with a _target_"),
@@ -211,10 +214,22 @@ def test_train_runs_two_ranks_from_another_folder(tmp_path, strategy):
     assert ({"optimus/bubble_ratio", "optimus/mfu"} <= set(rows[0])) == (strategy == "optimus")
 
 
+def test_last_resumes_the_run_in_the_same_folder(tmp_path):
+    common = ("hydra.run.dir=run", "trainer.devices=1", "trainer.accelerator=cpu", "trainer.log_every_n_steps=1")
+    first = run(OPTIMUS, "train", *common, "trainer.max_steps=2", "ckpt_path=last", cwd=tmp_path)
+    second = run(OPTIMUS, "train", *common, "trainer.max_steps=4", "ckpt_path=last", cwd=tmp_path)
+
+    assert re.search(r"before, (\S+) after", first)[1] == re.search(r"(\S+) before,", second)[1]
+    for name, steps in {"metrics-1.csv": ["0", "1"], "metrics.csv": ["2", "3"]}.items():
+        with (tmp_path / "run" / "logs" / name).open() as file:
+            assert [row["step"] for row in csv.DictReader(file) if row["train/loss"]] == steps
+    assert [path.name for path in (tmp_path / "run" / "logs" / "checkpoints").iterdir()] == ["last.ckpt"]
+
+
 def test_an_impossible_plan_ends_every_rank_with_a_short_message(tmp_path):
-    arguments = ("train", "strategy.llm.pp=3", "trainer.accelerator=cpu")
+    arguments = ("train", "strategy.llm.layers=[1,1]", "trainer.accelerator=cpu")
     output = run(OPTIMUS, *arguments, cwd=tmp_path, env={"HYDRA_FULL_ERROR": "0"}, status=1)
-    assert re.search(r"optimus train: .*pp=3.* 2 devices", output)
+    assert re.search(r"optimus train: .*layers=.*\b4\b", output)
     assert "Traceback" not in output
 
 

@@ -14,7 +14,7 @@ from typing_extensions import override
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.strategy.strategy import FinishedStep, OptimusStrategy
 
-_WARMUP_STEPS = 3  # in which task costs are still being measured
+WARMUP_STEPS = 3  # in which task costs are still being measured
 
 
 class Shares(Metric):
@@ -70,6 +70,7 @@ class StepCallback(pl.Callback):
         self._strategy(trainer)
         self._metrics: tuple[Shares, Shares] | None = None
         self._steps = 0
+        self._overall: dict[str, float] = {}  # the values of the whole fit, once it has ended
 
     @override
     def on_train_batch_end(
@@ -84,7 +85,7 @@ class StepCallback(pl.Callback):
             self._metrics = (Shares(**options), Shares(**options))  # type: ignore[arg-type]
         step, whole = self._metrics
         step.reset()
-        if self._steps == _WARMUP_STEPS:
+        if self._steps == WARMUP_STEPS:
             whole.reset()
         self._steps += 1
         step.update(amounts)
@@ -96,7 +97,7 @@ class StepCallback(pl.Callback):
     @override
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._metrics is not None:
-            steps = self._steps - _WARMUP_STEPS if self._steps > _WARMUP_STEPS else self._steps
+            steps = self._steps - WARMUP_STEPS if self._steps > WARMUP_STEPS else self._steps
             shares = self._metrics[1].compute().reshape(-1).tolist()
             rank_zero_info(f"{self._summary(shares)} over the last {steps} steps")
-            self._metrics = None
+            self._metrics, self._overall = None, self._values(shares, written=False)

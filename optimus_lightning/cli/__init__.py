@@ -5,6 +5,11 @@ import importlib
 import sys
 from pathlib import Path
 
+from optimus_lightning.cli.summary import RunSummary
+from optimus_lightning.cli.sweep import hydra_main
+
+__all__ = ["RunSummary", "hydra_main"]
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 # A wheel carries the repository's conf/ inside the package; a checkout has it beside the package.
@@ -12,6 +17,7 @@ CONF_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.p
 
 COMMANDS = {
     "train": "train a model, and report its held-out accuracy before and after",
+    "check": "compare one step's gradient with that of one process",
     "bench": "race the schedules against PyTorch's pipelines, DDP and FSDP2",
     "export": "convert a checkpoint to a Hugging Face folder, a peft adapter or one Lightning file",
 }

@@ -1,60 +1,87 @@
 """`optimus train`: validate, fit and validate again, with everything built from `conf/train.yaml`."""
 
+import itertools
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-import hydra
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from hydra.utils import instantiate
 from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import ParallelStrategy
 from omegaconf import DictConfig
 
-from optimus_lightning.cli import CONF_DIR
+from optimus_lightning import MFU, BubbleRatio, OptimusStrategy
+from optimus_lightning.cli import CONF_DIR, rendezvous
+from optimus_lightning.cli.summary import RunSummary
+from optimus_lightning.cli.sweep import hydra_main
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.strategy.cluster import check_launch
 
-_KEYS = ("seed", "ckpt_path", "model", "data", "strategy", "trainer", "callbacks", "logger")
+_KEYS = ("seed", "ckpt_path", "objective", "model", "data", "strategy", "trainer", "callbacks", "logger")
 
 
-@hydra.main(config_path=CONF_DIR, config_name="train", version_base="1.3")
-def main(cfg: DictConfig) -> None:
+@hydra_main(config_path=CONF_DIR, config_name="train", version_base="1.3")
+def main(cfg: DictConfig) -> float | None:
     _check(cfg)
     _restore_command_line()
     try:
-        _train(cfg)
+        return _train(cfg)
     except OptimusError as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        sys.exit(f"optimus train: {error}\nSet HYDRA_FULL_ERROR=1 for a stack trace.")
+        raise SystemExit(f"optimus train: {error}\nSet HYDRA_FULL_ERROR=1 for a stack trace.") from error
 
 
-def _train(cfg: DictConfig) -> None:
+def _train(cfg: DictConfig) -> float | None:
+    """The value of `objective`, for a sweeper."""
     seed_everything(cfg.seed, workers=True, verbose=False)
-    trainer = build_trainer(cfg)
+    trainer, summary, checkpoint = _join_ranks(cfg), RunSummary(), cfg.get("ckpt_path")
+    trainer.callbacks.insert(0, summary)  # type: ignore[attr-defined]
     data = instantiate(cfg.data, _convert_="all")
     model = instantiate(cfg.model, _convert_="all")
+    if checkpoint and trainer.is_global_zero:
+        _keep_earlier_metrics(trainer)
 
-    before = trainer.validate(model, datamodule=data, verbose=False)
-    trainer.fit(model, datamodule=data, ckpt_path=cfg.get("ckpt_path"))
+    before = trainer.validate(model, datamodule=data, verbose=False, ckpt_path=checkpoint)
+    objective = _objective(cfg, trainer, before)
+    trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     after = trainer.validate(model, datamodule=data, verbose=False)
 
     if trainer.is_global_zero:
         _print_change(before, after)
         print(f"Output folder: {HydraConfig.get().runtime.output_dir}")
+    return next((figures[objective] for figures in (summary._figures, *after) if objective in figures), None)
 
 
 def build_trainer(cfg: DictConfig) -> Trainer:
-    callbacks = instantiate(cfg.callbacks, _convert_="all") if cfg.get("callbacks") else {}
+    callbacks = list(instantiate(cfg.callbacks, _convert_="all").values()) if cfg.get("callbacks") else []
+    if cfg.trainer.get("enable_checkpointing") and not any(isinstance(each, Checkpoint) for each in callbacks):
+        callbacks.append(ModelCheckpoint(filename="last"))  # Lightning's default, under a name that "last" finds
     return instantiate(
         cfg.trainer,
         accelerator=_accelerator(cfg.trainer),
         strategy=instantiate(cfg.strategy, _convert_="all"),
-        callbacks=list(callbacks.values()),
+        callbacks=callbacks,
         logger=instantiate(cfg.logger, _convert_="all") if cfg.get("logger") else False,
         _convert_="all",
     )
+
+
+def _join_ranks(cfg: DictConfig) -> Trainer:
+    """A Trainer that agrees with its launcher, and writes to the same folder as the other ranks."""
+    trainer = build_trainer(cfg)
+    strategy = trainer.strategy
+    if isinstance(strategy, ParallelStrategy):
+        check_launch(strategy, strategy._request.llm if isinstance(strategy, OptimusStrategy) else None)
+    if HydraConfig.get().mode != RunMode.MULTIRUN and rendezvous.join(trainer, cfg):  # A job's ranks share its file.
+        return build_trainer(cfg)
+    return trainer
 
 
 def _accelerator(trainer: DictConfig) -> str:
@@ -66,11 +93,6 @@ def _accelerator(trainer: DictConfig) -> str:
 
 
 def _check(cfg: DictConfig) -> None:
-    if HydraConfig.get().mode == RunMode.MULTIRUN:
-        sys.exit(
-            "optimus train does not support --multirun: every rank that Lightning starts would rerun the whole sweep. "
-            "Run one command for each setting."
-        )
     for key in cfg:
         if key not in _KEYS:
             sys.exit(f"optimus train has no key {key!r}. Keys begin with one of: {', '.join(_KEYS)}.")
@@ -84,6 +106,26 @@ def _check(cfg: DictConfig) -> None:
         sys.exit(f"seed must be an integer from 0 to {2**32 - 1}, not {cfg.get('seed')!r}.")
     if not isinstance(cfg.get("ckpt_path"), str | None):
         sys.exit(f"ckpt_path must be a path, last or null, not {cfg.ckpt_path!r}.")
+
+
+def _objective(cfg: DictConfig, trainer: Trainer, validation: Sequence[Mapping[str, float]]) -> str:
+    """The name of the figure to return, checked before the training that it would waste."""
+    names = ["step_seconds", "peak_bytes", *(name for metrics in validation for name in metrics)]
+    for name, kind in {"bubble_ratio": BubbleRatio, "mfu": MFU}.items():
+        if any(isinstance(callback, kind) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            names.append(name)
+    objective = cfg.get("objective", "step_seconds")
+    if objective not in names:
+        raise OptimusError(f"objective={objective} is not measured in this run. Use one of {', '.join(names)}.")
+    return objective
+
+
+def _keep_earlier_metrics(trainer: Trainer) -> None:
+    """CSVLogger would delete the file of the run that this one resumes."""
+    for logger in trainer.loggers:
+        if isinstance(logger, CSVLogger) and (path := Path(logger.log_dir, "metrics.csv")).exists():
+            names = (path.with_stem(f"metrics-{number}") for number in itertools.count(1))
+            path.rename(next(name for name in names if not name.exists()))
 
 
 def _restore_command_line() -> None:

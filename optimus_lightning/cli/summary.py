@@ -1,0 +1,107 @@
+"""The figures by which runs are compared."""
+
+import json
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from hydra.core.hydra_config import HydraConfig
+from lightning.pytorch.utilities import rank_zero_info
+from typing_extensions import override
+
+from optimus_lightning.callbacks.base import WARMUP_STEPS, StepCallback
+from optimus_lightning.runtime.profiler import Mark, Profiler
+
+SUMMARY = "summary.json"
+
+
+class RunSummary(pl.Callback):
+    """Writes a fit's step time, peak memory, bubble ratio and MFU to ``summary.json``, where a sweep reads them.
+
+    The file goes to Hydra's output folder, or without Hydra to ``default_root_dir``. It works under any strategy. The
+    last two figures need ``BubbleRatio`` and ``MFU`` among the callbacks.
+    """
+
+    def __init__(self) -> None:
+        self._figures: dict[str, Any] = {}
+        self._since: Mark = None
+
+    @override
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        device = trainer.strategy.root_device
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        self._clock, self._figures = Profiler(device), {}
+        self._first_step = self._timed_from = trainer.global_step
+        self._seconds = 0.0
+        self._unread: tuple[Mark, Mark] | None = None
+
+    def _pause(self, *args: Any, **kwargs: Any) -> None:
+        """What happens from here to the next batch is no part of a step."""
+        self._since = None
+
+    on_train_epoch_start = on_validation_start = on_save_checkpoint = _pause
+
+    @override
+    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._timed_from == self._first_step == trainer.global_step - WARMUP_STEPS:
+            self._timed_from, self._seconds, self._unread = trainer.global_step, 0.0, None
+        if self._since is None:
+            self._since = self._clock.mark()
+
+    @override
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._read()  # one batch late, so as not to wait for a GPU
+        if self._since is not None:
+            self._unread = self._since, self._clock.mark()
+            self._since = self._unread[1]
+
+    def _read(self) -> None:
+        if self._unread is not None:
+            self._seconds += self._clock.between(*self._unread)
+            self._unread = None
+
+    @override
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._read()
+        ranks = [(self._seconds, _peak_bytes(trainer.strategy.root_device))] * trainer.world_size
+        if trainer.world_size > 1:
+            dist.all_gather_object(ranks, ranks[0])
+        steps = trainer.global_step - self._timed_from
+        self._figures = {
+            "devices": trainer.world_size,
+            "step_seconds": max(seconds for seconds, _ in ranks) / steps if steps else None,
+            "bubble_ratio": None,
+            "mfu": None,
+            "peak_bytes": max(peak for _, peak in ranks),
+        }
+
+    @override
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage != "fit" or not self._figures:
+            return
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, StepCallback):
+                self._figures |= {name.removeprefix("optimus/"): value for name, value in callback._overall.items()}
+        if not trainer.is_global_zero:
+            return
+        folder = Path(HydraConfig.get().runtime.output_dir if HydraConfig.initialized() else trainer.default_root_dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / SUMMARY).write_text(json.dumps(self._figures, indent=1) + "\n")
+        if seconds := self._figures["step_seconds"]:
+            rank_zero_info(f"Step time {seconds:.4f} s, peak memory {self._figures['peak_bytes'] / 2**20:,.0f} MiB")
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    with suppress(OSError):  # On Linux, getrusage would count the peak of the process that started this one.
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
