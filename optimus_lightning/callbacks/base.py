@@ -90,7 +90,8 @@ class StepCallback(pl.Callback):
         self._steps += 1
         step.update(amounts)
         whole.update(amounts)
-        written = trainer.log_every_n_steps > 0 and trainer.global_step % trainer.log_every_n_steps == 0
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        written = every > 0 and trainer.global_step % every == 0
         for name, value in self._values(step.compute().reshape(-1).tolist(), written).items():
             pl_module.log(name, value, on_step=True, on_epoch=False)
 

@@ -55,7 +55,7 @@ def export_checkpoint(
             else:
                 from optimus_lightning.export.pretrained import Pretrained  # it imports Transformers
 
-                pretrained = Pretrained(saved, module, base and os.fspath(base))
+                pretrained = Pretrained(saved, module, os.fspath(base) if base else None)
                 (pretrained.write_adapters if format == "peft" else pretrained.write_model)(draft)
             os.replace(draft, target)
     except OSError as error:

@@ -26,7 +26,7 @@ class Pretrained:
         models = ours.get("models") or _describe_base(saved, base)
         if module is None and len(models) == 1:
             (module,) = models
-        if module not in models:
+        if module is None or module not in models:
             raise OptimusError(f"{saved.location} has Hugging Face models at {list(models)}. Pass one as module=.")
         self._about: dict[str, Any] = models[module]
         self._base: str = base or self._about["source"]
@@ -84,7 +84,7 @@ class Pretrained:
                 json.loads(self._about["generation_config"])
             )
         for number, (name, options) in enumerate(self._adapters.items()):
-            adapter = peft.PeftConfig.from_peft_type(**options | {"inference_mode": False})
+            adapter: Any = peft.PeftConfig.from_peft_type(**options | {"inference_mode": False})
             initialisation = getattr(adapter, "init_lora_weights", None)
             if isinstance(initialisation, str) and not pretrained:
                 adapter.init_lora_weights = True  # such as PiSSA, which computes with weights that are not here yet

@@ -77,7 +77,7 @@ class Sidelines:
                 (path, module, index)
                 for path, module in layer.named_modules()
                 for kind, index in self._recorders.items()
-                if path and isinstance(kind, type) and isinstance(module, kind)
+                if path and isinstance(kind, type) and issubclass(type(module), kind)
             ]
         return self._routers[layer]
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -122,7 +123,7 @@ def _lora_parameters(layer: nn.Module) -> list[nn.Parameter]:
 
 def _initialise_lora(root: nn.Module, layer: nn.Module) -> None:
     """New ``peft`` adapters follow their base layer onto the meta device, and start as their config says."""
-    configs = next((vars(m)["peft_config"] for m in root.modules() if "peft_config" in vars(m)), {})
+    configs: Mapping[str, Any] = next((vars(m)["peft_config"] for m in root.modules() if "peft_config" in vars(m)), {})
     for adapter in layer.r:  # type: ignore[union-attr]
         method = configs[adapter].init_lora_weights if adapter in configs else True
         if method not in (True, "gaussian"):

@@ -62,7 +62,7 @@ class Batching:
             if not isinstance(parts, list | tuple | Iterator):
                 raise OptimusError(f"Layout(split=) must return a list of microbatches, not {parts!r:.80}.")
             microbatches = list(parts)
-        loaded = []
+        loaded: list[Loaded] = []
         for microbatch in microbatches:
             samples = count_samples(microbatch, encoders)
             weight = weigh(microbatch, samples, self.loss_weight, anatomy.shifts_labels, anatomy.masks_labels)

@@ -104,7 +104,7 @@ class Checkpointing(Resuming):
         module, trainer, group = self._module, self._module.trainer, self._engine.groups.host_world
         parameters, attempt = dict(module.named_parameters(remove_duplicate=False)), Attempt()
         with attempt.guard():
-            ours = {"seed": self._seed, "position": self._position.shared(trainer)}
+            ours: dict[str, Any] = {"seed": self._seed, "position": self._position.shared(trainer)}
             own = self._position.own(trainer) if "optimizer_states" in checkpoint else {}
             if self.is_global_zero:
                 trained = [name for name, parameter in parameters.items() if parameter.requires_grad]

@@ -73,7 +73,7 @@ class EvaluationStep:
             else:
                 name, value, *rest = args
                 value = self._metrics[value.path] if isinstance(value, _MetricAt) else value
-                self._module.log(name, value, *rest, **kwargs)
+                self._module.log(name, value, *rest, **kwargs)  # type: ignore[arg-type]
         return output
 
     def _log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:

@@ -64,7 +64,8 @@ class LocalOptimizer:
         by_name = {theirs[index]: entry for index, entry in saved["state"].items() if index in theirs}
         group_of = {theirs[index]: group for group in saved_groups for index in group["params"]}
         for number, group in enumerate(groups):
-            match = next((group_of[ours[index]] for index in group["params"] if ours[index] in group_of), {})
+            known = (group_of[ours[index]] for index in group["params"] if ours[index] in group_of)
+            match: dict[str, Any] = next(known, {})
             if len(groups) == len(saved_groups):
                 match = saved_groups[number]
             group.update({key: value for key, value in match.items() if key not in _PER_PARAMETER})

@@ -51,7 +51,8 @@ class Position:
         assert loop._data_fetcher is not None
         progress = loop.epoch_loop.batch_progress
         last = progress.is_last_batch or progress.current.ready == trainer.num_training_batches
-        mark = Mark(loop.epoch_progress.current.processed, progress.current.ready, progress.total.ready, last)
+        epoch = loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+        mark = Mark(epoch, progress.current.ready, progress.total.ready, last)
         if self._mark is None or self._mark.epoch != mark.epoch:
             # A loader without a length has seen its end, so from its last state it starts the next epoch.
             ended = list(self._states)[-1:] if loop._data_fetcher.length is None else []

@@ -36,6 +36,7 @@ from optimus_lightning.runtime.setup import build_engine
 from optimus_lightning.runtime.window import Batching, Loaded
 from optimus_lightning.strategy import refusals
 from optimus_lightning.strategy.checkpoints import Checkpointing
+from optimus_lightning.strategy.cluster import check_launch
 from optimus_lightning.strategy.evaluation import Evaluating
 from optimus_lightning.strategy.optimizers import LocalOptimizer
 from optimus_lightning.strategy.signals import Signals
@@ -133,6 +134,11 @@ class OptimusStrategy(Evaluating, Checkpointing):
     def setup_environment(self) -> None:
         super().setup_environment()
         self._watchdog = Watchdog()
+
+    @override
+    def setup_distributed(self) -> None:
+        check_launch(self, self._request.llm)
+        super().setup_distributed()
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:

@@ -19,7 +19,8 @@ from optimus_lightning.zoo.reader import DigitReader
 
 VISION, AUDIO, LLM = "facebook/dinov2-small", "openai/whisper-tiny", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT, IMAGE, CLIP = range(3)  # What a position holds, in a batch's `sources`. An image or a clip takes one position.
-_PROMPT = " Digits: "
+_PROMPT = "Digits:"
+_CALIBRATION_QUESTIONS = 64
 _IMAGE_SIZE = 56
 _SAMPLING_RATE = 16_000
 _CLIP_POSITIONS = 50  # Whisper's for one second, which is the length of a clip.
@@ -30,33 +31,40 @@ _TONES = [(941, 1336), *((low, high) for low in (697, 770, 852) for high in (120
 class PooledEncoder(nn.Module):
     """A frozen tower, whose mean output a trained projector turns into one token of the LLM."""
 
-    def __init__(self, tower: nn.Module, tower_width: int, width: int) -> None:
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, tower: nn.Module, examples: Tensor, width: int) -> None:
         super().__init__()
         self.tower = tower.requires_grad_(False)
-        self.projector = nn.Sequential(
-            nn.LayerNorm(tower_width), nn.Linear(tower_width, width), nn.GELU(), nn.Linear(width, width)
-        )
+        # All digits look and sound much alike to a tower. Standardising leaves what tells them apart.
+        pooled = self._pool(examples)
+        self.register_buffer("mean", pooled.mean(dim=0))
+        self.register_buffer("spread", pooled.std(dim=0) + 1e-6)
+        self.projector = nn.Sequential(nn.Linear(pooled.shape[1], width), nn.GELU(), nn.Linear(width, width))
 
     def forward(self, items: Tensor) -> Tensor:
-        return self.projector(self.tower(items).last_hidden_state.mean(dim=1))
+        return self.projector((self._pool(items) - self.mean) / self.spread)
+
+    def _pool(self, items: Tensor) -> Tensor:
+        return self.tower(items).last_hidden_state.mean(dim=1)
 
 
 class SeeingAndHearing(nn.Module):
-    def __init__(self, vision: str, audio: str, llm: str) -> None:
+    def __init__(self, vision: str, audio: str, llm: str, examples: dict[str, Tensor]) -> None:
         super().__init__()
         self.llm = AutoModelForCausalLM.from_pretrained(llm, dtype=torch.float32)
         for name, parameter in self.llm.named_parameters():
             parameter.requires_grad = ".q_proj." in name or ".v_proj." in name
         width = self.llm.config.hidden_size
 
-        eyes = AutoModel.from_pretrained(vision, dtype=torch.float32)
-        self.vision = PooledEncoder(eyes, eyes.config.hidden_size, width)
+        self.vision = PooledEncoder(AutoModel.from_pretrained(vision, dtype=torch.float32), examples["images"], width)
 
         # Whisper pads every clip to 30 seconds. Keeping only its first positions saves nearly all of that work.
         ears = WhisperModel.from_pretrained(audio, dtype=torch.float32).encoder
         ears.embed_positions = nn.Embedding.from_pretrained(ears.embed_positions.weight[:_CLIP_POSITIONS].clone())
         ears.config.max_source_positions = _CLIP_POSITIONS
-        self.audio = PooledEncoder(ears, ears.config.d_model, width)
+        self.audio = PooledEncoder(ears, examples["clips"], width)
 
     def forward(self, input_ids: Tensor, sources: Tensor, images: Tensor, clips: Tensor, **batch: Tensor) -> Any:
         hidden = self.llm.get_input_embeddings()(input_ids)
@@ -69,15 +77,16 @@ class SeeingAndHearing(nn.Module):
 
 
 class TwoEncoders(DigitReader):
-    """Trains the two projectors and the LLM's query and value projections; the rest is frozen.
+    """Trains the two projectors at `lr` and the LLM's query and value projections at a tenth; the rest is frozen.
 
     Beside `val/accuracy`, it reports the same share for the digits that were shown and for those that were played.
     """
 
     def __init__(self, *, vision: str = VISION, audio: str = AUDIO, llm: str = LLM, lr: float = 1e-3) -> None:
-        vocabulary = AutoTokenizer.from_pretrained(llm).get_vocab()
-        digit_tokens = [vocabulary[str(digit)] for digit in range(10)]
-        super().__init__(SeeingAndHearing(vision, audio, llm).train(), digit_tokens=digit_tokens, lr=lr)
+        data = TwoEncodersDigits(llm=llm)
+        examples = data.collate([data.train_set[index] for index in range(_CALIBRATION_QUESTIONS)])
+        model = SeeingAndHearing(vision, audio, llm, examples).train()
+        super().__init__(model, digit_tokens=data.digit_tokens, lr=lr)
         self.image_accuracy, self.audio_accuracy = MeanMetric(), MeanMetric()
 
     def on_validation_start(self) -> None:
@@ -88,7 +97,7 @@ class TwoEncoders(DigitReader):
         predicted = self.model(**batch).logits[:, :-1].argmax(dim=-1)
         expected = batch["labels"][:, 1:]
         right = (predicted == expected)[torch.isin(expected, expected.new_tensor(self.digit_tokens))].float()
-        sources = batch["sources"][batch["sources"] != TEXT]  # An answer has its digits in the order of the items.
+        sources = batch["sources"][batch["sources"] != TEXT]
         for name, scores in (
             ("accuracy", right),
             ("image_accuracy", right[sources == IMAGE]),
@@ -99,33 +108,41 @@ class TwoEncoders(DigitReader):
             self.log(f"val/{name}", metric, prog_bar=name == "accuracy", batch_size=len(expected))
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return [{"params": [parameter for parameter in self.model.parameters() if parameter.requires_grad]}]
+        projectors = [*self.model.get_submodule("vision.projector").parameters()]
+        projectors += self.model.get_submodule("audio.projector").parameters()
+        llm = [parameter for parameter in self.model.get_submodule("llm").parameters() if parameter.requires_grad]
+        return [{"params": projectors}, {"params": llm, "lr": self.lr / 10}]
 
 
 class TwoEncodersDigits(DigitsDataModule):
-    """Each digit of a question is either shown, or played as a telephone's key tone. `max_images` bounds their sum."""
+    """Each digit is either shown, or played as a telephone's key tone, and the text names it right after that.
+
+    `max_images` bounds the images and clips of a question together.
+    """
 
     def __init__(
         self, *, llm: str = LLM, batch_size: int = 8, max_images: int = 3, val_questions: int = 96, seed: int = 0
     ) -> None:
         super().__init__(batch_size=batch_size, max_images=max_images, val_questions=val_questions, seed=seed)
         self.tokenizer = AutoTokenizer.from_pretrained(llm)
+        self.digit_tokens: Any = self.tokenizer.convert_tokens_to_ids([str(digit) for digit in range(10)])
         self.spectrogram = WhisperFeatureExtractor(sampling_rate=_SAMPLING_RATE, chunk_length=1)
 
     def collate(self, questions: list[Question]) -> dict[str, Tensor]:
         prompt, end = self.tokenizer.encode(_PROMPT, add_special_tokens=False), self.tokenizer.eos_token_id
-        tokens, labels, sources, images, sounds = [], [], [], [], []
+        rows, images, sounds = [], [], []
         for question in questions:
             # The question seeds its own choices, so a batch depends on neither the worker nor the batches before it.
             random = np.random.default_rng(zlib.crc32(question.images.tobytes()))
             kinds = random.choice([IMAGE, CLIP], size=len(question.digits)).tolist()
             images += [image for image, kind in zip(question.images, kinds, strict=True) if kind == IMAGE]
             sounds += [_play(digit, random) for digit, kind in zip(question.digits, kinds, strict=True) if kind == CLIP]
-            answer = [*(self.tokenizer.convert_tokens_to_ids(str(digit)) for digit in question.digits), end]
-            # The first position of an LLM attracts attention whatever it holds, so it gets no item.
-            tokens.append(torch.tensor([end] * (1 + len(kinds)) + prompt + answer))
-            labels.append(torch.tensor([IGNORED] * (len(tokens[-1]) - len(answer)) + answer))
-            sources.append(torch.tensor([TEXT, *kinds] + [TEXT] * (len(prompt) + len(answer))))
+            # Each position as its token, its label and its source. An item's token is only a filler.
+            row = [(token, IGNORED, TEXT) for token in prompt]
+            for digit, kind in zip(question.digits, kinds, strict=True):
+                row += [(end, IGNORED, kind), (self.digit_tokens[digit], self.digit_tokens[digit], TEXT)]
+            rows.append(torch.tensor(row if kinds else [*row, (end, end, TEXT)]))
+        tokens, labels, sources = ([row[:, column] for row in rows] for column in range(3))
         source = pad_sequence(sources, batch_first=True, padding_value=TEXT)
         return {
             "input_ids": pad_sequence(tokens, batch_first=True, padding_value=end),

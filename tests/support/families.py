@@ -8,7 +8,12 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 FAMILIES = ("llava", "qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3", "smolvlm")
+# Models that follow the conventions, one for each way of guessing their layout.
+UNLISTED = ("llava_next", "qwen2_vl", "qwen3_vl_moe", "paligemma", "internvl", "mistral3", "idefics2")
 PAD, IMAGE, START, END, VIDEO, VOCABULARY = 0, 3, 4, 5, 6, 40
+AUDIO, FRAMES = IMAGE, 24
+# The tokens of a LLaVA-NeXT image, with its number of tiles, by its size.
+_TILED = {(16, 32): (3, 52), (32, 16): (3, 56), (32, 32): (5, 88), (8, 32): (3, 34)}
 
 _TEXT = {"vocab_size": VOCABULARY, "hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 4}
 _TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "pad_token_id": PAD, "initializer_range": 0.2}
@@ -39,12 +44,44 @@ def config(family, **text):
         tokens = {"image_token_index": IMAGE, "boi_token_index": START, "eoi_token_index": END}
         vision = _VIT | {"vision_use_head": False}
         return transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4, **tokens)
+    if family not in ("idefics3", "smolvlm"):
+        return _other_config(family, text)
     kind = transformers.Idefics3Config if family == "idefics3" else transformers.SmolVLMConfig
     return kind(text_config=text | {"model_type": "llama"}, vision_config=_VIT, image_token_id=IMAGE, pad_token_id=PAD)
 
 
+def _other_config(family, text):
+    llama, clip = text | {"model_type": "llama"}, _VIT | {"model_type": "clip_vision_model"}
+    tiled = {"image_token_index": IMAGE, "image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]]}
+    experts = {"head_dim": 12, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    resampler = {"hidden_size": 24, "resampler_n_latents": 4, "resampler_depth": 1, "resampler_n_heads": 2}
+    resampler |= {"resampler_head_dim": 12, "num_key_value_heads": 1}
+    whisper = {"num_mel_bins": 6, "d_model": 16, "encoder_layers": 4, "encoder_attention_heads": 2}
+    whisper |= {"encoder_ffn_dim": 768, "max_source_positions": FRAMES // 2, "initializer_range": 0.2}
+    arguments = {
+        "llava_next": {"text_config": llama, "vision_config": clip, **tiled},
+        "llava_onevision": {"text_config": llama, "vision_config": _VIT | {"model_type": "siglip_vision_model"}}
+        | tiled,
+        "qwen2_vl": {"text_config": text | _MROPE, **_QWEN_TOKENS}
+        | {"vision_config": _QWEN_VIT | {"embed_dim": 16, "hidden_size": 24}},
+        "qwen3_vl_moe": {"text_config": text | _MROPE | experts, **_QWEN_TOKENS}
+        | {"vision_config": _QWEN_VIT | {"deepstack_visual_indexes": [1, 2], "num_position_embeddings": 16}},
+        "paligemma": {"text_config": text | {"model_type": "gemma", "head_dim": 12}, "image_token_index": IMAGE}
+        | {"vision_config": _VIT | {"vision_use_head": False}, "projection_dim": 24, "hidden_size": 24},
+        "internvl": {"text_config": llama, "vision_config": _VIT, "image_token_id": IMAGE},
+        "mistral3": {"text_config": llama, "image_token_index": IMAGE}
+        | {"vision_config": _VIT | {"model_type": "pixtral", "head_dim": 8, "image_size": 32}},
+        "idefics2": {"text_config": llama, "vision_config": _VIT, "image_token_id": IMAGE}
+        | {"perceiver_config": resampler},
+        "qwen2_audio": {"text_config": text, "audio_config": whisper, "audio_token_index": AUDIO},
+    }
+    return transformers.AutoConfig.for_model(family, **arguments[family])
+
+
 def model(family, **text):
     torch.manual_seed(0)
+    if family == "qwen2_audio":
+        return transformers.Qwen2AudioForConditionalGeneration(config(family, **text))
     built = transformers.AutoModelForImageTextToText.from_config(config(family, **text))
     if family == "gemma3":  # its projector starts at zero, which would hide the tower's gradient
         torch.nn.init.normal_(built.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
@@ -69,13 +106,25 @@ def sample(family, seed, images, text=4):
     draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     ids, pixels, grids = [draw.randrange(7, VOCABULARY)], [], []
     for _ in range(images):
-        if family.startswith("qwen"):
+        if family == "qwen2_audio":
+            grids.append(draw.choice([8, 13, FRAMES]))
+            pixels.append(torch.randn(1, 6, FRAMES, generator=generator))
+            tokens = ((grids[-1] - 1) // 2 + 1) // 2
+        elif family == "llava_next":
+            grids.append(draw.choice(list(_TILED)))
+            tiles, tokens = _TILED[grids[-1]]
+            pixels.append(torch.randn(tiles, 3, 16, 16, generator=generator))
+        elif family == "mistral3":
+            grids.append([draw.choice([8, 16, 32]), draw.choice([16, 24])])
+            pixels.append(torch.randn(1, 3, 32, 32, generator=generator))
+            tokens = grids[-1][0] * grids[-1][1] // 64
+        elif family.startswith("qwen"):
             grids.append([1, draw.choice([2, 4, 6]), draw.choice([4, 8])])
             pixels.append(torch.randn(grids[-1][1] * grids[-1][2], 12, generator=generator))
             tokens = len(pixels[-1]) // 4
         else:
             pixels.append(torch.randn(1, 3, 16, 16, generator=generator))
-            tokens = 16 if family == "llava" else 4
+            tokens = 16 if family in ("llava", "paligemma") else 4
         ids += [START, *[IMAGE] * tokens, END]
     ids = torch.tensor(ids + [draw.randrange(7, VOCABULARY) for _ in range(text)])
     # The first label is supervised too, so a count that ignores the shift goes wrong.
@@ -92,15 +141,24 @@ def collate(samples):
     ids = pad_sequence([s["ids"] for s in samples], batch_first=True, padding_value=PAD)
     labels = pad_sequence([s["labels"] for s in samples], batch_first=True, padding_value=-100)
     batch = {"input_ids": ids, "attention_mask": (ids != PAD).long(), "labels": labels}
-    if family.startswith("qwen") or family == "gemma3":
+    if family == "paligemma":  # its prefix, of type 0, attends in both directions
+        batch["token_type_ids"] = ((ids >= 7) | (ids == PAD)).long()
+    elif "_vl" in family or family == "gemma3":
         batch["token_type_ids" if family == "gemma3" else "mm_token_type_ids"] = (ids == IMAGE).long()
     pixels = [image for s in samples for image in s["pixels"]]
-    if pixels and family in ("idefics3", "smolvlm"):
+    grids = torch.tensor([grid for s in samples for grid in s["grids"]])
+    if pixels and family == "qwen2_audio":
+        batch["input_features"] = torch.cat(pixels)
+        batch["feature_attention_mask"] = (torch.arange(FRAMES) < grids.unsqueeze(1)).long()
+    elif pixels and family in ("llava_next", "mistral3"):
+        batch["pixel_values"] = torch.cat(pixels) if family == "mistral3" else pad_sequence(pixels, batch_first=True)
+        batch["image_sizes"] = grids
+    elif pixels and family in ("idefics2", "idefics3", "smolvlm"):
         rows = [torch.cat([torch.zeros(0, 3, 16, 16), *s["pixels"]]) for s in samples]
         batch["pixel_values"] = pad_sequence(rows, batch_first=True)
         batch["pixel_attention_mask"] = batch["pixel_values"].ne(0).any(dim=2).long()
     elif pixels:
         batch["pixel_values"] = torch.cat(pixels)
         if family.startswith("qwen"):
-            batch["image_grid_thw"] = torch.tensor([grid for s in samples for grid in s["grids"]])
+            batch["image_grid_thw"] = grids
     return batch

@@ -128,5 +128,5 @@ def read(tensors: Mapping[str, Tensor], folder: Folder) -> None:
             raise unreadable(folder.shards / name, f"it is damaged ({describe(cause):.200})") from None
         for key, tensor in wanted.items():
             if _checksum(tensor) != folder.tensors.get(key):
-                cause = f"it is damaged (the checksum of {key} differs from the one in {MANIFEST})"
-                raise unreadable(folder.shards / name, cause)
+                damage = f"it is damaged (the checksum of {key} differs from the one in {MANIFEST})"
+                raise unreadable(folder.shards / name, damage)

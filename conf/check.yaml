@@ -1,0 +1,23 @@
+defaults:
+  - train
+  - _self_
+
+tolerance: null # of the relative gradient error; null suits the precision
+
+hydra:
+  help:
+    template: |
+      usage: optimus check [group=option ...] [key=value ...]
+
+      Run one optimizer step under the strategy and in one process, and compare their gradients.
+      The exit status is 1 if they differ by more than rounding explains.
+
+        optimus check                                   the default recipe, on two ranks
+        optimus check experiment=two_encoders_digits    a model with a hand-written layout
+        optimus check trainer.devices=4 strategy.llm.pp=2 trainer.precision=bf16-mixed
+
+      It takes the groups and keys that `optimus train --help` lists, and:
+        tolerance   the largest relative error of the whole gradient; one parameter may have ten times as much.
+                    By default 1e-4, 2e-3 for float32 on CUDA, and 5e-2 for 16-bit precisions.
+
+      `optimus check --hydra-help` lists Hydra's own flags.

@@ -1,0 +1,124 @@
+"""`optimus check`: one step of a training config under its strategy, against the same step in one process."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+import hydra
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from hydra.utils import instantiate
+from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.cli.recording import Record, Recorder
+from optimus_lightning.cli.reference import Errors, Reference, measure
+from optimus_lightning.cli.train import _check, _join_ranks, _restore_command_line
+from optimus_lightning.plan.errors import OptimusError
+
+_FLOAT32, _TF32, _HALF = 1e-4, 2e-3, 5e-2  # tolerances
+_PARAMETER_ALLOWANCE = 10  # times the tolerance, as rounding hits some parameters harder than the whole
+_SHOWN = 5  # parameters
+_ONE_STEP = {"limit_val_batches": 0, "min_steps": None, "min_epochs": None, "enable_checkpointing": False}
+_QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """``noise`` is the error between two runs of the one process. It is measured only after a failure."""
+
+    errors: Errors
+    tolerance: float
+    batches: int
+    noise: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        worst = max(self.errors.parameters.values(), default=0.0)
+        return self.errors.overall <= self.tolerance and worst <= _PARAMETER_ALLOWANCE * self.tolerance
+
+    def __str__(self) -> str:
+        errors, limit = self.errors, _PARAMETER_ALLOWANCE * self.tolerance
+        if not errors.parameters:
+            return f"Failed: one process gives a gradient of norm {errors.norm}, so there is nothing to compare."
+        worst = sorted(errors.parameters.items(), key=lambda entry: -entry[1])[:_SHOWN]
+        lines = [
+            f"Compared one step of {self.batches} batches and {len(errors.parameters)} parameters, without dropout.",
+            f"Relative gradient error: {errors.overall:.1e} (tolerance {self.tolerance:.1e})",
+            f"Worst parameters (tolerance {limit:.1e}):",
+            *(f"  {error:.1e}  {name}" for name, error in worst),
+            "Passed." if self.passed else "Failed: the strategy's gradient is not that of one process.",
+        ]
+        if self.noise > self.tolerance:
+            lines.append(
+                f"Two runs of one process differ by {self.noise:.1e} too, so the step draws random numbers. "
+                "Turn that off for the check."
+            )
+        return "\n".join(lines)
+
+
+@hydra.main(config_path=CONF_DIR, config_name="check", version_base="1.3")
+def main(cfg: DictConfig) -> None:
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        sys.exit("optimus check does not support --multirun. Run one command for each setting.")
+    with open_dict(cfg):
+        tolerance = cfg.pop("tolerance", None)
+    if tolerance is not None and (type(tolerance) not in (int, float) or not 0 < tolerance < float("inf")):
+        sys.exit(f"optimus check: tolerance must be a positive number or null, not {tolerance!r}.")
+    _check(cfg)
+    _restore_command_line()
+    sys.argv[1] = "check"
+    try:
+        verdict = check(cfg, tolerance)
+    except OptimusError as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        sys.exit(f"optimus check: {error}\nSet HYDRA_FULL_ERROR=1 for a stack trace.")
+    if verdict is not None:
+        print(verdict)
+        if not verdict.passed:
+            sys.exit(1)
+
+
+def check(cfg: DictConfig, tolerance: float | None) -> Verdict | None:
+    """All ranks call it. Rank 0 runs the one process, and gets the verdict."""
+    trainer, records = _record(cfg)
+    if not trainer.is_global_zero:
+        return None
+    if not records:
+        raise OptimusError("The fit ended before its first optimizer step. Check trainer.max_steps and the data.")
+    seed_everything(cfg.seed, workers=True, verbose=False)
+    loss_weight = instantiate({"weight": cfg.strategy.get("loss_weight", "tokens")}, _convert_="all")["weight"]
+    reference = Reference(instantiate(cfg.model, _convert_="all"), trainer, records, loss_weight)
+    expected = reference.gradients(seed=0)
+    errors = measure([record.gradients for record in records], expected)
+    batches = sum(len(record.batches) for record in records)
+    verdict = Verdict(errors, tolerance or _tolerance(trainer, records), batches)
+    if verdict.passed:
+        return verdict
+    return Verdict(errors, verdict.tolerance, batches, measure([reference.gradients(seed=1)], expected).overall)
+
+
+def _record(cfg: DictConfig) -> tuple[Trainer, list[Record]]:
+    cfg = cfg.copy()
+    with open_dict(cfg):
+        cfg.trainer = OmegaConf.merge(cfg.trainer, _ONE_STEP, _QUIET)
+        for name, callback in list((cfg.get("callbacks") or {}).items()):
+            if isinstance(instantiate(callback, _convert_="all"), Checkpoint | EarlyStopping):
+                del cfg.callbacks[name]
+    seed_everything(cfg.seed, workers=True, verbose=False)
+    trainer, recorder = _join_ranks(cfg), Recorder()
+    trainer.callbacks.append(recorder)  # type: ignore[attr-defined]
+    data, model = instantiate(cfg.data, _convert_="all"), instantiate(cfg.model, _convert_="all")
+    trainer.fit(model, datamodule=data, ckpt_path=cfg.get("ckpt_path"))
+    return trainer, recorder.records
+
+
+def _tolerance(trainer: Trainer, records: list[Record]) -> float:
+    weights = (value for record in records for name, value in record.state.items() if name in record.gradients)
+    if "16" in str(trainer.precision) or any(weight.dtype in (torch.bfloat16, torch.float16) for weight in weights):
+        return _HALF
+    return _TF32 if trainer.strategy.root_device.type == "cuda" else _FLOAT32

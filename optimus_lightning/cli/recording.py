@@ -1,0 +1,85 @@
+"""Records the first optimizer step of a fit, for `optimus check`, and ends the fit there."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor, nn
+
+_HOST = torch.device("cpu")
+_RATES = ("dropout", "drop_prob", "drop_path", "pdrop", "layerdrop", "jitter_noise")
+
+
+@dataclass
+class Record:
+    """One rank's side of the step, on the host.
+
+    Attributes:
+        batches: The loader's batches, untouched by the strategy, each with its index.
+        state: The buffers and parameters that the step started from, unless an earlier rank has them.
+        gradients: For every parameter that the rank holds.
+        frozen: The parameters that need no gradient.
+        evaluating: The modules that are not in training mode.
+    """
+
+    batches: list[tuple[Any, int]] = field(default_factory=list)
+    state: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor | None] = field(default_factory=dict)
+    frozen: set[str] = field(default_factory=set)
+    evaluating: set[str] = field(default_factory=set)
+
+
+def switch_off_dropout(root: nn.Module) -> None:
+    """Zero the rates, as evaluation mode would also turn off gradient checkpointing and much else."""
+    for module in root.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+        for owner in (module, vars(module).get("config")):
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                if isinstance(value, float) and any(rate in name for rate in _RATES):
+                    setattr(owner, name, 0.0)
+
+
+class Recorder(pl.Callback):
+    """After the fit, ``records`` holds every rank's record on rank 0."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self._own = Record()
+        self._done = False
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        switch_off_dropout(pl_module)
+        self._own.state = {name: buffer.to(_HOST, copy=True) for name, buffer in pl_module.named_buffers()}
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._done:
+            self._own.batches.append((move_data_to_device(copy.deepcopy(batch), _HOST), batch_idx))
+
+    def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any) -> None:
+        if self._done:
+            return
+        own, self._done = self._own, True
+        held = {name: parameter for name, parameter in pl_module.named_parameters() if not parameter.is_meta}
+        own.gradients = {name: None if p.grad is None else p.grad.to(_HOST, copy=True) for name, p in held.items()}
+        own.frozen = {name for name, parameter in pl_module.named_parameters() if not parameter.requires_grad}
+        own.evaluating = {name for name, module in pl_module.named_modules() if not module.training}
+        earlier: list[Any] = [None] * trainer.world_size
+        if trainer.world_size > 1:
+            dist.all_gather_object(earlier, [*held, *own.state])
+        sent = {name for names in earlier[: trainer.global_rank] for name in names}
+        state = own.state | held
+        own.state = {name: value.detach().to(_HOST, copy=True) for name, value in state.items() if name not in sent}
+        if trainer.world_size > 1:
+            self.records = [own] * trainer.world_size if trainer.is_global_zero else []
+            dist.gather_object(own, self.records or None)
+        else:
+            self.records = [own]
+        trainer.should_stop = True
+        trainer.strategy.lr_scheduler_configs = []  # one that waits for a validation metric would raise
