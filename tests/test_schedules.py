@@ -14,6 +14,7 @@ from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, Work
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.cuts import place
+from optimus_lightning.planner.degrees import legal_plans
 from optimus_lightning.planner.request import SCHEDULES, Request
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies import POLICIES, fastest
@@ -47,24 +48,31 @@ def graphs(draw, preset):
     stages, interleave = draw(st.integers(1, 8)), draw(st.integers(1, 3))
     work = st.builds(Work, st.floats(0, 50), st.floats(0, 100))
 
-    def shape(least):
+    def shape(least, heads=4):
         layers = tuple(draw(st.lists(work, min_size=least, max_size=least + 5)))
-        return ModuleShape(layers, len(layers) - 1)
+        return ModuleShape(layers, len(layers) - 1, (("heads", draw(st.sampled_from([4, heads]))),))
 
     encoders = ["vision", "audio"][: draw(st.integers(0, 2))]
-    shapes = {LLM: shape(stages * interleave), **{name: shape(1) for name in encoders}}
-    placement = place(preset, Grid(stages, 1), interleave, shapes, {LLM: Plan()})
+    shapes = {LLM: shape(stages * interleave), **{name: shape(1, draw(st.integers(1, 2))) for name in encoders}}
+    grid, plans = Grid(stages, 1, draw(st.sampled_from([1, 1, 2, 4]))), {LLM: Plan()}
+    for name in encoders if preset in ("optimus", "phases") else ():
+        plans[name] = draw(st.sampled_from(legal_plans(grid, shapes[name])))
+    placement = place(preset, grid, interleave, shapes, plans)
     piece = st.builds(
         Piece, st.sampled_from(encoders or [""]), st.just(0), st.just(1), st.floats(0.1, 9), st.booleans()
     )
     pieces = st.lists(piece, max_size=6 if encoders else 0).map(tuple)
-    microbatch = st.builds(Microbatch, st.integers(0, stages - 1), st.integers(1, 4), pieces)
+    microbatch = st.builds(Microbatch, st.integers(0, grid.seats - 1), st.integers(1, 4), pieces)
     microbatches = [draw(microbatch) for _ in range(draw(st.integers(1, 20)))]
     device = Device(1e3, 1e-4, draw(st.sampled_from([1e-6, 1e-3, 0.1])), 1)
-    graph = Graph(placement, microbatches, Costs(shapes, placement, device))
+    costs = Costs(shapes, placement, device)
+    costs.head, costs.tail = ([draw(st.sampled_from([0.0, 0.05, 1.0]))] * stages for _ in range(2))
+    graph = Graph(placement, microbatches, costs)
     if draw(st.booleans()):  # a fitted cost can be 0
         every = draw(st.integers(1, 5))
         graph.cost = [cost * (task % every > 0) for task, cost in enumerate(graph.cost)]
+    share = draw(st.sampled_from([0.0, 0.1, 0.6]))
+    graph.gap = [cost * share * (width > 1) for cost, width in zip(graph.cost, graph.width, strict=True)]
     return graph
 
 
@@ -73,16 +81,19 @@ def graphs(draw, preset):
 @given(data=st.data())
 def test_every_candidate_of_every_policy_is_valid(preset, data):
     graph = data.draw(graphs(preset))
+    computing = sum((c - gap) * w for c, gap, w in zip(graph.cost, graph.gap, graph.width, strict=True)) / graph.seats
     for schedule in POLICIES[preset](graph):
         simulation = simulate(graph, schedule)
         validate(graph, add_transfers(simulation))
-        assert simulation.seconds >= sum(graph.cost) / graph.stages * (1 - 1e-9)
+        assert simulation.seconds >= computing * (1 - 1e-9)
+        idle = simulation.timeline().bubble_ratio() if simulation.seconds and not schedule.recomputed else None
+        assert idle is None or idle == pytest.approx(1 - computing / simulation.seconds, abs=1e-6)
 
 
 @settings(max_examples=50)
 @given(graph=graphs("optimus"))
 def test_auto_is_valid_and_no_slower_than_its_presets(graph):
-    presets = ("optimus", "phases", "first_stage")
+    presets = ("optimus", "phases")
     simulation = fastest(graph, presets)
     validate(graph, add_transfers(simulation))
     assert simulation.seconds == min(fastest(graph, [preset]).seconds for preset in presets)

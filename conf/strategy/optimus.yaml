@@ -3,11 +3,15 @@ _target_: optimus_lightning.OptimusStrategy
 llm:
   _target_: optimus_lightning.Plan
   pp: null
+  tp: 1
   dp: null
   layers: null
   interleave: null
+encoders: null
 schedule: auto
 microbatch_size: null
+batch_scope: rank
+shard_optimizer: true
 loss_weight: tokens
 timeout:
   _target_: datetime.timedelta

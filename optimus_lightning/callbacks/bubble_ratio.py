@@ -3,25 +3,34 @@
 from typing_extensions import override
 
 from optimus_lightning.callbacks.base import StepCallback
+from optimus_lightning.schedule.simulator import encoder_seconds
 from optimus_lightning.schedule.timeline import CAUSES
 from optimus_lightning.strategy.strategy import FinishedStep
 
 
 class BubbleRatio(StepCallback):
-    """Logs ``optimus/bubble_ratio`` after each step, and ``optimus/bubble/<cause>`` every ``log_every_n_steps``."""
+    """Logs ``optimus/bubble_ratio`` after each step.
+
+    Every ``log_every_n_steps`` it also logs ``optimus/bubble/<cause>`` and ``optimus/encoder_hidden``, the share of
+    the encoders' work that did not lengthen the step.
+    """
 
     @override
     def _amounts(self, step: FinishedStep, rank: int) -> list[float]:
         timeline = step.profiler.timeline(rank)
-        return [*timeline.idle().values(), timeline.seconds]
+        return [*timeline.idle().values(), *encoder_seconds(step.simulation), timeline.seconds]
 
     @override
     def _values(self, shares: list[float], written: bool) -> dict[str, float]:
         # Each logged value costs about a millisecond, which is itself a bubble.
-        causes = {f"optimus/bubble/{cause}": share for cause, share in zip(CAUSES, shares, strict=True)}
-        return {"optimus/bubble_ratio": sum(shares), **(causes if written else {})}
+        *idle, hidden, encoding = shares
+        details = {f"optimus/bubble/{cause}": share for cause, share in zip(CAUSES, idle, strict=True)}
+        details |= {"optimus/encoder_hidden": hidden / encoding} if encoding else {}
+        return {"optimus/bubble_ratio": sum(idle), **(details if written else {})}
 
     @override
     def _summary(self, shares: list[float]) -> str:
-        causes = ", ".join(f"{cause} {share:.1%}" for cause, share in zip(CAUSES, shares, strict=True))
-        return f"Bubble ratio {sum(shares):.1%} ({causes})"
+        *idle, hidden, encoding = shares
+        causes = ", ".join(f"{cause} {share:.1%}" for cause, share in zip(CAUSES, idle, strict=True))
+        encoders = f", {hidden / encoding:.0%} of encoder work hidden," if encoding else ""
+        return f"Bubble ratio {sum(idle):.1%} ({causes}){encoders}"

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.placeholders import function_name, tensors_in
 from optimus_lightning.plan.errors import OptimusError
 
-_METADATA = frozenset(
+METADATA = frozenset(
     {"dtype", "shape", "ndim", "size", "dim", "numel", "stride", "layout", "is_floating_point", "is_meta", "is_leaf"}
     | {"requires_grad", "grad", "grad_fn", "is_cuda", "is_cpu", "element_size", "__len__", "__set__", "requires_grad_"}
 )
@@ -25,7 +26,9 @@ class Absent(nn.Parameter):
 
     @classmethod
     def like(cls, parameter: nn.Parameter, path: str) -> "Absent":
-        absent = cls(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+        absent = cls(
+            torch.empty(part_of(parameter).shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad
+        )
         absent.path = path
         return absent
 
@@ -64,7 +67,7 @@ class Absent(nn.Parameter):
             return detached
         with torch._C.DisableTorchFunctionSubclass():
             tensors = list(tensors_in((args, kwargs)))
-            if name not in _METADATA and (replaying or not all(tensor.is_meta for tensor in tensors)):
+            if name not in METADATA and (replaying or not all(tensor.is_meta for tensor in tensors)):
                 path = next(getattr(tensor, "path", "a weight") for tensor in tensors if isinstance(tensor, cls))
                 raise OptimusError(_IN_STEP.format(path) if replaying else _OUTSIDE_STEP.format(path))
             return func(*args, **kwargs)

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
+from math import prod
 from typing import Any
 
 from torch import nn
 
 from optimus_lightning.model.items import Items
 from optimus_lightning.model.layout import Encoder, Layout
+from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.sidelines import Sidelines
+from optimus_lightning.model.splitting import Splitting
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM, Placement
 from optimus_lightning.plan.workload import ModuleShape, Work
@@ -61,6 +64,10 @@ def _layers(root: nn.Module, path: str, option: str) -> list[nn.Module]:
     return list(layers)
 
 
+def _splitting(layers: list[nn.Module], listing: Encoder | Layout) -> Splitting:
+    return Splitting(layers, listing.layers, listing.column, listing.row, listing.heads)  # type: ignore[arg-type]
+
+
 class EncoderAnatomy:
     def __init__(self, root: nn.Module, encoder: Encoder) -> None:
         self._root, self.path = root, encoder.module
@@ -71,6 +78,7 @@ class EncoderAnatomy:
         owner = resolve(root, parent, "Encoder(module)") if parent else root
         self.entry: tuple[Any, str] = (target, "forward") if isinstance(target, nn.Module) else (owner, name)
         self.layers = _layers(root, encoder.layers, "Encoder(layers)") if encoder.layers else []
+        self.splitting = _splitting(self.layers, encoder)
         self.last_cut = max(0, len(self.layers) - 1)
         self.items, self.feeds = Items(encoder), 0
         self.parts = [target] if isinstance(target, nn.Module) else []
@@ -80,7 +88,7 @@ class EncoderAnatomy:
             self.last_cut = self.last_cut if encoder.last_cut is None else encoder.last_cut
         weights = (p for module in self.parts or self.layers for p in module.parameters() if p.ndim > 1)
         # The first matrix of an encoder is its patch embedding, whose fan-in turns input elements into tokens.
-        self.elements_per_token = next((weight.shape[1:].numel() for weight in weights), 1)
+        self.elements_per_token = next((prod(part_of(weight).shape[1:]) for weight in weights), 1)
 
     def function(self) -> Callable[..., Any]:
         """The encoder without the hooks of its module, which run where the step calls it."""
@@ -109,6 +117,9 @@ class Anatomy:
         self.layers |= {name: encoder.layers for name, encoder in self.encoders.items()}
         self.first = {path: _module(root, path, "Layout(first)") for path in layout.first}
         self.last = {path: _module(root, path, "Layout(last)") for path in layout.last}
+        self.splittings = {LLM: _splitting(self.layers[LLM], layout)}
+        self.splittings |= {name: encoder.splitting for name, encoder in self.encoders.items()}
+        self.splittings[LLM].add_vocabulary(list(self.first.values()), list(self.last.values()))
         names = layout.layers.split(".")
         around = [resolve(root, ".".join(names[:depth]), "") for depth in range(1, len(names))]
         if "_orig_mod" in names or any(getattr(m, "_compiled_call_impl", None) for m in (root, *around)):
@@ -159,6 +170,12 @@ class Anatomy:
         everywhere = frozenset(range(placement.grid.pp))
         return dict.fromkeys(self.root.modules(), everywhere) | outside | in_layers
 
+    def llm_only(self) -> set[nn.Module]:
+        """The modules that nothing but the LLM's tasks runs."""
+        llm = [*self.layers[LLM], *self.first.values(), *self.last.values()]
+        others = [part for encoder in self.encoders.values() for part in (*encoder.parts, *encoder.layers)]
+        return set(nn.ModuleList(llm).modules()) - set(nn.ModuleList(others).modules())
+
     def shapes(self) -> dict[str, ModuleShape]:
         """Work per token, from the sizes of the weight matrices and from which of them train."""
         shapes = {}
@@ -168,21 +185,27 @@ class Anatomy:
             ordered = [parameter for part in encoder.parts for parameter in part.parameters()]
             entry = next((index for index, parameter in enumerate(ordered) if parameter in inside), 0)
             before, after = ordered[:entry], [parameter for parameter in ordered[entry:] if parameter not in inside]
-            shapes[name] = _shape(layers, any(p.requires_grad for p in before), after, encoder.last_cut)
+            shapes[name] = _shape(
+                layers, any(p.requires_grad for p in before), after, encoder.last_cut, encoder.splitting
+            )
         layers = self.layers[LLM]
         head = [parameter for module in self.last.values() for parameter in module.parameters()]
         downstream = {parameter for layer in layers for parameter in layer.parameters()} | set(head)
         upstream = any(p.requires_grad and p not in downstream for p in self.root.parameters())
-        return {LLM: _shape(layers, upstream, head, len(layers) - 1), **shapes}
+        return {LLM: _shape(layers, upstream, head, len(layers) - 1, self.splittings[LLM]), **shapes}
 
 
-def _shape(layers: list[nn.Module], upstream: bool, head: list[nn.Parameter], last_cut: int) -> ModuleShape:
+def _shape(
+    layers: list[nn.Module], upstream: bool, head: list[nn.Parameter], last_cut: int, splitting: Splitting
+) -> ModuleShape:
     """A layer computes weight gradients only if it trains, and input gradients only if something before it does."""
     works = []
     for parameters in [*(list(layer.parameters()) for layer in layers), head]:
-        matrices = [parameter for parameter in parameters if parameter.ndim > 1]
-        forward = 2.0 * sum(matrix.numel() for matrix in matrices)
+        matrices = [(2.0 * prod(part_of(p).shape), p.requires_grad) for p in parameters if p.ndim > 1]
+        forward = sum(flops for flops, _ in matrices)
         upstream = upstream or any(parameter.requires_grad for parameter in parameters)
-        works.append(Work(forward, forward * upstream + 2.0 * sum(m.numel() for m in matrices if m.requires_grad)))
+        works.append(Work(forward, forward * upstream + sum(flops for flops, trained in matrices if trained)))
     *body, last, end = works
-    return ModuleShape((*body, Work(last.forward + end.forward, last.backward + end.backward)), last_cut)
+    divided = tuple((what, count) for count, what in splitting.divided.items())
+    last = Work(last.forward + end.forward, last.backward + end.backward)
+    return ModuleShape((*body, last), last_cut, divided, splitting.unsplittable)

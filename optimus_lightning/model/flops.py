@@ -1,6 +1,7 @@
 """Counts model FLOPs: the matrix products, convolutions and attention that a task really runs, less recomputation."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -13,24 +14,49 @@ _COUNTED_SHAPES = 16  # of each chunk, before further ones are predicted
 
 
 class FlopCounter(TorchDispatchMode):
-    """Counts while ``counting``. In a ``backward``, whatever runs with gradients enabled is a recomputation."""
+    """Counts while ``counting``. In a ``backward``, whatever runs with gradients enabled is a recomputation.
 
-    def __init__(self) -> None:
+    Work that all lanes repeat counts on the one that ``leads``. The others count only what is ``divided``.
+    """
+
+    def __init__(self, leads: bool = True) -> None:
         super().__init__()
+        self._leads, self._dividing = leads, False
+        self._nodes: list[range] = []  # the sequence numbers of the autograd nodes of divided work
         self.flops = 0
         self.counting = False
         self.backward = False
+
+    @contextmanager
+    def divided(self) -> Iterator[None]:
+        first, outer, self._dividing = torch.autograd._get_sequence_nr(), self._dividing, True
+        try:
+            yield
+        finally:
+            self._dividing = outer
+            self._nodes.append(range(first, torch.autograd._get_sequence_nr()))
+
+    def _is_own(self) -> bool:
+        if self._leads or self._dividing:
+            return True
+        node = torch._C._current_autograd_node() if self.backward else None
+        return node is not None and any(node._sequence_nr() in nodes for nodes in self._nodes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if self.counting and not (self.backward and torch.is_grad_enabled()):
-            name = func.overloadpacket.__name__
-            if name.startswith("_scaled_dot_product"):
-                self.flops += 2 * _attention(*args[1:4]) if "backward" in name else _attention(*args[:3])
-            elif func.overloadpacket in flop_registry:
-                self.flops += flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
+            flops = kernel_flops(func, args, kwargs, result)
+            self.flops += flops if flops and self._is_own() else 0
         return result
+
+
+def kernel_flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
+    name = func.overloadpacket.__name__
+    if name.startswith("_scaled_dot_product"):
+        return 2 * _attention(*args[1:4]) if "backward" in name else _attention(*args[:3])
+    formula = flop_registry.get(func.overloadpacket)
+    return 0 if formula is None else formula(*args, **kwargs, out_val=result)
 
 
 def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> int:

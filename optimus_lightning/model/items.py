@@ -86,6 +86,10 @@ class Items:
     def take(self, call: Call, start: int, stop: int) -> Call:
         return pack(call).map(lambda tensor: tensor[start:stop] if tensor.ndim else tensor).unpack()
 
+    def filler(self, pixels: Tensor) -> Tensor | None:
+        """What a cut encoder's later chunks may get in place of the pixels, if that is known."""
+        return None
+
     def trim(self, result: Any) -> Any:
         """The part of the encoder's result that the model reads."""
         return result

@@ -6,10 +6,27 @@ from typing import Any
 
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.plan import check_count
 
 
 def _as_tuple(value: Sequence[Any]) -> tuple[Any, ...]:
     return (value,) if isinstance(value, str | int) else tuple(value)
+
+
+def _settle_projections(owner: "Encoder | Layout") -> None:
+    kind, column = type(owner).__name__, owner.column
+    column = dict(column) if isinstance(column, Mapping) else dict.fromkeys(_as_tuple(column), 1)
+    row, heads = _as_tuple(owner.row), _as_tuple(owner.heads)
+    if not all(isinstance(path, str) for path in (*column, *row, *heads)):
+        raise OptimusError(f"{kind}(column=, row=, heads=) take paths within a layer, such as 'attn.q_proj'.")
+    for fused in column.values():
+        check_count(f"Each count in {kind}(column=)", fused)
+    if (column or row or heads) and not (column and row and owner.layers):
+        raise OptimusError(f"Tensor parallelism needs all of {kind}(layers=, column=, row=).")
+    if both := column.keys() & set(row):
+        raise OptimusError(f"{kind} lists {min(both)!r} in both column= and row=.")
+    for name, value in (("column", column), ("row", row), ("heads", heads)):
+        object.__setattr__(owner, name, value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +39,16 @@ class Encoder:
         inputs: Batch keys that hold items along dim 0, in sample order. Naming them promises that items are
             independent, and lets them travel only to the rank that encodes them.
         counts: The batch key that holds each sample's item count. By default, each sample has one item.
+        column, row, heads: How tensor parallelism splits each of its layers, as in :class:`Layout`.
     """
 
     module: str
     layers: str | None = None
     inputs: Sequence[str | int] = ()
     counts: str | int | None = None
+    column: Sequence[str] | Mapping[str, int] = field(default=(), hash=False)
+    row: Sequence[str] = ()
+    heads: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.module, str) or not isinstance(self.layers, str | None):
@@ -35,6 +56,7 @@ class Encoder:
         object.__setattr__(self, "inputs", _as_tuple(self.inputs))
         if self.counts is not None and not self.inputs:
             raise OptimusError(f"Encoder(counts={self.counts!r}) needs inputs=, the batch keys that it counts.")
+        _settle_projections(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +69,10 @@ class Layout:
         split: A function from a batch to its microbatches, for batches that do not split along dim 0.
         first: Modules that only the first stage needs, such as the embedding.
         last: Modules that only the last stage needs, such as the head.
+        column: For tensor parallelism, the linear modules of each layer that are split by their outputs, as paths
+            from the layer. A mapping gives the number of matrices that each one fuses, as in ``{"attn.qkv": 3}``.
+        row: The linear modules that take those outputs, and are split by their inputs.
+        heads: Attributes that count attention heads, such as ``"attn.num_heads"``. Each rank sees its own share.
     """
 
     layers: str | None = None
@@ -54,6 +80,9 @@ class Layout:
     split: Callable[[Any], Sequence[Any]] | None = None
     first: Sequence[str] = ()
     last: Sequence[str] = ()
+    column: Sequence[str] | Mapping[str, int] = ()
+    row: Sequence[str] = ()
+    heads: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "first", _as_tuple(self.first))
@@ -69,3 +98,4 @@ class Layout:
             raise OptimusError("Layout(encoders=, first=, last=) need layers=, the path of the LLM's ModuleList.")
         if self.split is not None and not callable(self.split):
             raise OptimusError(f"Layout(split=) takes a function from a batch to its microbatches, not {self.split!r}.")
+        _settle_projections(self)

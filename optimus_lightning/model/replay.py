@@ -14,6 +14,7 @@ from optimus_lightning.model.packing import pack
 from optimus_lightning.model.placeholders import Placeholders, Sketch, Spec, Withheld, tensors_in
 from optimus_lightning.model.probe import Probe
 from optimus_lightning.model.seeding import Seeder, mix
+from optimus_lightning.model.shard import SEQUENCE, Shard, made_whole, own_part
 from optimus_lightning.model.sidelines import Sideline
 from optimus_lightning.model.standins import Function, Handler, StandIns, Stop
 from optimus_lightning.plan.errors import OptimusError
@@ -43,12 +44,14 @@ class Notes:
         layers: The results of the layers that did not return a tensor like their input.
         sidelines: What else each layer left behind.
         sums: In the first steps, the sums of the next layer's other tensor arguments, which must come out the same.
+        length: The tokens of the whole activation, if each lane hands over its own part.
     """
 
     calls: dict[tuple[str, int], Sketch] = field(default_factory=dict)
     layers: dict[int, Sketch] = field(default_factory=dict)
     sidelines: dict[int, list[Sideline]] = field(default_factory=dict)
     sums: list[float] | None = None
+    length: int | None = None
 
 
 class Handover(NamedTuple):
@@ -81,6 +84,8 @@ class Replay(Handler):
         self.received, self.notes = received.hidden, received.notes
         self.carried = received.carried
         self.live = chunk.start == 0
+        self._lanes, self._length = stand_ins.lanes.get(module), received.notes.length
+        self.leads = self._lanes is None or self._lanes.lane == 0
         self.last = chunk.stop >= len(stand_ins.anatomy.layers[module])
         self.placeholders = Placeholders(stand_ins.device)
         self.hidden_shape: tuple[int, ...] = ()
@@ -106,7 +111,7 @@ class Replay(Handler):
             self._restore_statistics = self.stand_ins.anatomy.keep_statistics()
         try:
             with self.stand_ins.handled_by(self):
-                result = function()
+                result = function() if self._lanes is None else made_whole(function())
         except Stop:
             result = Handover(self._outgoing, self._carry(), self.notes)
         finally:
@@ -138,7 +143,7 @@ class Replay(Handler):
             if index <= self._reached:
                 raise called_twice(f"layer {index} of the {module}")
             self._reached = index
-        hidden, replace = _hidden_argument(real, call)
+        hidden, replace = hidden_argument(real, call)
         if index >= self.chunk.stop:
             self._hand_over(hidden, call)
         if index < self.chunk.start:
@@ -149,13 +154,20 @@ class Replay(Handler):
                     self._check_other_arguments(hidden, call)
                 self._enter(index, hidden)
             if index == self._entry and self.received is not None:
-                hidden = _Alias.apply(self.received)
+                hidden = self._as_received(_Alias.apply(self.received))
                 call = replace(hidden)
             # A seed per layer makes dropout masks differ between layers, and not depend on the cut.
             self.seeder.seed_torch(mix(self.seed, index, 0))
             result = self._compute(index, real, call, hidden)
         self.seeder.seed_torch(mix(self.seed, index, 1))
         return result
+
+    def _as_received(self, tensor: Tensor) -> Tensor:
+        return (
+            tensor
+            if self._lanes is None or self._length is None
+            else Shard.of(tensor, self._lanes, SEQUENCE, self._length)
+        )
 
     def _compute(self, index: int, real: Function, call: Call, hidden: Tensor) -> Any:
         if self.last or self._recomputing:
@@ -206,9 +218,11 @@ class Replay(Handler):
         if self._without_graph and not hidden.requires_grad:
             raise self._checkpoint_across_stages()
         if self._entry is None and self.received is not None:  # layer drop skipped the whole chunk
-            hidden = self.received
+            hidden = self._as_received(self.received)
             self._enter(self.chunk.start, hidden)
-        self._outgoing = hidden
+        self._outgoing, self.notes.length = hidden, None
+        if self._lanes is not None:
+            self._outgoing, self.notes.length = own_part(hidden, self._lanes), hidden.shape[SEQUENCE]
         raise Stop
 
     def _checkpoint_across_stages(self) -> OptimusError:
@@ -299,7 +313,7 @@ def _sums(call: Call, hidden: Tensor) -> list[float]:
     ]
 
 
-def _hidden_argument(real: Function, call: Call) -> tuple[Tensor, Callable[[Tensor], Call]]:
+def hidden_argument(real: Function, call: Call) -> tuple[Tensor, Callable[[Tensor], Call]]:
     """A layer's first argument, and a function that replaces it."""
     args, kwargs = call
     if args:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,12 +33,18 @@ class Seeder:
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Keep the state that data loading draws from apart from the step's."""
-        python, numpy = random.getstate(), np.random.get_state()
-        states = [generator.get_state() for generator in self._generators]
+        state = self.state()
         try:
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-            for generator, state in zip(self._generators, states, strict=True):
-                generator.set_state(state)
+            self.restore(state)
+
+    def state(self) -> tuple[Any, ...]:
+        return random.getstate(), np.random.get_state(), [generator.get_state() for generator in self._generators]
+
+    def restore(self, state: tuple[Any, ...]) -> None:
+        python, numpy, states = state
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, own in zip(self._generators, states, strict=True):
+            generator.set_state(own)

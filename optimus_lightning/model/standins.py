@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from optimus_lightning.model.absent import Absent
 from optimus_lightning.model.anatomy import Anatomy
 from optimus_lightning.model.items import Call
 from optimus_lightning.model.patching import Patch, patched
+from optimus_lightning.model.shard import Lanes
 from optimus_lightning.plan.errors import OptimusError
 
 Function = Callable[..., Any]
@@ -30,6 +31,7 @@ class Handler:
     """Decides what each listed part does. By default it does its real work."""
 
     live = False  # whether the step now computes with real values that no other stage sees
+    leads = True  # whether this is the first of the lanes that compute them together
 
     def layer(self, module: str, index: int, real: Function, call: Call) -> Any:
         return real(*call.args, **call.kwargs)
@@ -46,6 +48,8 @@ class StandIns:
         self.anatomy, self.device = anatomy, device
         self.handler = Handler()
         self.wary = True  # whether replays make the checks that wait for the device
+        self.lanes: dict[str, Lanes] = {}  # of the modules that tensor parallelism splits
+        self._refusing, self._refusals = 0, ExitStack()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -64,17 +68,25 @@ class StandIns:
     @contextmanager
     def without_collectives(self) -> Iterator[None]:
         """A collective in a replayed step would run on some ranks only, and hang them."""
-        with patched((torch.distributed, name, functools.partial(_refuse, name)) for name in _COLLECTIVES):
+        if not self._refusing:  # replays that take turns end in any order
+            refusals = ((torch.distributed, name, functools.partial(_refuse, name)) for name in _COLLECTIVES)
+            self._refusals.enter_context(patched(refusals))
+        self._refusing += 1
+        try:
             yield
+        finally:
+            self._refusing -= 1
+            if not self._refusing:
+                self._refusals.close()
 
     def _patches(self) -> Iterator[Patch]:
         for module, layers in self.anatomy.layers.items():
             for index, layer in enumerate(layers):
-                yield self._patch(*_entry(layer), "layer", module, index)
+                yield self._patch(*entry_of(layer), "layer", module, index)
         for name, encoder in self.anatomy.encoders.items():
             yield self._patch(*encoder.entry, "encoder", name)
         for path, part in self.anatomy.first.items():
-            yield self._patch(*_entry(part), "first", path)
+            yield self._patch(*entry_of(part), "first", path)
         for model in self.anatomy.generators:
             yield model, "generate", _refuse_generation
 
@@ -88,7 +100,7 @@ class StandIns:
         return owner, attribute, stand_in
 
 
-def _entry(module: nn.Module) -> tuple[nn.Module, str]:
+def entry_of(module: nn.Module) -> tuple[nn.Module, str]:
     """Stand-ins sit inside a module's hooks, but outside what ``Module.compile`` compiled."""
     return module, "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 

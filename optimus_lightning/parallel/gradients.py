@@ -1,80 +1,162 @@
-"""Sums gradients over the ranks that share a parameter, and measures them."""
+"""Sums gradients over the ranks that share a parameter, measures them, and shards the update that follows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from optimus_lightning.model.parts import Part
+from optimus_lightning.parallel.buckets import Bucket, batches, take_flat
 from optimus_lightning.parallel.groups import Groups
 from optimus_lightning.parallel.residency import Weight
 from optimus_lightning.plan.errors import OptimusError
 
-_BUCKET_BYTES = 32 << 20
-
 
 class Gradients:
+    """A parameter in a bucket has its gradient reduce-scattered. Any other shared one has it all-reduced."""
+
     def __init__(self, weights: list[Weight], groups: Groups, device: torch.device) -> None:
         self._groups, self._device = groups, device
         self._held = [(index, weight) for index, weight in enumerate(weights) if groups.stage in weight.stages]
-        self._copies = {id(weight.parameter) for _, weight in self._held if groups.stage != min(weight.stages)}
+        teams = {weight.parameter: groups.sharers.get(weight.sharing) for _, weight in self._held}
+        self._copies = {parameter for parameter, team in teams.items() if team is not None and team.index}
+        self.buckets: list[Bucket] = []
+        self._whole, self._reached = True, 0
+        self._reducing: dict[Bucket, Callable[[], list[Tensor]]] = {}
+        self._spans: dict[nn.Parameter, Tensor] = {}  # the gradients of which this rank has only its own span
+
+    def shard(self, parameters: Collection[nn.Parameter], whole: bool) -> dict[nn.Parameter, Part]:
+        """Divide the update of these parameters among their replicas, and return this rank's parts.
+
+        With ``whole``, each still gets its whole gradient, for hooks that read it.
+        """
+        self._whole = whole
+        parts: dict[nn.Parameter, Part] = {}
+        chosen = [w for _, w in self._held if w.parameter in parameters and _fits_a_bucket(w.parameter)]
+        for llm in (False, True):
+            for sharing, team in self._groups.sharers.items():
+                own = {w.parameter: w.part for w in chosen if w.sharing == sharing and w.llm == llm}
+                for batch in batches(list(own)):
+                    self.buckets.append(Bucket(batch, team, llm))
+                    parts |= {
+                        p: own[p]._replace(span=span) for p, span in zip(batch, self.buckets[-1].spans, strict=True)
+                    }
+        return parts
+
+    def disband(self) -> None:
+        buckets, self.buckets, self._spans = self.buckets, [], {}
+        for bucket in buckets:
+            bucket.disband()
 
     def take(self) -> list[tuple[nn.Parameter, Tensor]]:
         """Take the gradients off the parameters."""
-        taken = [(w.parameter, w.parameter.grad) for _, w in self._held if w.parameter.grad is not None]
-        for parameter, _ in taken:
-            parameter.grad = None
+        with torch._C.DisableTorchFunctionSubclass():
+            taken = [(w.parameter, w.parameter.grad) for _, w in self._held if w.parameter.grad is not None]
+            for parameter, _ in taken:
+                parameter.grad = None
         return taken
 
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """A step's passes, in which 16-bit parameters add up their gradients in 32 bits. ``finish`` rounds them."""
+        self.take()
+        self._spans, self._reducing, self._reached = {}, {}, 0
+        narrow = [w.parameter for _, w in self._held if w.parameter.dtype in (torch.bfloat16, torch.float16)]
+        for parameter in narrow:
+            parameter.grad_dtype = torch.float32
+        try:
+            yield
+        finally:
+            for parameter in narrow:
+                parameter.grad_dtype = None  # any, so that the parameter may be converted later
+
     def reached(self) -> int:
-        """A bit for each parameter that has a gradient here."""
-        bits = 0
+        """A bit for each parameter that has had a gradient here in this step."""
+        taken = {parameter for bucket in self._reducing for parameter in bucket.parameters}
         for index, weight in self._held:
-            if weight.parameter.grad is not None:
-                if weight.parameter.grad.is_sparse:
-                    raise OptimusError(f"{weight.name} has a sparse gradient. Build its module with sparse=False.")
-                bits |= 1 << index
-        return bits
+            if weight.parameter.grad is None:
+                continue
+            if weight.parameter.grad.is_sparse:
+                raise OptimusError(f"{weight.name} has a sparse gradient. Build its module with sparse=False.")
+            if weight.parameter in taken:
+                raise OptimusError(
+                    f"{weight.name} belongs to the LLM, whose gradients are summed while the encoders still run, but "
+                    "an encoder or its arguments use it too. Pass OptimusStrategy(shard_optimizer=False)."
+                )
+            self._reached |= 1 << index
+        return self._reached
 
-    def reduce(self, reached: int) -> None:
-        """Sum the gradients of the parameters that any rank ``reached``. The others keep ``grad=None``."""
-        for stages, group in self._groups.holders.items():
-            shared = [w.parameter for index, w in self._held if w.stages == stages and reached >> index & 1]
-            works = [dist.all_reduce(_flatten(bucket), group=group, async_op=True) for bucket in _buckets(shared)]
-            for work in works:
-                work.wait()
-            for parameter in shared:
-                if not parameter.is_contiguous():  # fused optimizers need the parameter's own strides
-                    parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)  # type: ignore[arg-type]
+    def start(self, llm: bool) -> None:
+        """Start to sum the LLM's buckets, or all. Each rank does so once a step, whatever has failed."""
+        for bucket in sorted(self.buckets, key=lambda bucket: not bucket.llm):
+            if bucket not in self._reducing and (bucket.llm or not llm):
+                for parameter in (p for p in bucket.parameters if p.grad is not None and p.grad.is_sparse):
+                    parameter.grad = None  # `reached` has refused it
+                self._reducing[bucket] = bucket.reduce(self._whole)
 
-    def norm(self, parameters: Iterable[Tensor]) -> Tensor:
-        """The 2-norm over all stages, in which replicas and tied copies count once."""
-        gradients = [p.grad for p in parameters if p.grad is not None and id(p) not in self._copies]
+    def finish(self, reached: int) -> None:
+        """Complete the sums for the parameters that any rank ``reached``. The others keep ``grad=None``."""
+        wanted = {weight.parameter: weight for index, weight in self._held if reached >> index & 1}
+        loose, sums = wanted.keys() - {p for bucket in self.buckets for p in bucket.parameters}, []
+        for sharing, team in self._groups.sharers.items():
+            for batch in batches([p for p, weight in wanted.items() if p in loose and weight.sharing == sharing]):
+                sums.append((batch, team.all_reduce(take_flat(batch, sum(p.numel() for p in batch)))))
+        while self._reducing:
+            bucket = next(iter(self._reducing))
+            for parameter, gradient in zip(bucket.parameters, self._reducing.pop(bucket)(), strict=True):
+                if parameter in wanted and self._whole:
+                    _assign(parameter, gradient)
+                elif parameter in wanted:
+                    self._spans[parameter] = gradient
+        for batch, wait in sums:
+            for parameter, part in zip(batch, wait().split([p.numel() for p in batch]), strict=True):
+                _assign(parameter, part.view(parameter.shape))
+        for parameter in wanted:
+            if parameter.grad is not None and parameter.grad.dtype != parameter.dtype:
+                _assign(parameter, parameter.grad)
+
+    def local(self, parameters: Iterable[nn.Parameter]) -> list[Tensor]:
+        """The gradients on which this rank's update of these parameters depends."""
+        found = (self._spans.get(p) if p.grad is None else p.grad for p in parameters)
+        return [gradient for gradient in found if gradient is not None and gradient.numel()]
+
+    def norm(self, parameters: Iterable[nn.Parameter]) -> Tensor:
+        """The 2-norm over all ranks, in which replicas and tied copies count once."""
+        gradients = self.local(p for p in parameters if p in self._spans or p not in self._copies)
         square = torch.zeros((), dtype=torch.float64, device=self._device)
         if gradients:
             wide = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients) else torch.float32
             square += torch.stack(torch._foreach_norm(gradients, 2, dtype=wide)).double().square().sum()
-        dist.all_reduce(square, group=self._groups.pipeline)
+        dist.all_reduce(square)
         return square.sqrt().float()
 
+    def narrowed(self) -> ExitStack:
+        """Until the result is closed, an optimizer sees only this rank's spans."""
+        with ExitStack() as stack:
+            for bucket in self.buckets:
+                stack.callback(bucket.narrow(self._spans))
+            return stack.pop_all()
 
-def _buckets(parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
-        bucket: list[nn.Parameter] = []
-        size = 0
-        for parameter in (parameter for parameter in parameters if parameter.dtype == dtype):
-            if bucket and size + parameter.nbytes > _BUCKET_BYTES:
-                yield bucket
-                bucket, size = [], 0
-            bucket.append(parameter)
-            size += parameter.nbytes
-        yield bucket
+    def share_weights(self) -> None:
+        """The encoders' go first, so that they can work while the LLM's are on their way."""
+        self._spans = {}
+        for bucket in self.buckets:
+            bucket.share_weights()
+
+    def await_weights(self, llm: bool = True) -> None:
+        for bucket in self.buckets:
+            if llm or not bucket.llm:
+                bucket.await_weights()
 
 
-def _flatten(bucket: list[nn.Parameter]) -> Tensor:
-    """One buffer, of which the bucket's gradients become views."""
-    parts = [p.new_zeros(p.numel()) if p.grad is None else p.grad.reshape(-1) for p in bucket]
-    flat = parts[0] if len(parts) == 1 else torch.cat(parts)
-    for parameter, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
-        parameter.grad = part.view(parameter.shape)
-    return flat
+def _fits_a_bucket(parameter: nn.Parameter) -> bool:
+    plain = type(parameter) is nn.Parameter and parameter.is_contiguous() and parameter.is_floating_point()
+    return plain and parameter.requires_grad and parameter.numel() > 0
+
+
+def _assign(parameter: nn.Parameter, gradient: Tensor) -> None:
+    if not parameter.is_contiguous():  # fused optimizers need the parameter's own strides
+        gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+    parameter.grad = gradient.to(parameter.dtype)

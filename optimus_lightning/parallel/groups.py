@@ -10,20 +10,21 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from optimus_lightning.plan.grid import Grid
+from optimus_lightning.parallel.collectives import Team
+from optimus_lightning.plan.placement import Placement
 
 # Groups hold sockets and threads until the process ends, so every fit, validate and test shares them.
 _made: dict[tuple[Any, ...], ProcessGroup] = {}
 _UNUSED_TAG = 1 << 20
 
 
-def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None) -> ProcessGroup:
+def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None, purpose: str = "") -> ProcessGroup:
     """Every rank must ask for every group, in the same order."""
     world = dist.group.WORLD
     assert world is not None
     if _made and next(iter(_made))[0] is not world:
         _made.clear()
-    key = (world, ranks, backend, timeout)
+    key = (world, ranks, backend, timeout, purpose)
     if key not in _made:
         with ExitStack() as stack:
             if backend == "gloo":
@@ -71,24 +72,38 @@ def host_world(timeout: timedelta | None) -> ProcessGroup:
     return group_of(tuple(range(dist.get_world_size())), "gloo", timeout)
 
 
+Sharing = tuple[frozenset[int], int]  # the stages that hold a weight, and the number of lanes that it is split over
+
+
 class Groups:
     """Tensors travel on the Trainer's backend. Metadata travels on gloo, in the ``host_`` groups.
 
     Attributes:
-        holders: For each set of stages that share parameters, their ranks in all replicas, if this rank is one.
+        peers: The ranks of this rank's replica, by seat. They make up the ``pipeline`` groups.
+        lanes: For each module that is split, the ranks that this one splits it with.
+        sharers: For each kind of weight that this rank holds, the ranks that have the same values, if any others do.
     """
 
-    def __init__(self, grid: Grid, holders: Iterable[frozenset[int]], timeout: timedelta | None) -> None:
-        rank, backend = dist.get_rank(), str(dist.get_backend())
-        self.grid, self.stage, self.replica = grid, grid.stage(rank), grid.replica(rank)
-        self.peers = grid.pipeline(self.replica)
+    def __init__(self, placement: Placement, sharings: Iterable[Sharing], timeout: timedelta | None) -> None:
+        rank, backend, grid = dist.get_rank(), str(dist.get_backend()), placement.grid
+        self.grid, self.stage, self.lane, self.replica = grid, grid.stage(rank), grid.lane(rank), grid.replica(rank)
+        self.peers, self.seat, world = grid.pipeline(self.replica), rank % grid.seats, range(grid.seats * grid.dp)
+
+        def own(sets: Iterable[Iterable[int]], backend: str, purpose: str = "") -> Any:
+            made = {ranks: group_of(ranks, backend, timeout, purpose) for ranks in map(tuple, sets)}
+            return next((group for ranks, group in made.items() if rank in ranks), None)
+
         self.host_world = host_world(timeout)
-        self.host_pipeline = [group_of(grid.pipeline(r), "gloo", timeout) for r in range(grid.dp)][self.replica]
-        self.host_replicas = [group_of(grid.ranks([s]), "gloo", timeout) for s in range(grid.pp)][self.stage]
-        self.pipeline = [group_of(grid.pipeline(r), backend, timeout) for r in range(grid.dp)][self.replica]
-        self.holders: dict[frozenset[int], ProcessGroup] = {}
-        for stages in sorted(set(holders), key=sorted):
-            if len(stages) * grid.dp > 1:
-                group = group_of(grid.ranks(stages), backend, timeout)
-                if self.stage in stages:
-                    self.holders[stages] = group
+        self.host_pipeline = own(map(grid.pipeline, range(grid.dp)), "gloo")
+        self.host_replicas = own((world[seat :: grid.seats] for seat in range(grid.seats)), "gloo")
+        self.pipeline = own(map(grid.pipeline, range(grid.dp)), backend)
+        # Collectives that are in flight together need groups of their own, or NCCL would run them one after another.
+        self.lanes = {
+            name: Team(own((world[first : first + width] for first in world[::width]), backend, f"tp {index}"), "tp")
+            for index, (name, width) in enumerate(placement.widths.items())
+        }
+        self.sharers: dict[Sharing, Team] = {}
+        for stages, width in sorted(set(sharings), key=lambda sharing: (sorted(sharing[0]), sharing[1])):
+            sets = [grid.ranks(stages, range(lane, grid.tp, width)) for lane in range(width)]
+            if len(sets[0]) > 1 and (group := own(sets, backend, "dp")) is not None:
+                self.sharers[stages, width] = Team(group, "dp")

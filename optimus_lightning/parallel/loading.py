@@ -42,9 +42,11 @@ def load_own(root: nn.Module, weights: list[Weight], sources: Sources, stage: in
         key, weight.loaded = id(weight.parameter), id(weight.parameter) in readers
         if stage in weight.stages:
             value = _read(weight.name, weight.parameter, readers.get(key), device)
-            weight.parameter = nn.Parameter(value, weight.parameter.requires_grad)
-            weight.install(weight.parameter)
-            if not weight.loaded:
+            if weight.loaded:
+                weight.hold(value, device)
+            else:  # it is initialised whole, and shared out with the weights that no file holds
+                weight.parameter = nn.Parameter(value, weight.parameter.requires_grad)
+                weight.install(weight.parameter)
                 fresh[adapters[key]] = None
     for layer in fresh:
         _initialise_lora(root, layer)

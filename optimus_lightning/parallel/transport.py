@@ -1,4 +1,4 @@
-"""Point-to-point messages of any structure and shape, between the stages of one pipeline.
+"""Point-to-point messages of any structure and shape, between the ranks of one replica.
 
 A message is a header and a payload. The header describes the tensors and goes from host to host, so shapes may
 change with every message and nobody waits for a device to learn them. Payloads are matched by order alone.
@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,8 +19,10 @@ from torch import Tensor
 from optimus_lightning.model.packing import Packed
 from optimus_lightning.parallel import wire
 from optimus_lightning.parallel.groups import Groups
+from optimus_lightning.parallel.tree import combine
 
 _HEADER, _OVERFLOW, _PAYLOAD = range(3)  # tags, which only gloo needs: there, one group carries all three
+_ONE_HOP = 4  # seats up to which each sends to all others. More use a tree, whose messages grow linearly
 _HOST = torch.device("cpu")
 
 
@@ -39,13 +43,13 @@ class Transport:
     def __init__(self, groups: Groups, device: torch.device) -> None:
         self._host, self._group, self._device = groups.host_pipeline, groups.pipeline, device
         self.peers = groups.peers
-        self._stage, self._stages = groups.stage, groups.grid.pp
+        self._seat, self._seats = groups.seat, groups.grid.seats
         # gloo sends host memory only, so device tensors are staged. NCCL needs the receive posted in program order.
         self._direct = device.type == "cuda" and "nccl" in str(dist.get_backend(self._group))
         self._stream = torch.cuda.Stream(device) if self._direct else None
         self._sent: dict[Hashable, list[tuple[Tensor, Any]]] = {}
         self._incoming: dict[Hashable, _Incoming] = {}
-        self._unopened: list[deque[_Incoming]] = [deque() for _ in range(self._stages)]
+        self._unopened: list[deque[_Incoming]] = [deque() for _ in range(self._seats)]
 
     def send(self, key: Hashable, target: int, packed: Packed | None) -> None:
         structure, tensors = packed or (None, [])
@@ -80,27 +84,30 @@ class Transport:
         return Packed(incoming.structure, wire.unflatten(payload, incoming.described, self._device))
 
     def exchange(self, value: Any, occasion: str) -> list[Any]:
-        """Every stage's ``value``, in one hop. No message may be in flight."""
-        frames = wire.to_frames(value) if self._stages > 1 else []
+        """Every seat's ``value``. No message may be in flight."""
+        if self._seats > _ONE_HOP:
+            awaiting = partial(self.awaiting, what=lambda: occasion)
+            return combine([value], lambda lists: list(chain.from_iterable(lists)), self._host, awaiting)
+        frames = wire.to_frames(value) if self._seats > 1 else []
         return self._all_to_all(lambda _: frames, value, occasion)
 
     def deliver(self, values: Sequence[Any], occasion: str) -> list[Any]:
-        """Send each stage its own value, and return what each had for this one."""
-        return self._all_to_all(lambda stage: wire.to_frames(values[stage]), values[self._stage], occasion)
+        """Send each seat its own value, and return what each had for this one."""
+        return self._all_to_all(lambda seat: wire.to_frames(values[seat]), values[self._seat], occasion)
 
     @contextmanager
-    def awaiting(self, stage: int, what: Callable[[], str]) -> Iterator[None]:
+    def awaiting(self, seat: int, what: Callable[[], str]) -> Iterator[None]:
         """Say in a timeout or a lost connection whom this rank waited for, and why."""
         try:
             yield
         except RuntimeError as error:
-            me, peer = self.peers[self._stage], self.peers[stage]
+            me, peer = self.peers[self._seat], self.peers[seat]
             ending = "timeout= passed" if "imed out" in str(error) else "the connection ended"
             raise RuntimeError(f"Rank {me} waited for rank {peer} to {what()} when {ending}. ({error})") from None
 
     def _all_to_all(self, frames: Callable[[int], list[Tensor]], own: Any, occasion: str) -> list[Any]:
-        values, pending = [own] * self._stages, []
-        for peer in (stage for stage in range(self._stages) if stage != self._stage):
+        values, pending = [own] * self._seats, []
+        for peer in (seat for seat in range(self._seats) if seat != self._seat):
             with self.awaiting(peer, lambda: occasion):
                 pending.append((peer, self._await_frame(peer), self._send_frames(frames(peer), peer)))
         for peer, incoming, _ in pending:

@@ -38,10 +38,13 @@ class Kind(NamedTuple):
 
 
 class Measurement(NamedTuple):
+    """A task's seconds of computing, and those that it waited for its collectives, if they were seen undisturbed."""
+
     kind: Kind
     tokens: float
     items: int
     seconds: float
+    gap: float | None = None
 
 
 class _Curve:
@@ -58,7 +61,7 @@ class _Curve:
     def update(self, measurements: list[Measurement]) -> None:
         gram = self.gram = [[value * _MEMORY for value in row] for row in self.gram]
         moment = self.moment = [value * _MEMORY for value in self.moment]
-        for _, tokens, items, seconds in measurements:
+        for _, tokens, items, seconds, _ in measurements:
             point = (tokens, 1.0, items)
             for i in range(3):
                 moment[i] += point[i] * seconds
@@ -72,34 +75,51 @@ class _Curve:
                     fitted = row[0] * weights[0] + row[1] * weights[1] + row[2] * weights[2]
                     weights[i] = max(0.0, weights[i] + (moment[i] - fitted) / row[i])
 
+    def at(self, tokens: float, items: int) -> float:
+        per_token, fixed, per_item = self.weights
+        return per_token * tokens + fixed + per_item * items
+
 
 class Costs:
-    """Predicts how long each task of a placement takes."""
+    """Predicts how long each task of a placement takes.
+
+    Attributes:
+        head: For each stage, the seconds that gathering the LLM's updated weights takes.
+        tail: The same for summing its gradients.
+    """
 
     def __init__(self, shapes: Mapping[str, ModuleShape], placement: Placement, device: Device) -> None:
         self.device = device
         self._flops = {
             Kind(module, index, backward): shapes[module].work(chunk.start, chunk.stop)[backward]
+            / placement.width(module)
             for module, chunks in placement.chunks.items()
             for index, chunk in enumerate(chunks)
             for backward in (False, True)
         }
+        self.head, self.tail = [0.0] * placement.grid.pp, [0.0] * placement.grid.pp
         self._curves: dict[Kind, _Curve] = {}
+        self._gaps: dict[Kind, _Curve] = {}
         self._scale = 1.0  # measured over analytic time, for the kinds that have not run yet
 
     def activations(self, kind: Kind, tokens: float) -> float:
         """What a forward keeps for its backward, in a unit that is only good for comparing tasks."""
         return max(1.0, self._flops[kind]) * tokens
 
+    def flops(self, kind: Kind, tokens: float) -> float:
+        """Those of one lane's matrix products."""
+        return self._flops[kind] * tokens
+
     def analytic(self, kind: Kind, tokens: float) -> float:
-        return self.device.task_seconds + self._flops[kind] * tokens / self.device.flops
+        return self.device.task_seconds + self.flops(kind, tokens) / self.device.flops
 
     def seconds(self, kind: Kind, tokens: float, items: int) -> float:
         curve = self._curves.get(kind)
-        if curve is None:
-            return self._scale * self.analytic(kind, tokens)
-        per_token, fixed, per_item = curve.weights
-        return per_token * tokens + fixed + per_item * items
+        return self._scale * self.analytic(kind, tokens) if curve is None else curve.at(tokens, items)
+
+    def gap(self, kind: Kind, tokens: float, items: int) -> float:
+        """Seconds in tensor-parallel collectives. Nothing is scheduled into them before they have been measured."""
+        return self._gaps[kind].at(tokens, items) if kind in self._gaps else 0.0
 
     def update(self, measurements: Iterable[Measurement]) -> None:
         """Take in one step's measurements."""
@@ -111,5 +131,7 @@ class Costs:
             analytic += self.analytic(measurement.kind, measurement.tokens)
         for kind, found in by_kind.items():
             self._curves.setdefault(kind, _Curve()).update(found)
+            if gaps := [one._replace(seconds=one.gap) for one in found if one.gap is not None]:
+                self._gaps.setdefault(kind, _Curve()).update(gaps)
         if analytic:
             self._scale = measured / analytic

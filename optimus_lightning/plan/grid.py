@@ -1,4 +1,4 @@
-"""Which rank is which stage of which replica."""
+"""Which rank is which lane of which stage of which replica."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,20 +6,32 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Grid:
-    """``range(dp * pp)`` reshaped to ``(dp, pp)``: a pipeline lies on consecutive ranks."""
+    """``range(dp * pp * tp)`` reshaped to ``(dp, pp, tp)``.
+
+    A rank's lane is its place in its stage, and its seat is its place in its replica.
+    """
 
     pp: int
     dp: int
+    tp: int = 1
+
+    @property
+    def seats(self) -> int:
+        return self.pp * self.tp
+
+    def lane(self, rank: int) -> int:
+        return rank % self.tp
 
     def stage(self, rank: int) -> int:
-        return rank % self.pp
+        return rank % self.seats // self.tp
 
     def replica(self, rank: int) -> int:
-        return rank // self.pp
+        return rank // self.seats
 
     def pipeline(self, replica: int) -> tuple[int, ...]:
-        return tuple(range(replica * self.pp, (replica + 1) * self.pp))
+        return tuple(range(replica * self.seats, (replica + 1) * self.seats))
 
-    def ranks(self, stages: Iterable[int]) -> tuple[int, ...]:
-        """The ranks of these stages, in every replica."""
-        return tuple(sorted(replica * self.pp + stage for stage in stages for replica in range(self.dp)))
+    def ranks(self, stages: Iterable[int], lanes: Iterable[int]) -> tuple[int, ...]:
+        """The ranks of these lanes of these stages, in every replica."""
+        seats = sorted(stage * self.tp + lane for lane in lanes for stage in stages)
+        return tuple(replica * self.seats + seat for replica in range(self.dp) for seat in seats)

@@ -1,7 +1,7 @@
 """Where each module's layers live. Decided once, at set-up."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from optimus_lightning.plan.grid import Grid
 
@@ -10,11 +10,17 @@ LLM = "llm"
 
 @dataclass(frozen=True)
 class Chunk:
-    """Layers ``start`` to ``stop`` of a module, at one pipeline position, or on every stage if that is None."""
+    """Layers ``start`` to ``stop`` of a module, at one pipeline position.
+
+    With no position, the chunk is stage ``part`` of an encoder's own pipeline of ``parts`` stages, whose copies lie
+    side by side on the LLM's stages.
+    """
 
     start: int
     stop: int
     position: int | None
+    part: int = 0
+    parts: int = 1
 
 
 def chunks_of(counts: Sequence[int]) -> tuple[Chunk, ...]:
@@ -24,11 +30,15 @@ def chunks_of(counts: Sequence[int]) -> tuple[Chunk, ...]:
 
 @dataclass(frozen=True)
 class Placement:
-    """The chunks of the LLM and of each encoder, over ``pp * interleave`` positions that wrap around the stages."""
+    """The chunks of the LLM and of each encoder, over ``pp * interleave`` positions that wrap around the stages.
+
+    ``widths`` holds the tensor-parallel degrees above 1. A narrower module has copies side by side on the lanes.
+    """
 
     grid: Grid
     interleave: int
     chunks: Mapping[str, tuple[Chunk, ...]]
+    widths: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def positions(self) -> int:
@@ -38,14 +48,19 @@ class Placement:
     def encoders(self) -> list[str]:
         return [name for name in self.chunks if name != LLM]
 
-    def stage(self, chunk: Chunk) -> int | None:
-        return None if chunk.position is None else chunk.position % self.grid.pp
+    def width(self, module: str) -> int:
+        return self.widths.get(module, 1)
+
+    def holds(self, stage: int, chunk: Chunk) -> bool:
+        return stage % chunk.parts == chunk.part if chunk.position is None else chunk.position % self.grid.pp == stage
 
     def stages(self, *chunks: Chunk) -> frozenset[int]:
         """The stages that hold any of these chunks."""
-        return frozenset(s for s in range(self.grid.pp) if any(self.stage(chunk) in (s, None) for chunk in chunks))
+        return frozenset(s for s in range(self.grid.pp) if any(self.holds(s, chunk) for chunk in chunks))
 
     def counts(self, module: str) -> tuple[int, ...]:
-        """The module's layer count at each position."""
+        """The module's layer count at each position, or at each stage of its own pipeline."""
+        if self.chunks[module][0].position is None:
+            return tuple(chunk.stop - chunk.start for chunk in self.chunks[module])
         sizes = {chunk.position: chunk.stop - chunk.start for chunk in self.chunks[module]}
         return tuple(sizes.get(position, 0) for position in range(self.positions))

@@ -1,7 +1,7 @@
 """What scheduling needs to know about a model and about one step's data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from optimus_lightning.plan.placement import LLM, Placement
@@ -21,13 +21,23 @@ class ModuleShape:
     Attributes:
         layers: The work of each layer. A module that cannot be cut has one.
         last_cut: The greatest layer index at which a chunk may start.
+        divided: The counts that a tensor-parallel degree must divide, each with what it counts.
+        unsplittable: Why the module has no tensor-parallel form, if it has none.
     """
 
     layers: tuple[Work, ...]
     last_cut: int
+    divided: tuple[tuple[str, int], ...] = ()
+    unsplittable: str | None = None
+
+    def why_not_split(self, degree: int) -> str | None:
+        if degree > 1 and self.unsplittable:
+            return self.unsplittable
+        causes = (f"tp={degree} does not divide the {count} {what}." for what, count in self.divided if count % degree)
+        return next(causes, None)
 
     def forward_only(self) -> "ModuleShape":
-        return ModuleShape(tuple(Work(layer.forward, 0.0) for layer in self.layers), self.last_cut)
+        return replace(self, layers=tuple(Work(layer.forward, 0.0) for layer in self.layers))
 
     def work(self, start: int, stop: int) -> Work:
         part = self.layers[start:stop]
@@ -49,7 +59,7 @@ class Piece(NamedTuple):
 
 
 class Microbatch(NamedTuple):
-    """The size of one microbatch, and the stage that loaded it."""
+    """The size of one microbatch, and the seat that loaded it."""
 
     owner: int
     tokens: int
@@ -68,9 +78,11 @@ def piece_count(
     Pieces are about as long as an LLM task: short enough to fit a bubble, and no less efficient. The count never
     depends on measurements, so neither do the results of a rerun.
     """
-    if placement.grid.pp == 1 or placement.chunks[encoder][0].position is not None:
-        return 1
+    grid, chunks, width = placement.grid, placement.chunks[encoder], placement.width(encoder)
+    pipelines = grid.tp // width * (grid.pp // len(chunks) if chunks[0].position is None else 1)
+    if chunks[0].position is not None or grid.seats == 1:
+        return pipelines
     llm, own = (shapes[name].work(0, len(shapes[name].layers)).forward for name in (LLM, encoder))
     if not (llm and own and llm_tokens):
-        return placement.grid.pp
-    return max(1, round(own * tokens / (llm * llm_tokens / placement.positions)))
+        return pipelines
+    return max(1, round(own * tokens / (len(chunks) * width) / (llm * llm_tokens / (placement.positions * grid.tp))))

@@ -10,11 +10,11 @@ from optimus_lightning.plan.placement import LLM, Placement
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.workload import Microbatch, Piece, piece_count
 from optimus_lightning.planner.cuts import Shapes, place
+from optimus_lightning.planner.degrees import llm_grid
 from optimus_lightning.planner.request import Request
 from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.policies import fastest
 
-_USUAL_DEPTH = 8  # deeper pipelines are picked only when the weights need them
 _MARGIN = 0.98  # a later candidate has to win clearly, as the workload is a guess
 
 
@@ -30,21 +30,25 @@ class Choice:
         """Strategy arguments that give this choice again."""
         placement = self.placement
         interleave = placement.interleave if placement.interleave > 1 else None
-        llm = Plan(pp=placement.grid.pp, dp=placement.grid.dp, layers=placement.counts(LLM), interleave=interleave)
-        cuts = {name: Plan(layers=placement.counts(name)) for name in placement.encoders}
-        encoders = f", encoders={cuts!r}" if self.schedule == "balanced" and cuts else ""
-        return f"llm={llm}{encoders}, schedule={self.schedule!r}"
+        grid, plans = placement.grid, {}
+        llm = Plan(pp=grid.pp, tp=grid.tp, dp=grid.dp, layers=placement.counts(LLM), interleave=interleave)
+        for name in placement.encoders:
+            counts, width = placement.counts(name), placement.width(name)
+            if self.schedule == "balanced":
+                plans[name] = Plan(layers=counts)
+            elif self.schedule != "first_stage" and len(counts) * width > 1:
+                plans[name] = Plan(pp=len(counts), tp=width, layers=counts if len(counts) > 1 else None)
+        return f"llm={llm}{f', encoders={plans!r}' if plans else ''}, schedule={self.schedule!r}"
 
 
-def choose(request: Request, shapes: Shapes, world: int, device: Device, least_stages: int = 1) -> Choice:
-    """The placement that simulates fastest on a nominal step. ``least_stages`` is what the LLM's weights need."""
+def choose(request: Request, shapes: Shapes, world: int, device: Device, least_devices: int = 1) -> Choice:
+    """The placement that simulates fastest on a nominal step. ``least_devices`` is what the LLM's weights need."""
     plans = {LLM: request.llm, **request.encoder_plans([name for name in shapes if name != LLM])}
-    grid = _grid(request.llm, world, len(shapes[LLM].layers), least_stages)
+    grid = llm_grid(request.llm, world, shapes[LLM], least_devices)
     best: tuple[float, Choice] | None = None
     errors: list[OptimusError] = []
     for preset in ("optimus", "balanced", "first_stage") if request.schedule == "auto" else (request.schedule,):
         free = request.schedule == "auto" and preset == "optimus"
-        presets = ("optimus", "phases", "first_stage") if free else (preset,)
         for interleave in _interleaves(request.llm, grid, preset):
             try:
                 placement = place(preset, grid, interleave, shapes, plans)
@@ -57,6 +61,7 @@ def choose(request: Request, shapes: Shapes, world: int, device: Device, least_s
                 and len(placement.stages(*placement.chunks[LLM])) < grid.pp
             ):
                 continue  # only a guess says that the encoders can keep a whole stage busy
+            presets = _rivals(placement) if free else (preset,)
             seconds = fastest(_nominal_step(placement, shapes, device), presets).seconds
             if best is None or seconds < best[0] * _MARGIN:
                 best = seconds, Choice(placement, presets, "auto" if free else preset)
@@ -65,25 +70,10 @@ def choose(request: Request, shapes: Shapes, world: int, device: Device, least_s
     return best[1]
 
 
-def _grid(plan: Plan, world: int, layers: int, least_stages: int) -> Grid:
-    depths = [pp for pp in range(1, world + 1) if world % pp == 0]
-    fitting = [pp for pp in depths if plan.pp in (None, pp) and plan.dp in (None, world // pp)]
-    if not fitting:
-        raise OptimusError(
-            f"llm={plan} does not fit {world} devices: pp x dp must equal {world}. "
-            f"Use a pp from {depths}, or change Trainer(devices=)."
-        )
-    if plan.layers is not None:
-        count = len(plan.layers)
-        fitting = [pp for pp in fitting if count % pp == 0 and plan.interleave in (None, count // pp)]
-        if not fitting:
-            raise OptimusError(f"llm={plan}: layers= needs pp x interleave entries, and has {count}.")
-        pp = fitting[-1]
-    else:
-        possible = [pp for pp in fitting if pp * (plan.interleave or 1) <= layers] or fitting[:1]
-        usual = max((pp for pp in possible if pp <= _USUAL_DEPTH), default=possible[0])
-        pp = min((pp for pp in possible if pp >= max(usual, least_stages)), default=possible[-1])
-    return Grid(pp, world // pp)
+def _rivals(placement: Placement) -> tuple[str, ...]:
+    """The first stage can take all encoder work only if it holds whole encoders."""
+    whole = all(len(placement.chunks[name]) == 1 for name in placement.encoders)
+    return ("optimus", "phases", "first_stage") if whole else ("optimus", "phases")
 
 
 def _interleaves(plan: Plan, grid: Grid, preset: str) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from optimus_lightning.plan.partition import partition
 from optimus_lightning.plan.placement import LLM, Chunk, Placement, chunks_of
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.workload import ModuleShape
+from optimus_lightning.planner.degrees import chain_widths, encoder_grid, option
 
 Shapes = Mapping[str, ModuleShape]
 
@@ -15,32 +16,37 @@ Shapes = Mapping[str, ModuleShape]
 def place(preset: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan]) -> Placement:
     """``plans`` holds the LLM's plan, and those that the user gave for encoders."""
     positions = grid.pp * interleave
-    given = {name: plan.layers for name, plan in plans.items() if plan.layers is not None}
+    chained = preset in ("balanced", "first_stage")
+    if chained:
+        _check_chained(preset, plans)
+    for name, plan in plans.items():
+        if name != LLM and not chained and plan.layers is not None and plan.pp is None:
+            raise OptimusError(
+                f"schedule={preset!r} contradicts {option(name)}={plan}, which asks for a cut along the LLM's "
+                "pipeline. Add pp= for a pipeline of the encoder's own, or use schedule='balanced'."
+            )
+    given = {name: plan.layers for name, plan in plans.items() if plan.layers and (chained or name == LLM)}
     for name, counts in given.items():
         _check_counts(name, counts, shapes[name], positions)
-    _check_encoder_plans(preset, grid, plans)
+    widths = chain_widths(grid, shapes)
     if preset == "balanced":
         chunks = _balanced(shapes, given, positions)
     else:
-        llm = given.get(LLM) or _cut_chain({LLM: shapes[LLM]}, positions)[LLM]
-        position = 0 if preset == "first_stage" else None
-        chunks = {name: (Chunk(0, len(shape.layers), position),) for name, shape in shapes.items()}
-        chunks[LLM] = chunks_of(llm)
+        chunks = {name: (Chunk(0, len(shape.layers), 0),) for name, shape in shapes.items()}
+        chunks[LLM] = chunks_of(given.get(LLM) or _cut_chain({LLM: shapes[LLM]}, positions)[LLM])
+        for name in (name for name in shapes if name != LLM and not chained):
+            chunks[name], widths[name] = _own_pipeline(name, plans.get(name, Plan()), grid, shapes[name])
     empty = set(range(positions)) - {chunk.position for part in chunks.values() for chunk in part}
     if empty:
         raise OptimusError(
             f"llm={plans[LLM]} leaves position {min(empty)} without layers under schedule={preset!r}. "
             "Give it at least one in Plan(layers=)."
         )
-    return Placement(grid, interleave, chunks)
-
-
-def _option(name: str) -> str:
-    return "llm" if name == LLM else f"encoders[{name!r}]"
+    return Placement(grid, interleave, chunks, {name: width for name, width in widths.items() if width > 1})
 
 
 def _check_counts(name: str, counts: Sequence[int], shape: ModuleShape, positions: int) -> None:
-    subject = f"{_option(name)}=Plan(layers={counts})"
+    subject = f"{option(name)}=Plan(layers={counts})"
     if len(counts) != positions:
         raise OptimusError(f"{subject} has {len(counts)} entries, but pp x interleave makes {positions} positions.")
     if sum(counts) != len(shape.layers):
@@ -53,22 +59,23 @@ def _check_counts(name: str, counts: Sequence[int], shape: ModuleShape, position
         )
 
 
-def _check_encoder_plans(preset: str, grid: Grid, plans: Mapping[str, Plan]) -> None:
-    world = grid.pp * grid.dp
+def _own_pipeline(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> tuple[tuple[Chunk, ...], int]:
+    """An encoder's chunks and width under a plan of its own."""
+    legal = encoder_grid(name, plan, grid, shape)
+    parts = legal.pp or 1
+    counts = plan.layers or _cut_chain({name: shape}, parts)[name]
+    _check_counts(name, counts, shape, parts)
+    if not all(counts):
+        raise OptimusError(f"{option(name)}={plan} leaves a stage of the encoder without layers. Give each one.")
+    return tuple(Chunk(c.start, c.stop, None, part, parts) for part, c in enumerate(chunks_of(counts))), legal.tp
+
+
+def _check_chained(preset: str, plans: Mapping[str, Plan]) -> None:
     for name, plan in plans.items():
-        if name == LLM or plan == Plan():
-            continue
-        whole = plan.layers is None and plan.pp in (None, 1) and plan.dp in (None, world)
-        if plan.interleave is not None or not (whole or plan == Plan(layers=plan.layers)):
+        if name != LLM and plan != Plan(layers=plan.layers if preset == "balanced" else None):
             raise OptimusError(
-                f"{_option(name)}={plan}: an encoder's own grid is not available yet. Leave encoders= out for a whole "
-                "copy on every rank, or give only Plan(layers=) with schedule='balanced'."
-            )
-        if preset == "first_stage" or whole == (preset == "balanced"):
-            meaning = "a whole copy on every rank" if whole else "a cut along the LLM's pipeline"
-            raise OptimusError(
-                f"schedule={preset!r} contradicts {_option(name)}={plan}, which asks for {meaning}. "
-                f"Leave encoders= out, or use schedule={'optimus' if whole else 'balanced'!r}."
+                f"schedule={preset!r} contradicts {option(name)}={plan}, which asks for a grid of the encoder's own. "
+                "Leave encoders= out, or use schedule='optimus'."
             )
 
 
@@ -89,7 +96,7 @@ def _balanced(shapes: Shapes, given: Mapping[str, Sequence[int]], positions: int
     for name in encoders:
         if (chunks[name][-1].position or 0) > entry:
             raise OptimusError(
-                f"{_option(name)}=Plan(layers={given[name]}) ends after the LLM starts, at position {entry}. "
+                f"{option(name)}=Plan(layers={given[name]}) ends after the LLM starts, at position {entry}. "
                 "Move the encoder's layers ahead of the LLM's."
             )
     return {name: chunks[name] for name in shapes}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.plan import Plan
+from optimus_lightning.schedule.graph import GAPS
 from optimus_lightning.schedule.policies import POLICIES
 
 SCHEDULES = ("auto", *POLICIES)
@@ -15,6 +16,7 @@ class Request:
     llm: Plan
     encoders: Plan | Mapping[str, Plan] | None
     schedule: str
+    gaps: tuple[str, ...] = GAPS  # the benchmark's ablation takes some away
 
     def __post_init__(self) -> None:
         if self.schedule not in SCHEDULES:
@@ -27,8 +29,6 @@ class Request:
         for option, plan in plans.items():
             if not isinstance(plan, Plan):
                 raise OptimusError(f"{option}= takes a Plan, such as Plan(pp=2), not {plan!r}.")
-            if plan.tp > 1:
-                raise OptimusError(f"{option}={plan}: tensor parallelism is not available yet. Use tp=1.")
 
     def encoder_plans(self, names: list[str]) -> dict[str, Plan]:
         """The plans that were given, by encoder."""

@@ -1,6 +1,6 @@
 """One optimizer step, from the batches of an accumulation window to summed gradients."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from optimus_lightning.model.batches import count_tokens, fields_of
 from optimus_lightning.model.catching import Catcher
 from optimus_lightning.model.items import Call
+from optimus_lightning.model.outline import Outliner
 from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.model.probe import Probe
 from optimus_lightning.model.seeding import Seeder, mix
@@ -20,18 +21,22 @@ from optimus_lightning.model.standins import StandIns
 from optimus_lightning.parallel.consensus import Attempt, Failure, gather_objects
 from optimus_lightning.parallel.gradients import Gradients
 from optimus_lightning.parallel.residency import Residency
+from optimus_lightning.parallel.tensor.parallel import TensorParallel
 from optimus_lightning.parallel.transport import Transport
+from optimus_lightning.parallel.tree import combine
 from optimus_lightning.plan.costs import Costs, Device
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, piece_count
 from optimus_lightning.planner.choose import Choice
-from optimus_lightning.runtime.executor import Mailbox, execute
+from optimus_lightning.runtime.executor import Executor, Mailbox
 from optimus_lightning.runtime.first_batch import FirstBatch
+from optimus_lightning.runtime.overlap import Overlap
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.window import Loaded, Shared, Skeleton
 from optimus_lightning.runtime.worker import Step, Tools, Worker
 from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.policies import fastest
+from optimus_lightning.schedule.simulator import Simulation
 from optimus_lightning.schedule.transfers import INPUTS, add_transfers
 from optimus_lightning.schedule.validator import validate
 
@@ -47,8 +52,8 @@ class ReportingStep(Step, Protocol):
 
 
 class ReturningStep(Step, Protocol):
-    def effects(self, stage: int) -> list[Any]:
-        """What the step did here that belongs on the stage which loaded the batch."""
+    def effects(self, seat: int) -> list[Any]:
+        """What the step did here that belongs on the seat which loaded the batch."""
 
 
 _Prepared = tuple[Shared, list[Packed]]
@@ -71,22 +76,33 @@ class Outcome(NamedTuple):
     recorded: Any
     weight: float
     flops: float
+    simulation: Simulation
 
 
 class Engine:
     def __init__(
-        self, stand_ins: StandIns, residency: Residency, choice: Choice, shapes: Mapping[str, ModuleShape], kind: Device
+        self,
+        stand_ins: StandIns,
+        residency: Residency,
+        choice: Choice,
+        shapes: Mapping[str, ModuleShape],
+        kind: Device,
+        gaps: Sequence[str],
     ) -> None:
         self.residency, self.choice, self.anatomy = residency, choice, stand_ins.anatomy
         self.groups, device = residency.groups, residency.device
         self.gradients = Gradients(residency.weights, self.groups, device)
-        self.tools = Tools(stand_ins, Seeder(device), Probe(stand_ins.anatomy.root))
+        probe, seeder = Probe(stand_ins.anatomy.root), Seeder(device)
+        stream = torch.cuda.Stream(device) if device.type == "cuda" and self.groups.grid.tp > 1 else None
+        self.tools = Tools(stand_ins, seeder, probe, Outliner(stand_ins, probe), stream)
+        self.overlap = Overlap(self.gradients, enabled="dp" in gaps)
+        self._tensor = TensorParallel(stand_ins, residency, seeder)
         self._catcher = Catcher(stand_ins, self.tools.probe)
         self._first_batch = FirstBatch(self.tools)
         self._transport = Transport(self.groups, device)
         forwards = {name: shape.forward_only() for name, shape in shapes.items()}
         self._costs, self._forward_costs = (Costs(work, choice.placement, kind) for work in (shapes, forwards))
-        self._shapes = shapes
+        self._shapes, self._gaps = shapes, gaps
         self._trainable: list[bool] = []
         self._steps = 0
 
@@ -110,20 +126,20 @@ class Engine:
         self, loaded: list[Loaded], step: ReportingStep, seed: int, progress: Progress, profiler: Profiler
     ) -> Outcome:
         """Leave the window's gradient on the parameters. An error on any rank is raised on all of them."""
-        self.gradients.take()
         self._notice_freezing()
-        with self._replaying():
+        with self.gradients.accumulating(), self._replaying():
             own, weight = self._prepare_all(loaded, step, seed, progress, sum(mb.weight for mb in loaded))
             attempt = Attempt()
-            worker = self._execute(own, step, weight, self._costs, self.tools, profiler, attempt)
+            worker, simulation = self._execute(own, step, weight, self._costs, self.tools, profiler, attempt)
             reached, recorded = 0, step.merge([])
             with attempt.guard():
                 reached, recorded = self.gradients.reached(), step.report()
+            self.gradients.start(llm=False)
             report = self._conclude(attempt, _Report(attempt.failure, reached, recorded), step.merge, worker)
             profiler.add("pipeline", worker.started, profiler.mark())
         with profiler.span("dp_reduce"):
-            self.gradients.reduce(report.reached)
-        return Outcome(report.recorded, weight, worker.flops())
+            self.gradients.finish(report.reached)
+        return Outcome(report.recorded, weight, worker.flops(), simulation)
 
     def evaluate(self, loaded: list[Loaded], step: ReturningStep, seed: int) -> tuple[int, list[Any]]:
         """Run forwards only. Return the number of batches that all ranks brought, and the effects of this rank's."""
@@ -132,14 +148,16 @@ class Engine:
             if not count:
                 return 0, []
             attempt, tools = Attempt(), replace(self.tools, ledgers=None)
-            worker = self._execute(own, step, 0.0, self._forward_costs, tools, Profiler(self.residency.device), attempt)
+            worker, _ = self._execute(
+                own, step, 0.0, self._forward_costs, tools, Profiler(self.residency.device), attempt
+            )
             self._conclude(attempt, _Report(attempt.failure, 0, None), lambda _: None, worker)
-        effects = [step.effects(stage) for stage in range(self.groups.grid.pp)]
+        effects = [step.effects(seat) for seat in range(self.groups.grid.seats)]
         return int(count), [one for part in self._transport.deliver(effects, "return its results") for one in part]
 
     @contextmanager
     def _replaying(self) -> Iterator[None]:
-        with self.tools.seeder.preserved(), self.tools.stand_ins.installed():
+        with self.tools.seeder.preserved(), self._tensor.installed(), self.tools.stand_ins.installed():
             yield
 
     def _prepare_all(
@@ -161,27 +179,39 @@ class Engine:
         tools: Tools,
         profiler: Profiler,
         attempt: Attempt,
-    ) -> Worker:
-        """Share the microbatches, schedule them, and run this stage's part."""
-        by_stage = self._transport.exchange([shared for shared, _ in own], "share its microbatches")
-        window = [shared for microbatches in by_stage for shared in microbatches]
-        graph = Graph(self.choice.placement, [shared.size for shared in window], costs)
+    ) -> tuple[Worker, Simulation]:
+        """Share the microbatches, schedule them, and run this rank's part."""
+        by_seat = self._transport.exchange([shared for shared, _ in own], "share its microbatches")
+        window = [shared for microbatches in by_seat for shared in microbatches]
+        gaps = self._gaps if torch.is_grad_enabled() else ("pp",)
+        graph = Graph(self.choice.placement, [shared.size for shared in window], costs, gaps)
         simulation = fastest(graph, self.choice.presets)
         programs = add_transfers(simulation)
         validate(graph, programs)
 
-        first = sum(map(len, by_stage[: self.groups.stage]))
+        first = sum(map(len, by_seat[: self.groups.seat]))
         arguments = {
             chain[0]: call
             for index, (_, calls) in enumerate(own, first)
             for chain, call in zip(graph.pieces[index], calls, strict=True)
         }
         mailbox: Mailbox = {(INPUTS, task): call for task, call in arguments.items()}
-        worker = Worker(tools, step, graph, simulation.schedule.recomputed, window, weight, profiler)
-        execute(programs[self.groups.stage], graph, worker.run, self._transport, mailbox, attempt)
+        await_weights = partial(self.overlap.await_weights, profiler)
+        worker = Worker(tools, step, graph, simulation.schedule, window, weight, profiler, await_weights)
+
+        def start_sums() -> None:
+            with attempt.guard():
+                self.gradients.reached()
+            self.gradients.start(llm=True)
+
+        try:
+            Executor(graph, self._transport, mailbox, attempt).execute(programs[self.groups.seat], worker, start_sums)
+        finally:
+            worker.abandon()
+        await_weights(True)
         with attempt.guard():
             _backward_into_step(arguments, mailbox)
-        return worker
+        return worker, simulation
 
     def _notice_freezing(self) -> None:
         if self.tools.ledgers is not None:
@@ -205,7 +235,7 @@ class Engine:
         for name, call in self._catcher.catch(replay, fields, lambda n: seeder.seed_torch(mix(seed, n, 2))).items():
             wanted = partial(piece_count, self.choice.placement, self._shapes, name, tokens)
             pieces += self._catcher.divide(name, call, fields, wanted)
-        size = Microbatch(self.groups.stage, tokens, tuple(piece for piece, _ in pieces))
+        size = Microbatch(self.groups.seat, tokens, tuple(piece for piece, _ in pieces))
         shared = Shared(size, skeleton, loaded.arguments, loaded.samples, loaded.weight, seed, self._catcher.autocasts)
         return shared, [pack(call) for _, call in pieces]
 
@@ -220,10 +250,13 @@ class Engine:
 
         # The first step's times include one-off costs, such as lazy initialisation.
         measuring = self._steps and not torch.are_deterministic_algorithms_enabled()
-        stages = self._transport.exchange((own, worker.measurements() if measuring else []), "finish its tasks")
-        report = merge(gather_objects(merge([report for report, _ in stages]), self.groups.host_replicas))
+        measured = (worker.measurements(), self.overlap.seconds) if measuring else ([], (0.0, 0.0))
+        reports, tasks, collectives = zip(*self._transport.exchange((own, *measured), "finish its tasks"), strict=True)
+        report = combine(merge(list(reports)), merge, self.groups.host_replicas)
         attempt.raise_any([report.failure])
-        worker.graph.costs.update(measurement for _, measured in stages for measurement in measured)
+        costs = worker.graph.costs
+        costs.update(measurement for found in tasks for measurement in found)
+        costs.head, costs.tail = map(list, zip(*collectives[:: self.groups.grid.tp], strict=True))
         self._steps += 1
         self.tools.stand_ins.wary = self._steps < _WARY_STEPS
         return report

@@ -1,73 +1,121 @@
-"""Walks one stage's program."""
+"""Walks one rank's program."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import reduce
+from typing import Protocol
 
-from optimus_lightning.model.packing import Packed
+from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.schedule.graph import Graph
-from optimus_lightning.schedule.transfers import INPUTS, Program, producers
+from optimus_lightning.schedule.transfers import INPUTS, Begin, Program, Reduce, producers
 
-Mailbox = dict[tuple[int, int], Packed | None]
+Key = tuple[int, int]  # a value's producer and consumer
+Mailbox = dict[Key, Packed | None]
 
 
-def execute(
-    program: Program,
-    graph: Graph,
-    run: Callable[[int, list[Packed]], list[Packed]],
-    transport: Transport,
-    mailbox: Mailbox,
-    attempt: Attempt,
-) -> None:
-    """``mailbox`` holds values by (producer, consumer): the encoders' arguments before, and their gradients after.
+class Computer(Protocol):
+    def begin(self, number: int, inputs: list[Packed]) -> None:
+        """Take in a guest."""
+
+    def run(self, number: int, inputs: list[Packed]) -> list[Packed]:
+        """Run a task, or the rest of a guest."""
+
+
+class Executor:
+    """``mailbox`` holds this rank's values: the encoders' arguments before, and their gradients after.
 
     After an error, here or on another stage, the program still runs to its end, without computing. So every message
-    is matched, and all ranks get to the exchange in which they learn the cause.
+    is matched, and all ranks get to the exchange in which they learn the cause. Lanes, however, wait for each other
+    in the middle of tasks, so under tensor parallelism an error is raised at once, and the watchdog passes it on.
     """
-    remote: dict[tuple[int, int], int] = {}
-    failed = False
 
-    def awaiting(stage: int, verb: str, key: tuple[int, int]) -> AbstractContextManager[None]:
+    def __init__(self, graph: Graph, transport: Transport, mailbox: Mailbox, attempt: Attempt) -> None:
+        self._graph = graph
+        self._transport, self._mailbox, self._attempt = transport, mailbox, attempt
+        self._remote: dict[Key, list[int]] = {}  # the seats from which a value, or a term of it, is on its way
+        self._uses: Counter[Key] = Counter()
+        self._failed = False
+
+    def execute(self, program: Program, computer: Computer, start_sums: Callable[[], None]) -> None:
+        for action in program:
+            if isinstance(action, int):
+                self._uses.update((producer, action) for producer in producers(self._graph, action))
+            elif not isinstance(action, Begin | Reduce) and action.verb == "send":
+                self._uses[action.message[:2]] += 1
+        guests = set()
+        for action in program:
+            if isinstance(action, Begin):
+                guests.add(action.task)
+                computer.begin(action.task, self._inputs(action.task))  # type: ignore[arg-type]
+            elif isinstance(action, int):
+                self._compute(action, computer, [] if action in guests else self._inputs(action))
+            elif isinstance(action, Reduce):
+                start_sums()
+            else:
+                self._transfer(action.verb, action.message[:2], *action.message[2:])
+
+    def _inputs(self, task: int) -> list[Packed | None]:
+        return [self._take((producer, task)) for producer in producers(self._graph, task)]
+
+    def _compute(self, task: int, computer: Computer, inputs: list[Packed | None]) -> None:
+        self._failed = self._failed or any(packed is None for packed in inputs)
+        if self._failed:
+            return
+        with self._attempt.guard():
+            results = computer.run(task, inputs)  # type: ignore[arg-type]
+            # Results go back along the edges on which the other pass's inputs arrive.
+            for twin, result in zip(producers(self._graph, task ^ 1), results, strict=False):
+                self._mailbox[task, INPUTS if twin == INPUTS else twin ^ 1] = result
+        if self._attempt.error is not None:
+            self._failed = True
+            if self._graph.lanes > 1:
+                raise self._attempt.error
+
+    def _transfer(self, verb: str, key: Key, source: int, target: int) -> None:
+        if verb == "receive":
+            with self._awaiting(source, "finish", key):
+                self._transport.receive((key, source), source)
+            self._remote.setdefault(key, []).append(source)
+            if key[1] == INPUTS:
+                self._collect(key)
+        elif verb == "send":
+            value = self._take(key) if key[0] == INPUTS else self._use(key)
+            with self._awaiting(target, "receive", key):
+                self._transport.send((key, target), target, value)
+        else:
+            with self._awaiting(target, "receive", key):
+                self._transport.release((key, target))
+
+    def _take(self, key: Key) -> Packed | None:
+        self._collect(key)
+        return self._use(key)
+
+    def _use(self, key: Key) -> Packed | None:
+        self._uses[key] -= 1
+        return self._mailbox.get(key) if self._uses[key] > 0 else self._mailbox.pop(key, None)
+
+    def _collect(self, key: Key) -> None:
+        """Wait for a value. Where several lanes hold a gradient, it is the sum of theirs."""
+        terms = []
+        for source in sorted(self._remote.pop(key, ())):
+            with self._awaiting(source, "finish", key):
+                terms.append(self._transport.take((key, source)))
+        if terms:
+            own = [self._mailbox[key]] if key in self._mailbox else []
+            self._mailbox[key] = None if None in terms else reduce(_add, [*own, *terms])  # type: ignore[arg-type]
+
+    def _awaiting(self, seat: int, verb: str, key: Key) -> AbstractContextManager[None]:
         def describe() -> str:
             producer, consumer = key
-            what = f"the inputs of {graph.tasks[consumer]}" if producer == INPUTS else graph.tasks[producer]
-            return f"{verb} {what}"
+            tasks = self._graph.tasks
+            return f"{verb} {f'the inputs of {tasks[consumer]}' if producer == INPUTS else tasks[producer]}"
 
-        return transport.awaiting(stage, describe)
+        return self._transport.awaiting(seat, describe)
 
-    def take(key: tuple[int, int]) -> Packed | None:
-        if key not in remote:
-            return mailbox.pop(key, None)
-        with awaiting(remote[key], "finish", key):
-            return transport.take(key)
 
-    def compute(task: int) -> bool:
-        inputs = [take((producer, task)) for producer in producers(graph, task)]
-        if failed or any(packed is None for packed in inputs):
-            return False
-        with attempt.guard():
-            results = run(task, inputs)  # type: ignore[arg-type]
-            # Results go back along the edges on which the other pass's inputs arrive.
-            for twin, result in zip(producers(graph, task ^ 1), results, strict=False):
-                mailbox[task, INPUTS if twin == INPUTS else twin ^ 1] = result
-        return attempt.error is None
-
-    for action in program:
-        if isinstance(action, int):
-            failed = not compute(action)
-            continue
-        verb, (producer, consumer, source, target) = action
-        key = (producer, consumer)
-        if verb == "receive":
-            with awaiting(source, "finish", key):
-                transport.receive(key, source)
-            remote[key] = source
-            if consumer == INPUTS:
-                mailbox[key] = take(key)
-            continue
-        with awaiting(target, "receive", key):
-            if verb == "send":
-                transport.send(key, target, mailbox.pop(key, None))
-            else:
-                transport.release(key)
+def _add(ours: Packed, theirs: Packed) -> Packed:
+    pairs = zip(ours.unpack(), theirs.unpack(), strict=True)
+    return pack([b if a is None else a if b is None else a + b for a, b in pairs])

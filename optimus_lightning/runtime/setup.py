@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from datetime import timedelta
-from math import ceil, log10
+from math import ceil, log10, prod
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch import nn
 
 from optimus_lightning.model.anatomy import Anatomy
 from optimus_lightning.model.layout import Layout
+from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.standins import StandIns
 from optimus_lightning.parallel.consensus import Attempt, gather_objects
 from optimus_lightning.parallel.groups import Groups, host_world
@@ -41,10 +42,10 @@ def build_engine(
     with attempt.guard():
         anatomy = Anatomy(root, layout)
         shapes = anatomy.shapes()
-        least_stages = 1 if memory is None else ceil(_state_bytes(anatomy) / (_STATE_SHARE * min(memories)))
-        choice = choose(request, shapes, dist.get_world_size(), kind, least_stages)
+        least_devices = 1 if memory is None else ceil(_state_bytes(anatomy) / (_STATE_SHARE * min(memories)))
+        choice = choose(request, shapes, dist.get_world_size(), kind, least_devices)
         holders = anatomy.holders(choice.placement)
-        weights = list_weights(root, holders)
+        weights = list_weights(anatomy, choice.placement, holders, choice.placement.grid.lane(dist.get_rank()))
     attempt.settle(world)
     plans = gather_objects((choice.arguments(), shapes), world)
     for rank, plan in enumerate(plans):
@@ -53,14 +54,14 @@ def build_engine(
                 f"Ranks 0 and {rank} planned differently ({plans[0][0]} and {plan[0]}). Give every rank the same "
                 "model, frozen parts and strategy arguments."
             )
-    groups = Groups(choice.placement.grid, (weight.stages for weight in weights), timeout)
+    groups = Groups(choice.placement, (weight.sharing for weight in weights), timeout)
     if sources is not None:
         with attempt.guard():
             load_own(root, weights, sources, groups.stage, device)
         attempt.settle(world)
     residency = Residency(root, weights, holders, groups, device)
     residency.cut()
-    return Engine(StandIns(anatomy, device), residency, choice, shapes, kind)
+    return Engine(StandIns(anatomy, device), residency, choice, shapes, kind, request.gaps)
 
 
 def _typical_device(device: torch.device, world: dist.ProcessGroup) -> Device:
@@ -76,4 +77,4 @@ def _typical_device(device: torch.device, world: dist.ProcessGroup) -> Device:
 def _state_bytes(anatomy: Anatomy) -> int:
     """A trained parameter also has a gradient and, under Adam, two moments."""
     parameters = (parameter for layer in anatomy.layers[LLM] for parameter in layer.parameters())
-    return sum(parameter.nbytes * (4 if parameter.requires_grad else 1) for parameter in parameters)
+    return sum(prod(part_of(p).shape) * p.element_size() * (4 if p.requires_grad else 1) for p in parameters)

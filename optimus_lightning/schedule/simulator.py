@@ -1,5 +1,6 @@
 """Plays a schedule on predicted costs."""
 
+from copy import copy
 from dataclasses import dataclass
 
 from optimus_lightning.schedule.graph import Graph, Schedule
@@ -12,59 +13,135 @@ class InvalidSchedule(RuntimeError):
 
 @dataclass(frozen=True)
 class Simulation:
-    """Each task's stage and times. ``sequence`` lists the tasks with each one after all that it waits for."""
+    """Each task's first seat and times.
+
+    Attributes:
+        start: For a guest, when its remainder starts.
+        sequence: The entries of the orders, with each one after all that it waits for.
+        begun: When each guest began.
+        seconds: Until the last task has ended and the LLM's gradients are summed.
+    """
 
     graph: Graph
     schedule: Schedule
-    stage: list[int]
+    seat: list[int]
     start: list[float]
     end: list[float]
     sequence: list[int]
+    begun: dict[int, float]
+    seconds: float
 
-    @property
-    def seconds(self) -> float:
-        return max(self.end, default=0.0)
+    def team(self, task: int) -> range:
+        return range(self.seat[task], self.seat[task] + self.graph.width[task])
 
     def timeline(self) -> Timeline:
-        whole = Span("pipeline", 0.0, self.seconds)
-        spans = {
-            stage: [whole, *(Span(self.graph.tasks[task], self.start[task], self.end[task]) for task in order)]
-            for stage, order in enumerate(self.schedule.orders)
-        }
+        """Gaps are shown at the end of their tasks, less what guests fill of them."""
+        graph, whole = self.graph, Span("pipeline", 0.0, self.seconds)
+        spans = {seat: [whole, Span("dp_gather", 0.0, graph.head[seat // graph.lanes])] for seat in range(graph.seats)}
+        hosted: dict[int, dict[int, float]] = {seat: {} for seat in spans}
+        last: dict[int, float] = {}
+        for task in self.sequence:
+            for seat in self.team(max(task, ~task)):
+                if task < 0:
+                    hosted[seat][~task] = (graph.cost[~task] - self.end[~task] + self.start[~task]) / graph.pace(~task)
+                    continue
+                hosted[seat].pop(task, None)
+                start, end = self.start[task], self.end[task]
+                now = end - (end - start) * graph.gap[task] / (graph.cost[task] or 1.0)
+                spans[seat] += [Span(graph.tasks[task], start, now), Span("tp", now, end)]
+                if graph.tasks[task].piece is None:
+                    last[seat] = end
+                    for guest, left in hosted[seat].items():
+                        if (used := min(left, end - now)) > 0:
+                            spans[seat].append(Span(graph.tasks[guest], now, now + used))
+                            hosted[seat][guest], now = left - used, now + used
+        for seat, end in last.items():
+            spans[seat].append(Span("dp_reduce", end, end + graph.tail[seat // graph.lanes]))
         return Timeline(spans, self.seconds)
 
 
+def host(graph: Graph, task: int, guests: list[list[int]], left: list[float]) -> None:
+    """Spend an LLM task's gaps on the ``guests`` of each of its lanes, oldest first."""
+    lane = 0
+    while lane < len(guests):
+        room = graph.gap[task]
+        for guest in guests[lane]:
+            pace = graph.pace(guest)
+            used = min(room, left[guest] / pace)
+            left[guest], room = max(0.0, left[guest] - used * pace), room - used
+        lane += graph.width[guests[lane][0]] if guests[lane] else 1
+
+
 def simulate(graph: Graph, schedule: Schedule) -> Simulation:
-    """Start each task as soon as its stage is free and its inputs have arrived."""
-    size, orders, latency = len(graph.tasks), schedule.orders, graph.latency
-    cost = list(graph.cost)
+    """Start each task as soon as its ranks are free and its inputs have arrived."""
+    size, orders, latency, lanes, width = len(graph.tasks), schedule.orders, graph.latency, graph.lanes, graph.width
+    left = list(graph.cost)
     for task in schedule.recomputed:
-        cost[task + 1] += cost[task]
-    stage_of, start, end = [-1] * size, [0.0] * size, [0.0] * size
+        left[task + 1] += left[task]
+    seat_of, start, end = [-1] * size, [0.0] * size, [0.0] * size
     sequence: list[int] = []
-    cursor, clock = [0] * len(orders), [0.0] * len(orders)
+    begun: dict[int, float] = {}
+    guests: list[list[list[int]]] = [[[] for _ in range(lanes)] for _ in orders]
+    cursor, clocks, summed = [0] * len(orders), [[0.0] * lanes for _ in orders], [0.0] * len(orders)
+
+    def play(stage: int, entry: int) -> bool:
+        task, clock = max(entry, ~entry), clocks[stage]
+        low = schedule.lanes.get(task & ~1, 0)
+        high, seat = low + width[task], stage * lanes + low
+        ready = max(clock[low:high])
+        for need in graph.needs[task]:
+            if seat_of[need] < 0:
+                return False
+            arrival = end[need] if seat_of[need] == seat and width[need] == width[task] else end[need] + latency
+            if arrival > ready:
+                ready = arrival
+        if entry < 0:
+            begun[task] = ready
+            for lane in range(low, high):
+                guests[stage][lane].append(task)
+        else:
+            if graph.tasks[task].piece is None:
+                ready = max(ready, graph.head[stage])
+                summed[stage] = ready + left[task] + graph.tail[stage]
+                if begun:
+                    host(graph, task, guests[stage], left)
+            elif task in begun:
+                for lane in range(low, high):
+                    guests[stage][lane].remove(task)
+            seat_of[task], start[task] = seat, ready
+            end[task] = ready = ready + left[task]
+        clock[low:high] = [ready] * (high - low)
+        sequence.append(entry)
+        return True
+
     total = sum(map(len, orders))
     while len(sequence) < total:
         before = len(sequence)
         for stage, order in enumerate(orders):
-            now, index = clock[stage], cursor[stage]
-            while index < len(order):
-                task, ready = order[index], now
-                for need in graph.needs[task]:
-                    if stage_of[need] < 0:
-                        break
-                    arrival = end[need] if stage_of[need] == stage else end[need] + latency
-                    if arrival > ready:
-                        ready = arrival
-                else:
-                    stage_of[task], start[task] = stage, ready
-                    end[task] = now = ready + cost[task]
-                    sequence.append(task)
-                    index += 1
-                    continue
-                break
-            clock[stage], cursor[stage] = now, index
+            while cursor[stage] < len(order) and play(stage, order[cursor[stage]]):
+                cursor[stage] += 1
         if len(sequence) == before:
-            stuck = [f"stage {s} at {graph.tasks[o[cursor[s]]]}" for s, o in enumerate(orders) if cursor[s] < len(o)]
+            heads = {stage: order[cursor[stage]] for stage, order in enumerate(orders) if cursor[stage] < len(order)}
+            stuck = [f"stage {stage} at {graph.tasks[max(entry, ~entry)]}" for stage, entry in heads.items()]
             raise InvalidSchedule(f"the stages wait for each other: {'; '.join(stuck)}")
-    return Simulation(graph, schedule, stage_of, start, end, sequence)
+    return Simulation(graph, schedule, seat_of, start, end, sequence, begun, max(end + summed))
+
+
+def encoder_seconds(simulation: Simulation) -> tuple[float, float]:
+    """A rank's seconds of encoder work that are hidden, and all of them.
+
+    What is not hidden is how much longer the step is than with the same LLM orders and no encoder work.
+    """
+    graph = simulation.graph
+    work = [
+        (c - gap) * w
+        for t, c, gap, w in zip(graph.tasks, graph.cost, graph.gap, graph.width, strict=True)
+        if t.piece is not None
+    ]
+    if not (total := sum(work) / graph.seats):
+        return 0.0, 0.0
+    alone = copy(graph)
+    alone.needs = [[need for need in needs if graph.tasks[need].piece is None] for needs in graph.needs]
+    orders = [[t for t in order if t >= 0 and graph.tasks[t].piece is None] for order in simulation.schedule.orders]
+    exposed = simulation.seconds - simulate(alone, Schedule(orders)).seconds
+    return min(total, max(0.0, total - exposed)), total

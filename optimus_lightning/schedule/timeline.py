@@ -1,22 +1,24 @@
 """When each rank did what. The simulator and the executor both yield this."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from optimus_lightning.schedule.graph import Task
 
-CAUSES = ("pp_warmup", "pp_cooldown", "pp_other", "dp_reduce", "host")
+CAUSES = ("dp_gather", "dp_reduce", "pp_warmup", "pp_cooldown", "pp_other", "tp", "host")
+_COLLECTIVES = ("tp", "dp_gather", "dp_reduce")
 
 
 class Span(NamedTuple):
-    """A task, or one of a step's other phases.
+    """A stretch of a task, or one of a step's other phases.
 
-    The device computes during tasks and the ``"optimizer"``. It idles during ``"dp_reduce"``, and wherever the
-    ``"pipeline"``, which encloses the tasks, has none.
+    The device computes during tasks and the ``"optimizer"``. The others name the cause of whatever idle time they
+    cover: a wait for a collective, or else the ``"pipeline"``, which encloses the tasks.
     """
 
-    what: Task | Literal["pipeline", "dp_reduce", "optimizer"]
+    what: Task | Literal["pipeline", "dp_gather", "dp_reduce", "tp", "optimizer"]
     start: float
     end: float
 
@@ -33,17 +35,24 @@ class Timeline:
         idle = dict.fromkeys(CAUSES, 0.0)
         for spans in self.spans.values():
             tasks = [span for span in spans if isinstance(span.what, Task)]
-            phases = [span for span in spans if not isinstance(span.what, Task)]
-            for what, start, end in phases:
-                if what == "dp_reduce":
-                    idle["dp_reduce"] += end - start
-                elif what == "pipeline":
-                    first, last = (tasks[0].start, tasks[-1].end) if tasks else (end, end)
-                    idle["pp_warmup"] += first - start
-                    idle["pp_cooldown"] += end - last
-                    idle["pp_other"] += last - first - sum(span.end - span.start for span in tasks)
-            idle["host"] += self.seconds - sum(span.end - span.start for span in phases)
-        return {cause: max(0.0, seconds) for cause, seconds in idle.items()}
+            # As in the Optimus paper, warm-up and cool-down lie before and after a rank's LLM work.
+            tasks = [span for span in tasks if span.what.piece is None] or tasks  # type: ignore[union-attr]
+            first = min((span.start for span in tasks), default=self.seconds)
+            last = max((span.end for span in tasks), default=self.seconds)
+            edges: list[tuple[float, str, int]] = [(self.seconds, "end", 0)]
+            for what, start, end in spans:
+                name: str = what if isinstance(what, str) and what != "optimizer" else "computing"
+                edges += [(start, name, 1), (end, name, -1)]
+            inside: Counter[str] = Counter()
+            now = 0.0
+            for time, name, change in sorted(edges):
+                if time > now and not inside["computing"]:
+                    waiting = "pp_warmup" if now < first else "pp_cooldown" if now >= last else "pp_other"
+                    otherwise = waiting if inside["pipeline"] else "host"
+                    idle[next((cause for cause in _COLLECTIVES if inside[cause]), otherwise)] += time - now
+                inside[name] += change
+                now = max(now, time)
+        return idle
 
     def bubble_ratio(self) -> float:
         return sum(self.idle().values()) / (self.seconds * len(self.spans))

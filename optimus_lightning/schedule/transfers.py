@@ -1,4 +1,4 @@
-"""Adds sends and receives to a schedule."""
+"""Turns a schedule into a program for each rank, with its sends, receives and gradient sums."""
 
 from collections import deque
 from typing import Literal, NamedTuple
@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.simulator import Simulation
 
-INPUTS = -1  # stands for the stage that loaded a microbatch, as the producer of pixels or consumer of their gradient
+INPUTS = -1  # stands for the rank that loaded a microbatch, as the producer of pixels or consumer of their gradient
 _RELEASE_LAG = 2  # tasks between a message's simulated use and the wait for its send, so that the wait rarely blocks
 
 
 class Message(NamedTuple):
-    """The result of task ``producer`` on stage ``source``, for task ``consumer`` on stage ``target``."""
+    """The result of task ``producer`` on seat ``source``, for task ``consumer`` on seat ``target``."""
 
     producer: int
     consumer: int
@@ -26,59 +26,103 @@ class Transfer(NamedTuple):
     message: Message
 
 
-Program = list[int | Transfer]
+class Begin(NamedTuple):
+    """Takes in an encoder task as a guest of the LLM tasks that follow."""
+
+    task: int
+
+
+class Reduce(NamedTuple):
+    """Starts to sum the LLM's gradients over its replicas."""
+
+
+Program = list[int | Transfer | Begin | Reduce]
 
 
 def add_transfers(simulation: Simulation) -> list[Program]:
-    """One program per stage.
+    """One program per seat.
 
-    All stages issue their transfers in one global order, that of the simulated send times. So the programs finish
-    even where a send blocks until its receive, and operations are matched by order alone.
+    All ranks issue their transfers and shared tasks in one global order, that of the simulated times. So the programs
+    finish even where a send blocks until its receive, and operations are matched by order alone.
     """
-    graph, stage_of = simulation.graph, simulation.stage
+    graph = simulation.graph
     outgoing, incoming = _messages(simulation)
-    programs: list[Program] = [[] for _ in range(graph.stages)]
-    started = [0] * graph.stages
-    used: list[deque[tuple[int, Message]]] = [deque() for _ in range(graph.stages)]
+    programs: list[Program] = [[] for _ in range(graph.seats)]
+    started = [0] * graph.seats
+    used: list[deque[tuple[int, Message]]] = [deque() for _ in range(graph.seats)]
+    llm = (
+        [task for task in order if task >= 0 and graph.tasks[task].piece is None]
+        for order in simulation.schedule.orders
+    )
+    closing = {tasks[-1] for tasks in llm if tasks and "dp" in graph.gaps}
 
-    def send(producer: int) -> None:
-        for message in outgoing.get(producer, ()):
+    def send(messages: list[Message]) -> None:
+        for message in messages:
             programs[message.source].append(Transfer("send", message))
             programs[message.target].append(Transfer("receive", message))
 
-    events = [(simulation.start[task], 2 * index, task) for index, task in enumerate(simulation.sequence)]
-    events += [(simulation.end[task], 2 * index + 1, task) for index, task in enumerate(simulation.sequence)]
-    send(INPUTS)
-    for _, event, task in sorted(events):
-        stage = stage_of[task]
+    def is_relay(message: Message) -> bool:
+        return message.producer == INPUTS and message.target != simulation.seat[message.consumer]
+
+    events = []
+    for index, entry in enumerate(simulation.sequence):
+        events.append((simulation.begun[~entry] if entry < 0 else simulation.start[entry], 2 * index, entry))
+        if entry >= 0:
+            events.append((simulation.end[entry], 2 * index + 1, entry))
+    send([message for message in outgoing.get(INPUTS, ()) if not is_relay(message)])
+    for _, event, entry in sorted(events):
+        task = max(entry, ~entry)
         if event % 2:
-            send(task)
+            send(outgoing.get(task, []))
             for message in incoming.get(task, ()):
                 used[message.source].append((started[message.source] + _RELEASE_LAG, message))
+            for seat in simulation.team(task) if task in closing else ():
+                programs[seat].append(Reduce())
             continue
-        while used[stage] and used[stage][0][0] <= started[stage]:
-            programs[stage].append(Transfer("release", used[stage].popleft()[1]))
-        programs[stage].append(task)
-        started[stage] += 1
+        if entry < 0 or task not in simulation.begun:
+            send(list(filter(is_relay, incoming.get(task, ()))))
+        for seat in simulation.team(task):
+            while used[seat] and used[seat][0][0] <= started[seat]:
+                programs[seat].append(Transfer("release", used[seat].popleft()[1]))
+            programs[seat].append(Begin(task) if entry < 0 else task)
+            started[seat] += entry >= 0
     for message in [message for queue in used for _, message in queue] + incoming.get(INPUTS, []):
         programs[message.source].append(Transfer("release", message))
     return programs
 
 
+def routes(producers: range, consumers: range) -> list[tuple[int, int]]:
+    """Which seats send a value to which, between the teams of two tasks.
+
+    A value is whole on every lane of its team, or cut along the sequence between teams of one width. Its gradient is
+    the sum of what the lanes hold. So forwards fan out to a wider team, and backwards fan in along the same pairs.
+    """
+    lanes = range(max(len(producers), len(consumers)))
+    return [(producers[lane % len(producers)], consumers[lane % len(consumers)]) for lane in lanes]
+
+
+def input_routes(owner: int, team: range) -> list[tuple[int, int]]:
+    """Pixels leave the rank that loaded them once. A team's first lane passes them on to its neighbours."""
+    return [(owner if seat == team[0] else team[0], seat) for seat in team if seat != owner]
+
+
 def _messages(simulation: Simulation) -> tuple[dict[int, list[Message]], dict[int, list[Message]]]:
-    """The results that cross stages, by producer and by consumer, in the order that they are needed."""
-    graph, stage_of = simulation.graph, simulation.stage
+    """The results that cross ranks, by producer and by consumer, in the order that they are needed."""
+    graph, team = simulation.graph, simulation.team
     messages = [
-        Message(need, task, stage_of[need], stage_of[task]) for task, needs in enumerate(graph.needs) for need in needs
+        Message(need, task, *pair)
+        for task, needs in enumerate(graph.needs)
+        for need in needs
+        for pair in routes(team(need), team(task))
     ]
     for microbatch, chains in zip(graph.microbatches, graph.pieces, strict=True):
         for piece, (first, *_) in zip(microbatch.pieces, chains, strict=True):
-            messages.append(Message(INPUTS, first, microbatch.owner, stage_of[first]))
+            messages += [Message(INPUTS, first, *pair) for pair in input_routes(microbatch.owner, team(first))]
             if piece.differentiable:
-                messages.append(Message(first + 1, INPUTS, stage_of[first], microbatch.owner))
+                messages += [Message(first + 1, INPUTS, seat, microbatch.owner) for seat in team(first)]
     outgoing: dict[int, list[Message]] = {}
     incoming: dict[int, list[Message]] = {}
-    for message in sorted(messages, key=lambda message: simulation.start[message.consumer]):
+    for message in sorted(messages, key=lambda m: simulation.begun.get(m.consumer, simulation.start[m.consumer])):
         if message.source != message.target:
             outgoing.setdefault(message.producer, []).append(message)
             incoming.setdefault(message.consumer, []).append(message)

@@ -1,64 +1,122 @@
 """Proves that programs compute the whole graph and finish on the strictest transport.
 
 That transport has no tags and no buffers: a send blocks until its peer reaches the matching receive. A message's
-payload may also stay with its sender until the task that uses it runs, so a release blocks until then.
+payload may also stay with its sender until the task that uses it runs, so a release blocks until then. A task that
+several lanes share makes collectives, so it blocks until all of them have reached it.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 
+from optimus_lightning.plan.placement import LLM
 from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.simulator import InvalidSchedule
-from optimus_lightning.schedule.transfers import INPUTS, Message, Program, Transfer, producers
+from optimus_lightning.schedule.transfers import (
+    INPUTS,
+    Begin,
+    Message,
+    Program,
+    Reduce,
+    Transfer,
+    input_routes,
+    producers,
+    routes,
+)
 
 
 def validate(graph: Graph, programs: Sequence[Program]) -> None:
     """Raise :class:`InvalidSchedule` unless every task runs once, in place, with its inputs, and nothing blocks."""
-    stage_of = _check_tasks(graph, programs)
-    for stage, program in enumerate(programs):
-        _check_data_flow(graph, stage, program, stage_of)
-    _check_progress(programs)
+    teams = _check_tasks(graph, programs)
+    for seat, program in enumerate(programs):
+        _check_data_flow(graph, seat, program, teams)
+        _check_collectives(graph, seat, program)
+    _check_progress(programs, teams)
 
 
-def _check_tasks(graph: Graph, programs: Sequence[Program]) -> dict[int, int]:
-    runs = [(action, stage) for stage, program in enumerate(programs) for action in program if isinstance(action, int)]
-    counts, stage_of = Counter(task for task, _ in runs), dict(runs)
-    for task, description in enumerate(graph.tasks):
-        if counts[task] != 1:
-            raise InvalidSchedule(f"{description} runs {counts[task]} times")
-        if graph.home(task) not in (None, stage_of[task]):
-            raise InvalidSchedule(f"{description} runs on stage {stage_of[task]}, which lacks its weights")
-    return stage_of
+def _check_tasks(graph: Graph, programs: Sequence[Program]) -> list[range]:
+    seats: list[list[int]] = [[] for _ in graph.tasks]
+    for seat, program in enumerate(programs):
+        for action in program:
+            if isinstance(action, int):
+                seats[action].append(seat)
+    teams = []
+    for task, found, width in zip(graph.tasks, seats, graph.width, strict=True):
+        if len(found) != width:
+            raise InvalidSchedule(f"{task} runs {len(found)} times, and not {width}")
+        teams.append(range(found[0], found[0] + width))
+        placement = graph.placement
+        held = placement.holds(found[0] // graph.lanes, placement.chunks[task.kind.module][task.kind.chunk])
+        if not held or found[0] % width or found != list(teams[-1]):
+            raise InvalidSchedule(f"{task} runs on seats {found}, one of which lacks its weights")
+    return teams
 
 
-def _check_data_flow(graph: Graph, stage: int, program: Program, stage_of: dict[int, int]) -> None:
-    ran = {INPUTS}
+def _check_data_flow(graph: Graph, seat: int, program: Program, teams: list[range]) -> None:
+    ran: set[int] = set()
     received: set[Message] = set()
     unreleased: set[Message] = set()
-    for action in program:
-        if isinstance(action, int):
-            task = graph.tasks[action]
-            if task.kind.backward and action - 1 not in ran:
-                raise InvalidSchedule(f"{task} runs on stage {stage} without its forward")
-            for need in producers(graph, action):
-                source = graph.microbatches[task.microbatch].owner if need == INPUTS else stage_of[need]
-                if not (need in ran if source == stage else (need, action, source, stage) in received):
-                    raise InvalidSchedule(f"{task} runs on stage {stage} before its input from stage {source}")
-            ran.add(action)
-        elif action.verb == "receive":
-            received.add(action.message)
-        elif action.verb == "send" and action.message.producer in ran:
-            unreleased.add(action.message)
-        elif action.verb == "release" and action.message in unreleased:
-            unreleased.remove(action.message)
+
+    def has_inputs(task: int, need: int) -> bool:
+        if need == INPUTS:
+            pairs = input_routes(graph.microbatches[graph.tasks[task].microbatch].owner, teams[task])
         else:
-            raise InvalidSchedule(f"stage {stage} reaches {action} too early")
+            pairs = routes(teams[need], teams[task])
+        return all(
+            need in ran if source == seat else (need, task, source, seat) in received
+            for source, target in pairs
+            if target == seat
+        )
+
+    for action in program:
+        if isinstance(action, int | Begin):
+            task = action if isinstance(action, int) else action.task
+            if task % 2 and task - 1 not in ran:
+                raise InvalidSchedule(f"{graph.tasks[task]} runs on seat {seat} without its forward")
+            if not all(has_inputs(task, need) for need in producers(graph, task)):
+                raise InvalidSchedule(f"{graph.tasks[task]} runs on seat {seat} before its input has arrived")
+            if isinstance(action, int):
+                ran.add(task)
+        elif isinstance(action, Transfer):
+            verb, message = action
+            if verb == "receive":
+                received.add(message)
+            elif verb == "send" and (
+                has_inputs(message.consumer, INPUTS) if message.producer == INPUTS else message.producer in ran
+            ):
+                unreleased.add(message)
+            elif verb == "release" and message in unreleased:
+                unreleased.remove(message)
+            else:
+                raise InvalidSchedule(f"seat {seat} reaches {action} too early")
     if unreleased:
-        raise InvalidSchedule(f"stage {stage} never releases {min(unreleased)}")
+        raise InvalidSchedule(f"seat {seat} never releases {min(unreleased)}")
 
 
-def _check_progress(programs: Sequence[Program]) -> None:
-    pending = [program[::-1] for program in programs]
+def _check_collectives(graph: Graph, seat: int, program: Program) -> None:
+    """A guest that makes collectives must get the same turns on all its lanes, so it has them to itself."""
+    guests: list[int] = []
+    reducing = False
+    for action in program:
+        if isinstance(action, Reduce):
+            if reducing:
+                raise InvalidSchedule(f"seat {seat} sums the LLM's gradients twice")
+            reducing = True
+        elif isinstance(action, int | Begin):
+            task = action if isinstance(action, int) else action.task
+            if graph.tasks[task].kind.module == LLM:
+                if reducing or isinstance(action, Begin):
+                    raise InvalidSchedule(f"{graph.tasks[task]} runs as a guest, or after its gradients are summed")
+            elif isinstance(action, Begin) or task not in guests:
+                if guests and any(graph.width[each] > 1 for each in (*guests, task)):
+                    raise InvalidSchedule(f"{graph.tasks[task]} mixes its collectives with a guest's on seat {seat}")
+                guests += [task] if isinstance(action, Begin) else []
+            else:
+                guests.remove(task)
+    if guests:
+        raise InvalidSchedule(f"seat {seat} never finishes its guest {graph.tasks[guests[0]]}")
+
+
+def _check_progress(programs: Sequence[Program], teams: list[range]) -> None:
+    pending = [[action for action in reversed(program) if not isinstance(action, Reduce)] for program in programs]
     ran = {INPUTS}
     moved = True
     while moved:
@@ -66,17 +124,23 @@ def _check_progress(programs: Sequence[Program]) -> None:
         for actions in pending:
             while actions:
                 action = actions[-1]
-                if isinstance(action, int):
-                    ran.add(action)
-                elif action.verb == "send":
-                    peer = pending[action.message.target]
-                    if not peer or peer[-1] != Transfer("receive", action.message):
+                if isinstance(action, Transfer):
+                    if action.verb == "send":
+                        peer = pending[action.message.target]
+                        if not peer or peer[-1] != Transfer("receive", action.message):
+                            break
+                        peer.pop()
+                    elif action.verb == "receive" or action.message.consumer not in ran:
                         break
-                    peer.pop()
-                elif action.verb == "receive" or action.message.consumer not in ran:
-                    break
-                actions.pop()
+                    actions.pop()
+                else:
+                    task = action if isinstance(action, int) else action.task
+                    if any(pending[seat][-1:] != [action] for seat in teams[task]):
+                        break
+                    for seat in teams[task]:
+                        pending[seat].pop()
+                    ran.add(task)
                 moved = True
     if any(pending):
-        stuck = [f"stage {stage} at {actions[-1]}" for stage, actions in enumerate(pending) if actions]
-        raise InvalidSchedule(f"the transfers block each other: {'; '.join(stuck)}")
+        stuck = [f"seat {seat} at {actions[-1]}" for seat, actions in enumerate(pending) if actions]
+        raise InvalidSchedule(f"the transfers and collectives block each other: {'; '.join(stuck)}")

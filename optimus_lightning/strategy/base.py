@@ -6,12 +6,15 @@ from lightning.pytorch.strategies import DDPStrategy
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.profiler import Profiler
+from optimus_lightning.strategy.optimizers import LocalOptimizer
 
 
 class EngineStrategy(DDPStrategy):
     """DDP's launcher and process group, around a model that ``setup`` has cut."""
 
     _built: Engine | None = None
+    _local_optimizers: list[LocalOptimizer]
+    _by_replica = False  # whether the ranks of a replica load the same training batches, of which the first's count
     _profiler: Profiler | None = None  # times the step under way; None restarts it at the next batch
     _seed = 0  # with the step number, it seeds every random draw inside training_step
 

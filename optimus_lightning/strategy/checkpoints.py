@@ -12,9 +12,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from optimus_lightning.model.parts import part_of
+from optimus_lightning.parallel.checkpoint.collecting import collect
 from optimus_lightning.parallel.checkpoint.folder import remove
 from optimus_lightning.parallel.checkpoint.saving import Save
 from optimus_lightning.parallel.consensus import Attempt
+from optimus_lightning.parallel.tensor.guards import knowingly
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.strategy.background import Background
 from optimus_lightning.strategy.provenance import describe_models, processor_files
@@ -69,10 +72,16 @@ class Checkpointing(Resuming):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        """All keys, with meta tensors for other stages' weights, and one tensor for all names of a tied weight."""
-        self._engine.residency.share_buffers()
-        state = self._module.state_dict(keep_vars=True)
-        detached: dict[int, tuple[Tensor, Tensor]] = {}
+        """All keys, with meta tensors for other ranks' weights, and one tensor for all names of a tied weight."""
+        engine = self._engine
+        engine.gradients.await_weights()
+        engine.residency.share_buffers()
+        with knowingly():
+            state = self._module.state_dict(keep_vars=True)
+        split = {w.name: (w.part, w.parameter) for w in engine.residency.weights if part_of(w.parameter).split}
+        detached: dict[int, tuple[Tensor, Tensor]] = {
+            id(split[name][1]): (value, value) for name, value in collect(split, engine.groups.host_world).items()
+        }
         for key, value in state.items():
             if isinstance(value, Tensor):
                 state[key] = detached.setdefault(id(value), (value, value.detach()))[1]
@@ -81,7 +90,7 @@ class Checkpointing(Resuming):
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         index = self.optimizers.index(getattr(optimizer, "_optimizer", optimizer))
-        return self._local_optimizers[index].state_dict(self._parameter_names())
+        return self._local_optimizers[index].state_dict(self._parameter_names(), self._engine.groups.host_world)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:

@@ -21,6 +21,7 @@ class Evaluating(EngineStrategy):
 
     def _start_evaluation(self) -> None:
         self._awaited = False
+        self._engine.gradients.await_weights()
         self._engine.residency.share_buffers()
         if self._pipelined:
             self._step = EvaluationStep(self._module, self.precision_plugin, self._engine.tools.stand_ins)

@@ -18,6 +18,7 @@ from torchmetrics import Metric, MetricCollection
 from optimus_lightning.model.packing import pack
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.placeholders import Withheld
+from optimus_lightning.model.shard import made_whole
 from optimus_lightning.model.standins import StandIns
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.window import Shared, Skeleton
@@ -59,8 +60,8 @@ class EvaluationStep:
         self._record(None, "return", (getattr(self._module, self.hook)(batch, *arguments),), {})
         return torch.zeros(())
 
-    def effects(self, stage: int) -> list[Skeleton]:
-        return self._effects.get(stage, [])
+    def effects(self, seat: int) -> list[Skeleton]:
+        return self._effects.get(seat, [])
 
     def apply(self, effects: list[Skeleton]) -> Any:
         output = None
@@ -93,7 +94,9 @@ class EvaluationStep:
     def _record(self, path: str | None, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._stand_ins.handler.live:
             return
-        effect = (path, method, args, kwargs)
+        effect = made_whole((path, method, args, kwargs))  # which takes all lanes
+        if not self._stand_ins.handler.leads:
+            return
         tensors = pack(effect).tensors
         if any(isinstance(tensor, Withheld) for tensor in tensors):
             raise Withheld.refusal()

@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
 
-from optimus_lightning.model.patching import Patch
+from optimus_lightning.model.patching import Patch, patched
 from optimus_lightning.model.placeholders import Spec
+from optimus_lightning.model.shard import Shard
+from optimus_lightning.model.standins import StandIns
 from optimus_lightning.plan.errors import OptimusError
 
 EmptyStates = dict[str, Spec]
@@ -25,8 +28,9 @@ def muted_result(holder: Metric | MetricCollection) -> Any:
 
 
 class Metrics:
-    def __init__(self, root: nn.Module, is_live: Callable[[], bool], on_value: Callable[[str, Any], None]) -> None:
-        self._is_live, self._on_value = is_live, on_value
+    def __init__(self, root: nn.Module, stand_ins: StandIns, on_value: Callable[[str, Any], None]) -> None:
+        self._stand_ins, self._on_value = stand_ins, on_value
+        self._calling = False
         self._holders = [module for module in root.modules() if isinstance(module, Metric | MetricCollection)]
         self.by_path = {path: module for path, module in root.named_modules() if isinstance(module, Metric)}
         self.paths = {id(metric): path for path, metric in self.by_path.items()}
@@ -41,8 +45,17 @@ class Metrics:
         real = getattr(holder, method)
 
         def gated(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_live():
+            handler = self._stand_ins.handler
+            if not handler.live:
                 return muted_result(holder)
+            args, kwargs = tree_map_only(Shard, Shard.whole, (args, kwargs))
+            if not handler.leads:  # the step may use the value, but the state is the first lane's to keep
+                outermost = not self._calling
+                with patched([(self, "_calling", True)]):
+                    result = real(*args, **kwargs)
+                if outermost:
+                    holder.reset()
+                return result
             result = real(*args, **kwargs)
             # A collection may update only one metric of each group that shares a state.
             members = [holder] if isinstance(holder, Metric) else holder.values(copy_state=False)

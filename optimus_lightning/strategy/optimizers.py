@@ -5,8 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
+from optimus_lightning.model.parts import Part
+from optimus_lightning.parallel.checkpoint.collecting import collect
 from optimus_lightning.parallel.checkpoint.skeleton import NAMES
 from optimus_lightning.plan.errors import OptimusError
 
@@ -17,12 +20,17 @@ class LocalOptimizer:
     """Its state is saved and loaded under the whole model's numbering, as one process would.
 
     Methods take ``names``, the name of each of the model's parameters by its ``id``.
+
+    Args:
+        parts: What this rank updates of the parameters that it does not update whole.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, parts: Mapping[Any, Part]) -> None:
+        self.optimizer, self.parts = optimizer, parts
         self._whole: list[dict[str, list[Any]]] = []
         self._prune()
+        for parameter in parts.keys() & optimizer.state.keys():  # some optimizers start with a state
+            optimizer.state[parameter] = own_state(optimizer.state[parameter], parts[parameter])
 
     def _prune(self) -> None:
         groups = self.optimizer.param_groups
@@ -42,10 +50,25 @@ class LocalOptimizer:
         finally:
             self._prune()
 
-    def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
-        """The whole optimizer's groups, with the state of this rank's parameters."""
+    def state_dict(self, names: Mapping[int, str], group: ProcessGroup) -> dict[str, Any]:
+        """The whole optimizer's groups, with the state of this rank's parameters. All ranks must call it.
+
+        State that lies on several ranks is whole on one of them, and on the meta device on the others.
+        """
         with self._unpruned() as parameters:
-            return self.optimizer.state_dict() | {NAMES: _names(parameters, names)}
+            saved: dict[str, Any] = self.optimizer.state_dict() | {NAMES: _names(parameters, names)}
+        state = saved["state"] = {index: dict(entry) for index, entry in saved["state"].items() if entry}
+        held: dict[tuple[int, str], tuple[Part, Tensor]] = {}
+        for index, entry in state.items():
+            if (part := self.parts.get(parameters[index])) is not None:
+                held |= {
+                    (index, key): (part, v)
+                    for key, v in entry.items()
+                    if isinstance(v, Tensor) and v.shape == part.own_shape
+                }
+        for (index, key), value in collect(held, group).items():
+            state[index][key] = value
+        return saved
 
     def fitted(self, saved: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:
         """A saved state under this optimizer's numbering. Parameters and groups that it lacks start afresh."""
@@ -73,8 +96,25 @@ class LocalOptimizer:
         return {**saved, "param_groups": groups, "state": state, NAMES: ours}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        with self._unpruned():
-            self.optimizer.load_state_dict(state)
+        with self._unpruned() as parameters:
+            entries = {i: own_state(entry, self.parts.get(parameters[i])) for i, entry in state["state"].items()}
+            self.optimizer.load_state_dict(state | {"state": {i: entry for i, entry in entries.items() if entry}})
+
+
+def own_state(entry: dict[str, Any], part: Part | None) -> dict[str, Any]:
+    """A parameter's optimizer state, less what other ranks update. It may have been cut already."""
+    if part is None:
+        return entry
+    if part.own_shape == (0,):
+        return {}
+    shapes = {part.share_shape: part._replace(shape=part.share_shape, split=None), part.shape: part}
+    return {
+        key: shapes[v.shape].take(v) if _is_per_value(key, v) and v.shape in shapes else v for key, v in entry.items()
+    }
+
+
+def _is_per_value(key: str, value: Any) -> bool:
+    return isinstance(value, Tensor) and key not in ("step", "mu_product")
 
 
 def _names(parameters: list[Tensor], names: Mapping[int, str]) -> dict[int, str]:

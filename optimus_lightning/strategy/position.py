@@ -180,12 +180,13 @@ def _stateful(trainer: pl.Trainer) -> list[Any]:
 def _loading(trainer: pl.Trainer) -> dict[str, Any]:
     """What a loader's state depends on. A batch size that is not known counts as 1."""
     loaders = _loaders(trainer)
+    strategy: Any = trainer.strategy
     sizes = [
         getattr(each, "batch_size", None) or getattr(getattr(each, "batch_sampler", None), "batch_size", None)
         for each in loaders
     ]
     return {
-        "ranks": trainer.world_size,
+        "ranks": strategy._engine.groups.grid.dp if strategy._by_replica else trainer.world_size,
         "batch_sizes": [int(size or 1) for size in sizes],
         "workers": [getattr(loader, "num_workers", 0) for loader in loaders],
     }

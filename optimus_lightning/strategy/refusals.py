@@ -1,6 +1,7 @@
 """What the strategy cannot do exactly, refused by name at set-up."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -21,13 +22,20 @@ _OPTIMIZERS = {
     "LBFGS": "It needs the whole model's gradient on one rank. Use a first-order optimizer, such as AdamW.",
     "ZeroRedundancyOptimizer": "It assumes that all ranks hold the same weights. Use the optimizer that it wraps.",
 }
+_WHOLE_MATRICES = re.compile("adafactor|muon|lamb$|lars$|novograd|shampoo|soap", re.IGNORECASE)
 
 
 def _refuse(what: str, fix: str) -> OptimusError:
     return OptimusError(f"strategy='optimus' does not support {what}. {fix}")
 
 
-def check_arguments(evaluation: object, layout: object, weights: object, timeout: object) -> None:
+def check_arguments(
+    evaluation: object, layout: object, weights: object, timeout: object, batch_scope: object, sharding: object
+) -> None:
+    if batch_scope not in ("rank", "replica"):
+        raise OptimusError(f"batch_scope= takes 'rank' or 'replica', not {batch_scope!r}.")
+    if not isinstance(sharding, bool):
+        raise OptimusError(f"shard_optimizer= takes True or False, not {sharding!r}.")
     if evaluation not in ("gathered", "pipelined"):
         raise OptimusError(f"evaluation= takes 'gathered' or 'pipelined', not {evaluation!r}.")
     sources = weights.values() if isinstance(weights, Mapping) else [weights]
@@ -66,13 +74,18 @@ def check_fit(trainer: pl.Trainer, module: pl.LightningModule) -> None:
         )
 
 
-def check_optimizers(optimizers: Iterable[Optimizer]) -> None:
+def check_optimizers(optimizers: Iterable[Optimizer], split: bool) -> None:
     for kind in (kind for optimizer in optimizers for kind in type(optimizer).__mro__):
         if kind.__name__ in _OPTIMIZERS:
             raise _refuse(kind.__name__, _OPTIMIZERS[kind.__name__])
+        if split and _WHOLE_MATRICES.search(kind.__name__):
+            raise _refuse(
+                f"{kind.__name__} under tensor parallelism",
+                "It needs whole matrices, of which each rank has a share. Use tp=1, or an optimizer such as AdamW.",
+            )
 
 
-def local_clipping(module: pl.LightningModule, stages: int) -> AbstractContextManager[None]:
+def local_clipping(module: pl.LightningModule, seats: int) -> AbstractContextManager[None]:
     """Refuse ``clip_grad_norm_`` in a hook: each stage would scale by a norm of its own, and replicas drift apart."""
 
     def refuse(*args: object, **kwargs: object) -> None:
@@ -81,5 +94,5 @@ def local_clipping(module: pl.LightningModule, stages: int) -> AbstractContextMa
             "Set Trainer(gradient_clip_val=), or scale the gradients by self.trainer.strategy.grad_norm().",
         )
 
-    allowed = stages == 1 or is_overridden("configure_gradient_clipping", module)  # set-up has warned of the latter
+    allowed = seats == 1 or is_overridden("configure_gradient_clipping", module)  # set-up has warned of the latter
     return patched([] if allowed else [(torch.nn.utils.clip_grad, "_get_total_norm", refuse)])

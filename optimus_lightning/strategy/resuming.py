@@ -13,22 +13,22 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from typing_extensions import override
 
+from optimus_lightning.model.parts import Part, part_of
 from optimus_lightning.parallel.checkpoint.folder import FORMAT_KEY, unreadable
 from optimus_lightning.parallel.checkpoint.loading import Saved
 from optimus_lightning.parallel.checkpoint.saving import RANKS
-from optimus_lightning.parallel.checkpoint.skeleton import NAMES
+from optimus_lightning.parallel.checkpoint.skeleton import NAMES, map_tensors
 from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.groups import host_world
+from optimus_lightning.parallel.tensor.guards import knowingly
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.strategy.base import EngineStrategy
-from optimus_lightning.strategy.optimizers import LocalOptimizer
 from optimus_lightning.strategy.position import Position, shuffle_once
 
 OURS = "optimus"  # in a checkpoint: what this strategy adds
 
 
 class Resuming(EngineStrategy):
-    _local_optimizers: list[LocalOptimizer]
     _position: Position
     _saved: Saved | None = None
     _awaiting_setup = False
@@ -76,8 +76,13 @@ class Resuming(EngineStrategy):
                 raise unreadable(saved.location if saved else "the checkpoint", mismatch)
             elsewhere = {name: part["state_dict"].pop(name).to("meta") for name in absent & part["state_dict"].keys()}
             if self._resumes_fit:
-                part["optimizer_states"] = [_without(state, absent) for state in checkpoint.get("optimizer_states", ())]
-            part = saved.fetch(part) if saved else part
+                foreign = absent | {name for name, own in self._updated_parts().items() if own.own_shape == (0,)}
+                part["optimizer_states"] = [_without(one, foreign) for one in checkpoint.get("optimizer_states", ())]
+            cuts = self._cuts(part)
+            if saved is not None:
+                part = saved.fetch(part, cuts)
+            else:
+                part = map_tensors(part, lambda _, whole: cuts[id(whole)].take(whole) if id(whole) in cuts else whole)
         attempt.settle(self._engine.groups.host_world)
         with attempt.guard():
             part["state_dict"].update(elsewhere)
@@ -88,11 +93,27 @@ class Resuming(EngineStrategy):
                 self._rewind(checkpoint)
         attempt.settle(self._engine.groups.host_world)
 
+    def _updated_parts(self) -> dict[str, Part]:
+        names = self._parameter_names()
+        return {names[id(p)]: part for local in self._local_optimizers for p, part in local.parts.items()}
+
+    def _cuts(self, checkpoint: Mapping[str, Any]) -> dict[int, Part]:
+        """What this rank keeps of the checkpoint's tensors, by their ``id``, where that is not all."""
+        weights, parameters = checkpoint["state_dict"], self._module.named_parameters(remove_duplicate=False)
+        found = [(weights.get(name), part_of(p)) for name, p in parameters if part_of(p).split]
+        for optimizer in checkpoint.get("optimizer_states", ()):
+            parts, names = self._updated_parts(), optimizer.get(NAMES, {})
+            for index, entry in optimizer["state"].items():
+                found += [(value, parts[names[index]]) for value in entry.values() if names.get(index) in parts]
+        return {id(t): part for t, part in found if isinstance(t, Tensor) and t.ndim and t.shape == part.shape}
+
     def _rewind(self, checkpoint: dict[str, Any]) -> None:
         ours, ranks = checkpoint.get(OURS, {}), checkpoint.get(RANKS, ())
         self._seed = ours.get("seed", self._seed)
         if loop := checkpoint.get("loops", {}).get("fit_loop"):
             own = ranks[self.global_rank] if self.global_rank < len(ranks) else {}
+            if ranks and len(ranks) != self.world_size:  # this rank's loader may have been another replica's
+                own = {key: value for key, value in own.items() if key != "loaders"}
             rewound = self._position.rewind(loop, checkpoint["global_step"], ours.get("position"), own)
             checkpoint["loops"] = checkpoint["loops"] | {"fit_loop": rewound}
 
@@ -148,10 +169,11 @@ def _mismatch(module: nn.Module, saved: Mapping[str, Any], strict: bool) -> str 
     """What ``load_state_dict`` would complain of, but only after it has loaded the rest."""
     if any(map(_customises_loading, module.modules())):
         return None
-    ours = module.state_dict()
+    with knowingly():
+        ours = module.state_dict(keep_vars=True)
     for name in (name for name in ours if name in saved and isinstance(ours[name], Tensor)):
-        if ours[name].shape != saved[name].shape:
-            return f"its {name} has shape {list(saved[name].shape)}, but the model's has {list(ours[name].shape)}"
+        if (shape := part_of(ours[name]).shape) != saved[name].shape:
+            return f"its {name} has shape {list(saved[name].shape)}, but the model's has {list(shape)}"
     for names, what in ((ours.keys() - saved.keys(), "it lacks"), (saved.keys() - ours.keys(), "the model lacks")):
         if strict and names:
             return f"{what} {min(names)} ({len(names)} such keys in all). strict_loading = False would allow that"

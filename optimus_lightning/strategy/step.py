@@ -65,7 +65,7 @@ class TrainingStep:
 
     def __init__(self, module: pl.LightningModule, precision: Precision, stand_ins: StandIns, signals: Signals) -> None:
         self._module, self._precision, self._stand_ins, self._signals = module, precision, stand_ins, signals
-        self._metrics = Metrics(module, self._is_live, lambda path, value: self._note(("metric", path), value, {}))
+        self._metrics = Metrics(module, stand_ins, lambda path, value: self._note(("metric", path), value, {}))
         self._microbatch: Shared | None = None
         self._entries: list[_Entry] = []
         self._record = Record({}, {}, {}, {})
@@ -94,11 +94,8 @@ class TrainingStep:
                 self._note(("output", name), value, {})
         return loss
 
-    def _is_live(self) -> bool:
-        return self._stand_ins.handler.live
-
     def _log(self, *args: Any, **kwargs: Any) -> None:
-        if not self._is_live():
+        if not self._stand_ins.handler.live:
             return
         call = _LOG.bind(self._module, *args, **kwargs)
         call.apply_defaults()
@@ -117,7 +114,7 @@ class TrainingStep:
             )
 
     def _note(self, key: tuple[str, str], value: Any, options: dict[str, Any]) -> None:
-        if self._microbatch is None or not _is_scalar(value):
+        if self._microbatch is None or not self._stand_ins.handler.leads or not _is_scalar(value):
             return
         if isinstance(value, Withheld):
             raise Withheld.refusal()

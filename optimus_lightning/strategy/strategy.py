@@ -30,17 +30,18 @@ from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.request import Request
-from optimus_lightning.runtime.engine import Progress
+from optimus_lightning.runtime.engine import Outcome, Progress
 from optimus_lightning.runtime.profiler import Mark, Profiler
 from optimus_lightning.runtime.setup import build_engine
 from optimus_lightning.runtime.window import Batching, Loaded
+from optimus_lightning.schedule.simulator import Simulation
 from optimus_lightning.strategy import refusals
 from optimus_lightning.strategy.checkpoints import Checkpointing
 from optimus_lightning.strategy.cluster import check_launch
 from optimus_lightning.strategy.evaluation import Evaluating
-from optimus_lightning.strategy.optimizers import LocalOptimizer
 from optimus_lightning.strategy.signals import Signals
 from optimus_lightning.strategy.step import TrainingStep
+from optimus_lightning.strategy.updating import Updating
 
 
 class FinishedStep(NamedTuple):
@@ -48,9 +49,10 @@ class FinishedStep(NamedTuple):
 
     profiler: Profiler
     flops: float
+    simulation: Simulation
 
 
-class OptimusStrategy(Evaluating, Checkpointing):
+class OptimusStrategy(Evaluating, Checkpointing, Updating):
     """Pipelines the LLM of a multimodal model, and runs its encoders in the pipeline's bubbles.
 
     Args:
@@ -58,6 +60,10 @@ class OptimusStrategy(Evaluating, Checkpointing):
         encoders: One plan for all encoders, or one for each by name. By default each rank holds a whole copy.
         schedule: ``"auto"``, or a preset: ``"first_stage"``, ``"balanced"``, ``"phases"`` or ``"optimus"``.
         microbatch_size: Samples in a microbatch. By default a quarter of the loader's batch, rounded up.
+        batch_scope: ``"rank"`` gives every rank training batches of its own, as DDP does. With ``"replica"``, the
+            loader's batch is that of a whole pipeline, so a global batch may be smaller than the device count.
+        shard_optimizer: Whether each replica of a weight updates only a share of it, and keeps only that share's
+            optimizer state.
         loss_weight: A microbatch's weight in the mean loss: ``"tokens"``, ``"samples"``, or a function of it.
         evaluation: ``"gathered"`` lends every rank the whole model for validation, testing and prediction.
             ``"pipelined"`` leaves it cut, for models that one device cannot hold.
@@ -78,6 +84,8 @@ class OptimusStrategy(Evaluating, Checkpointing):
         encoders: Plan | Mapping[str, Plan] | None = None,
         schedule: str = "auto",
         microbatch_size: int | None = None,
+        batch_scope: str = "rank",
+        shard_optimizer: bool = True,
         loss_weight: LossWeight = "tokens",
         evaluation: str = "gathered",
         layout: Layout | None = None,
@@ -99,7 +107,8 @@ class OptimusStrategy(Evaluating, Checkpointing):
             process_group_backend=process_group_backend,
             timeout=timeout,
         )
-        refusals.check_arguments(evaluation, layout, weights, timeout)
+        refusals.check_arguments(evaluation, layout, weights, timeout, batch_scope, shard_optimizer)
+        self._by_replica, self._shard_optimizer = batch_scope == "replica", shard_optimizer
         self._request = Request(Plan() if llm is None else llm, encoders, schedule)
         self._batching = Batching(microbatch_size, loss_weight, layout.split if layout else None)
         self._layout, self._weights, self._pipelined = layout, weights, evaluation == "pipelined"
@@ -111,13 +120,9 @@ class OptimusStrategy(Evaluating, Checkpointing):
         self._accumulating = False
         self._output: Tensor | dict[str, Tensor] | None = None
         self._gradients: list[tuple[Tensor, Tensor]] | None = None
-        self._flops = 0.0
+        self._outcome: Outcome | None = None
         self._backward_end: Mark = None
         self._finished: FinishedStep | None = None
-
-    def grad_norm(self) -> Tensor:
-        """The 2-norm of the whole model's gradient. All ranks must call it, as in ``on_before_optimizer_step``."""
-        return self._engine.gradients.norm(p for o in self.optimizers for g in o.param_groups for p in g["params"])
 
     def __repr__(self) -> str:
         # A pytorch_lightning Trainer rejects the strategy with this text in its message.
@@ -158,7 +163,6 @@ class OptimusStrategy(Evaluating, Checkpointing):
         self._built = build_engine(self._module, layout, self._request, sources, self.root_device, self._timeout)
         self._signals, self._awaited = Signals(trainer) if fitting else None, not fitting
         self._seed = self.broadcast(torch.initial_seed())
-        self._restore_weights()
         self._window, self._output, self._profiler, self._finished = [], None, None, None
         described = f"Optimus runs {title} on {self.world_size} devices with {self._engine.choice.arguments()}"
         if described != self._described:
@@ -168,22 +172,18 @@ class OptimusStrategy(Evaluating, Checkpointing):
             with attempt.guard():
                 self.setup_optimizers(trainer)
             attempt.settle(self._engine.groups.host_world)
+        self._restore_weights()
         if self._module.example_input_array is not None and any(p.is_meta for p in self._module.parameters()):
             rank_zero_warn("example_input_array is not run, as no rank holds the whole model.")
             self._until_teardown.enter_context(patched([(self._module, "_example_input_array", None)]))
         self.setup_precision_plugin()
-        # Lightning clips in its precision plugin, which would see this rank's gradients only.
-        self.precision_plugin.clip_grad_by_norm = self._clip_grad_by_norm  # type: ignore[method-assign]
-        self.precision_plugin.clip_grad_by_value = self._clip_grad_by_value  # type: ignore[method-assign]
 
+    @property
     @override
-    def setup_optimizers(self, trainer: pl.Trainer) -> None:
-        super().setup_optimizers(trainer)
-        refusals.check_optimizers(self.optimizers)
-        current = {id(weight.origin()): weight.parameter for weight in self._engine.residency.weights}
-        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
-            group["params"] = [current.get(id(parameter), parameter) for parameter in group["params"]]
-        self._local_optimizers = [LocalOptimizer(optimizer) for optimizer in self.optimizers]
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        if self._by_replica and self._built is not None and self._module.trainer.training:
+            return {"num_replicas": self._built.groups.grid.dp, "rank": self._built.groups.replica}
+        return super().distributed_sampler_kwargs
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -204,6 +204,10 @@ class OptimusStrategy(Evaluating, Checkpointing):
         self._watchdog = self._signals = None
         self._until_teardown.close()
         self._window, self._gradients = [], None
+        if self._built is not None:
+            # The weights' last gather fails if a rank has, which must not hide that rank's error.
+            with suppress(RuntimeError) if self._module.trainer.interrupted else nullcontext():
+                self._built.gradients.disband()
         # A model that set-up refused for being on the meta device cannot move, which must not hide that error.
         with suppress(NotImplementedError) if self._built is None else nullcontext():
             super().teardown()
@@ -241,7 +245,8 @@ class OptimusStrategy(Evaluating, Checkpointing):
         engine, trainer, attempt = self._engine, self._module.trainer, Attempt()
         with attempt.guard():
             loader_size = getattr(trainer.train_dataloader, "batch_size", None)
-            self._window += self._batching.load(args[0], args[1:], engine.anatomy, loader_size)
+            if not (self._by_replica and engine.groups.seat):
+                self._window += self._batching.load(args[0], args[1:], engine.anatomy, loader_size)
         batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         progress = Progress(batches, trainer.is_last_batch or batches == trainer.num_training_batches)
         if self._accumulating or attempt.error is not None:
@@ -255,7 +260,7 @@ class OptimusStrategy(Evaluating, Checkpointing):
             seed = mix(self._seed, trainer.global_step)
             outcome = engine.run(window, step, seed, progress, self._profiler)
         # Lightning zeroes the gradients between this call and `backward`, so they wait here.
-        self._gradients, self._flops = list(engine.gradients.take()), outcome.flops
+        self._gradients, self._outcome = list(engine.gradients.take()), outcome
         self._check_loss(outcome.recorded.loss, outcome.weight)
         self._output = step.publish(outcome.recorded, self.root_device)
         if outcome.recorded.signal:
@@ -284,22 +289,13 @@ class OptimusStrategy(Evaluating, Checkpointing):
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        with refusals.local_clipping(self._module, self._engine.groups.grid.pp):
-            result = super().optimizer_step(optimizer, closure, model, **kwargs)
-        assert self._profiler is not None
+        result = super().optimizer_step(optimizer, closure, model, **kwargs)
+        assert self._profiler is not None and self._outcome is not None
         self._profiler.add("optimizer", self._backward_end, self._profiler.mark())
-        self._finished = FinishedStep(self._profiler, self._flops)
+        self._finished = FinishedStep(self._profiler, self._outcome.flops, self._outcome.simulation)
         self._profiler = Profiler(self.root_device)
+        self._engine.overlap.share_weights(self._profiler)
         return result
-
-    def _clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        parameters = list(self.precision_plugin.main_params(optimizer))
-        torch.nn.utils.clip_grads_with_norm_(parameters, clip_val, self._engine.gradients.norm(parameters))
-
-    def _clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        # torch raises on an empty list, which is what a stage that trains nothing has.
-        if parameters := [p for p in self.precision_plugin.main_params(optimizer) if p.grad is not None]:
-            torch.nn.utils.clip_grad_value_(parameters, clip_val)
 
     @override
     def on_train_end(self) -> None:

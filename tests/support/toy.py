@@ -16,11 +16,12 @@ WIDTH, VOCABULARY, PAD, IMAGE, AUDIO, ITEM_TOKENS = 16, 24, 0, 1, 2, 2
 class Block(nn.Module):
     def __init__(self, causal, dropout=0.0):
         super().__init__()
+        self.heads, self.head_size = 2, WIDTH // 2
         self.causal, self.norm, self.dropout = causal, nn.LayerNorm(WIDTH), nn.Dropout(dropout)
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH)
 
     def forward(self, hidden, keep=1):
-        q, k, v = self.qkv(self.norm(hidden)).unflatten(-1, (3, 2, WIDTH // 2)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.norm(hidden)).unflatten(-1, (3, self.heads, self.head_size)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2).flatten(2)
         return hidden + keep * self.dropout(self.out(F.gelu(mixed)))
 
@@ -80,11 +81,18 @@ class Toy(pl.LightningModule):
         return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], 0.1, momentum=0.5, weight_decay=0.1)
 
 
+def with_four_heads(module):
+    for block in (block for block in module.modules() if isinstance(block, Block)):
+        block.heads, block.head_size = 4, WIDTH // 4
+    return module
+
+
+SPLIT = {"column": {"qkv": 3}, "row": ("out",), "heads": ("heads",)}
 ENCODERS = {
-    "vision": Encoder(module="vision", layers="vision.blocks", inputs=("images",), counts="image_counts"),
-    "audio": Encoder(module="audio", layers="audio.blocks", inputs=("clips",), counts="clip_counts"),
+    "vision": Encoder(module="vision", layers="vision.blocks", inputs=("images",), counts="image_counts", **SPLIT),
+    "audio": Encoder(module="audio", layers="audio.blocks", inputs=("clips",), counts="clip_counts", **SPLIT),
 }
-LAYOUT = Layout(layers="layers", encoders=ENCODERS, first=("embed",), last=("norm", "head"))
+LAYOUT = Layout(layers="layers", encoders=ENCODERS, first=("embed",), last=("norm", "head"), **SPLIT)
 
 
 def sample(seed, images=0, clips=0, text=5, supervised=None):

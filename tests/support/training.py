@@ -8,17 +8,19 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from optimus_lightning import OptimusStrategy
+from optimus_lightning.model.parts import part_of
 
 
 class Observer(pl.Callback):
     """Keeps what each optimizer step saw on this rank."""
 
     def __init__(self):
-        self.gradients, self.norms, self.metrics = [], [], []
+        self.gradients, self.parts, self.norms, self.metrics = [], {}, [], []
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         held = {name: p for name, p in module.named_parameters() if not p.is_meta}
         self.gradients.append({name: p.grad if p.grad is None else p.grad.cpu().clone() for name, p in held.items()})
+        self.parts = {name: part_of(p) for name, p in held.items()}
         self.norms.append(float(trainer.strategy.grad_norm()))
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
@@ -114,13 +116,28 @@ def compare(build, samples, collate, strategy, batch_size=2, tolerance=2e-4, dev
         for name, gradient in held.items():
             assert (gradient is None) == (expected[name] is None), f"step {step}: {name} has grad {gradient}"
             if gradient is not None:
-                assert_close(gradient, expected[name], tolerance, f"step {step}, gradient of {name}")
+                wanted = observer.parts[name].take(expected[name])
+                assert_close(gradient, wanted, tolerance, f"step {step}, gradient of {name}")
         assert_close(torch.tensor(observer.norms[step]), torch.tensor(reference.norms[step]), tolerance, "norm")
         assert_close(
             torch.tensor(observer.metrics[step]["loss"]), torch.tensor(reference.losses[step]), tolerance, "loss"
         )
-    state, expected = trainer.strategy.full_state_dict(), reference.module.state_dict()
+    assert_same_weights(trainer, reference.module, tolerance)
+    return Run(trainer, module, observer, reference)
+
+
+def assert_same_weights(trainer, module, tolerance=2e-4):
+    state, expected = trainer.strategy.full_state_dict(), module.state_dict()
     assert list(state) == (list(expected) if trainer.is_global_zero else [])
     for name, value in state.items():
         assert_close(value, expected[name], tolerance, f"final {name}")
-    return Run(trainer, module, observer, reference)
+
+
+def compare_unobserved(build, samples, collate, strategy, batch_size=2, tolerance=2e-5, **options):
+    """With no hook that could read them, gradients are reduce-scattered. Only the final weights show them."""
+    module, trainer = build(), make_trainer(strategy, **options)
+    trainer.fit(module, loader(samples, collate, batch_size))
+    batches = [collate(window) for window in windows(samples, batch_size, trainer.accumulate_grad_batches)]
+    reference = one_process(build(), batches, options.get("gradient_clip_val"))
+    assert_same_weights(trainer, reference.module, tolerance)
+    return Run(trainer, module, None, reference)

@@ -9,6 +9,7 @@ from torch import nn
 from optimus_lightning.model.anatomy import KnownEncoder, resolve
 from optimus_lightning.model.families.clips import Clips
 from optimus_lightning.model.families.pixels import PIXELS, ByImage, ByPatch, BySample
+from optimus_lightning.model.families.projections import projections
 from optimus_lightning.model.families.unlisted import arguments, guess_pixels
 from optimus_lightning.model.items import Items
 from optimus_lightning.model.layout import Layout
@@ -128,6 +129,7 @@ def _layout(root: nn.Module, path: str, family: Family) -> Layout:
         last_cut=family.last_cut(base.config) if layers else None,
         feeds=family.feeds(base.config),
         masks_labels=family.masks_labels,
+        **(projections(root.get_submodule(f"{tower}.{layers}")) if layers else {}),
     )
     decoder = f"{path}.{family.decoder}"
     head = ".".join([*path.split(".")[:-1], "lm_head"])
@@ -140,4 +142,5 @@ def _layout(root: nn.Module, path: str, family: Family) -> Layout:
         encoders={family.encoder: encoder},
         first=[name for name in first if name in present],
         last=[name for name in (f"{decoder}.norm", head) if name in present],
+        **projections(present[f"{decoder}.layers"], getattr(present[decoder], "config", None)),
     )

@@ -46,6 +46,9 @@ class Media(Items):
         floats = (tensor.is_floating_point() and tensor.ndim > 1 for tensor in tensors_in(dict(microbatch)))
         return "input_ids" not in microbatch or microbatch.get(self.keys[0]) is not None or any(floats)
 
+    def filler(self, pixels: Tensor) -> Tensor | None:
+        return pixels.new_full((), float("nan")) if pixels.is_floating_point() else None
+
     def _named(self, call: Call) -> dict[str, Any]:
         return dict(zip(self.keys, call.args, strict=False)) | call.kwargs
 

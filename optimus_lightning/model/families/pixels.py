@@ -108,6 +108,12 @@ class BySample(Pixels):
     def join(self, results: Sequence[Any]) -> Any:
         return Items.join(self, results)  # every piece has an entry for every sample
 
+    def filler(self, pixels: Tensor) -> Tensor | None:
+        """The model drops the images that are all zero, so those stay zero."""
+        if pixels.ndim != 5 or not pixels.is_floating_point():
+            return None
+        return torch.where(self._real({PIXELS: pixels}), torch.nan, 0.0).to(pixels.dtype)[..., None, None, None]
+
     def _real(self, named: Fields) -> Tensor:
         return named[PIXELS].flatten(2).ne(0).any(dim=2)
 

@@ -11,6 +11,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from optimus_lightning.model.parts import Part
 from optimus_lightning.parallel.checkpoint import shards
 from optimus_lightning.parallel.checkpoint.folder import (
     FILE_FORMAT,
@@ -24,6 +25,8 @@ from optimus_lightning.parallel.checkpoint.folder import (
 )
 from optimus_lightning.parallel.checkpoint.skeleton import map_tensors
 from optimus_lightning.plan.errors import OptimusError
+
+_UNCUT_BYTES = 256 << 20
 
 
 class Saved:
@@ -51,9 +54,30 @@ class Saved:
             )
             map_tensors(self.checkpoint, lambda key, tensor: self._keys.setdefault(id(tensor), (key, tensor))[1])
 
-    def fetch(self, part: Mapping[str, Any]) -> dict[str, Any]:
-        """``part`` is the checkpoint, with any of its tensors left out or renamed. The result has them on the CPU."""
+    def fetch(self, part: Mapping[str, Any], cuts: Mapping[int, Part] | None = None) -> dict[str, Any]:
+        """``part`` is the checkpoint, with any of its tensors left out or renamed. The result has them on the CPU.
+
+        ``cuts`` says, by a tensor's ``id``, what to keep of it. Such tensors are held whole only a few at a time.
+        """
         wanted: dict[str, Tensor] = {}
+        uncut: list[tuple[Tensor, Part, Tensor]] = []
+
+        def read() -> None:
+            if self._folder is not None:
+                shards.read(wanted, self._folder)
+            for whole, cut, own in uncut:
+                own.copy_(cut.take(whole))
+            wanted.clear()
+            uncut.clear()
+
+        def keep(name: str, tensor: Tensor) -> Tensor:
+            if not cuts or id(tensor) not in cuts:
+                return allocate(name, tensor)
+            if sum(whole.nbytes for whole, *_ in uncut) > _UNCUT_BYTES:
+                read()
+            cut = cuts[id(tensor)]
+            uncut.append((allocate(name, tensor), cut, torch.empty(cut.own_shape, dtype=tensor.dtype, device="cpu")))
+            return uncut[-1][2]
 
         def allocate(name: str, tensor: Tensor) -> Tensor:
             if not tensor.is_meta:
@@ -67,9 +91,8 @@ class Saved:
             value = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             return wanted.setdefault(self._keys[id(tensor)][0], value) if value.numel() else value
 
-        fetched = map_tensors(part, allocate)
-        if self._folder is not None:
-            shards.read(wanted, self._folder)
+        fetched = map_tensors(part, keep)
+        read()
         return fetched
 
     def files(self, prefix: str) -> dict[str, bytes]:

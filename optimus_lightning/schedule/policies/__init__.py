@@ -17,7 +17,7 @@ POLICIES: dict[str, Callable[[Graph], Iterator[Schedule]]] = {
 }
 
 _PLANNING_SHARE = 0.005  # of the step, for each policy
-_SECONDS_PER_TASK = 3e-6  # to build and simulate one candidate
+_SECONDS_PER_TASK = 5e-6  # to build and simulate one candidate
 
 
 def fastest(graph: Graph, presets: Sequence[str]) -> Simulation:
@@ -27,6 +27,6 @@ def fastest(graph: Graph, presets: Sequence[str]) -> Simulation:
     """
     if not graph.tasks:
         return simulate(graph, Schedule([[] for _ in range(graph.stages)]))
-    affordable = _PLANNING_SHARE * sum(graph.cost) / graph.stages / (_SECONDS_PER_TASK * len(graph.tasks))
+    affordable = _PLANNING_SHARE * graph.even_load() / (_SECONDS_PER_TASK * len(graph.tasks))
     candidates = (schedule for name in presets for schedule in islice(POLICIES[name](graph), max(1, int(affordable))))
     return min((simulate(graph, schedule) for schedule in candidates), key=lambda simulation: simulation.seconds)

@@ -1,31 +1,37 @@
-"""Fine placement: whenever a stage would wait for its next LLM task, it takes encoder work instead."""
+"""Fine placement: whenever a rank would wait for its next LLM task, it takes encoder work instead.
+
+A rank that is about to run an LLM task with tensor-parallel gaps takes encoder tasks in as guests.
+"""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
-from optimus_lightning.schedule.graph import Graph
+from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.memory import llm_loads
+from optimus_lightning.schedule.simulator import host
 
 
 class Habits(NamedTuple):
-    """When a stage takes encoder work.
+    """When a rank takes encoder work.
 
     Attributes:
         forward_fit: The share of a forward that must fit into the bubble. The rest delays the LLM.
         backward_fit: The same for a backward.
-        modesty: The share of a piece that must fit into the stage's even share of the step's work.
+        modesty: The share of a piece that must fit into the rank's even share of the step's work.
+        lead: How many microbatches ahead of its own a guest's forward is finished, in gaps or not.
     """
 
     forward_fit: float
     backward_fit: float
     modesty: float
+    lead: int = 1
 
 
 def fill(
     graph: Graph, order: Sequence[int], llm: Sequence[Sequence[int]], budgets: Sequence[float], habits: Habits
-) -> list[list[int]]:
+) -> Schedule:
     """Merge the encoder's tasks into the stages' LLM orders, by playing the step forward in time."""
     return _Filler(graph, order, llm, budgets, habits).run()
 
@@ -36,30 +42,36 @@ class _Filler:
     ) -> None:
         self.graph, self.budgets, self.habits = graph, budgets, habits
         self.llm = [deque(tasks) for tasks in llm]
-        self.forwards = deque(chain[0] for microbatch in order for chain in graph.pieces[microbatch])
-        self.backwards: list[deque[int]] = [deque() for _ in llm]
+        self.slot = {microbatch: slot for slot, microbatch in enumerate(order)}
+        self.entered = 0  # microbatches that the LLM has started
+        self.chains = deque(chain for microbatch in order for chain in graph.pieces[microbatch])
+        # Tasks whose seat is settled wait at their first lane: later chunks of a piece, and backwards.
+        self.forwards: list[deque[int]] = [deque() for _ in range(graph.seats)]
+        self.backwards: list[deque[int]] = [deque() for _ in range(graph.seats)]
+        self.guests: list[list[int]] = [[] for _ in range(graph.seats)]
         self.loads = llm_loads(graph)
-        self.even_load = sum(graph.cost) / graph.stages
-        self.live = [0.0] * graph.stages
-        self.free_at = [0.0] * graph.stages
+        self.even_load = graph.even_load()
+        self.live = [0.0] * graph.seats
+        self.free_at = [0.0] * graph.seats
+        self.left = list(graph.cost)
         self.end = [inf] * len(graph.tasks)
+        self.unfinished = len(graph.tasks)
         self.orders: list[list[int]] = [[] for _ in llm]
+        self.lanes: dict[int, int] = {}
+        self.hosting = "tp" in graph.gaps and any(graph.gap)
 
-    def run(self) -> list[list[int]]:
-        now, left = 0.0, len(self.graph.tasks)
-        deepest_first = range(self.graph.stages - 1, -1, -1)
-        while left:
-            for stage in deepest_first:
-                if self.free_at[stage] <= now and self._take(stage, now):
-                    left -= 1
-            upcoming = min((time for time in self.free_at if time > now), default=None)
-            if upcoming is None:
-                # The LLM waits for features that no stage has room for: the emptiest goes over its budget.
-                self._take_forward(self.live.index(min(self.live)), now)
-                left -= 1
-            else:
+    def run(self) -> Schedule:
+        now = 0.0
+        while self.unfinished:
+            before = self.unfinished
+            for stage in range(self.graph.stages - 1, -1, -1):
+                self._serve(stage, now)
+            upcoming = min((time for time in (*self.free_at, *self.graph.head) if time > now), default=None)
+            if upcoming is not None:
                 now = upcoming
-        return self.orders
+            elif self.unfinished == before:
+                self._force(now)
+        return Schedule(self.orders, lanes=self.lanes)
 
     def _ready_at(self, task: int) -> float:
         ready = 0.0
@@ -68,38 +80,130 @@ class _Filler:
                 ready = self.end[need]
         return ready
 
-    def _take(self, stage: int, now: float) -> bool:
-        cost, habits = self.graph.cost, self.habits
-        bubble = self._ready_at(self.llm[stage][0]) - now if self.llm[stage] else inf
-        if bubble <= 0:
-            self._start(stage, self.llm[stage].popleft(), now)
-            return True
+    def _serve(self, stage: int, now: float) -> None:
+        graph, habits = self.graph, self.habits
+        seats = range(stage * graph.lanes, (stage + 1) * graph.lanes)
+        if min(self.free_at[seats.start : seats.stop]) > now:
+            return
+        for seat in seats if self.hosting else ():
+            for guest in [guest for guest in self.guests[seat] if self._is_due(guest)]:
+                if self._is_free(guest, seat, now):
+                    self._start(guest, seat, now)
+        ready = max(self._ready_at(self.llm[stage][0]), graph.head[stage]) if self.llm[stage] else inf
+        together = max(self.free_at[seats.start : seats.stop])
+        if max(ready, together) <= now:
+            self._start_llm(stage, seats, now)
+            return
+        # Lanes that overran each other in turn would keep the LLM waiting for ever.
+        least = 0.0 if ready >= together else 0.7
+        fits = max(least, habits.forward_fit), max(least, habits.backward_fit)
+        for seat in seats:
+            if self.free_at[seat] > now:
+                continue
+            for task, pressing in self._offers(seat, now, self.guests[seat]):
+                fitting = self.left[task] * (least if pressing else fits[task % 2]) <= max(ready, together) - now
+                if fitting and self._is_free(task, seat, now):
+                    self._start(task, seat, now)
+                    break
+
+    def _start_llm(self, stage: int, seats: range, now: float) -> None:
+        graph, task = self.graph, self.llm[stage].popleft()
+        self.entered += task == graph.llm[graph.tasks[task].microbatch][0]
+        if self.hosting:
+            for seat in seats:
+                while sum(self.left[guest] for guest in self.guests[seat]) < graph.gap[task]:
+                    offers = (offer for offer, _ in self._offers(seat, now, ()) if not self._is_due(offer))
+                    guest = next((offer for offer in offers if self._is_free(offer, seat, now)), None)
+                    if guest is None:
+                        break
+                    self._claim(guest, seat)
+                    self.orders[stage].append(~guest)
+                    for member in range(seat, seat + graph.width[guest]):
+                        self.guests[member].append(guest)
+            host(graph, task, self.guests[seats.start : seats.stop], self.left)
+        self._start(task, seats.start, now)
+
+    def _offers(self, seat: int, now: float, guests: Sequence[int]) -> Iterator[tuple[int, bool]]:
+        """The tasks that could start with this seat as their first lane, best first, and whether each is pressing."""
+        for guest in guests:
+            if guest % 2 == 0:
+                yield guest, False
+        if self.forwards[seat] and self._ready_at(self.forwards[seat][0]) <= now:
+            yield self.forwards[seat][0], self._is_due(self.forwards[seat][0])
         full = False
-        if self.forwards and self._has_time_for(stage, self.forwards[0]):
-            task = self.forwards[0]
-            full = bool(self.backwards[stage]) and self.live[stage] + self.graph.size[task] > self.budgets[stage]
-            if not full and cost[task] * habits.forward_fit <= bubble:
-                self._take_forward(stage, now)
-                return True
-        if self.backwards[stage]:
-            task = self.backwards[stage][0]
-            if self._ready_at(task) <= now and (full or cost[task] * habits.backward_fit <= bubble):
-                self.live[stage] -= self.graph.size[task]
-                self._start(stage, self.backwards[stage].popleft(), now)
-                return True
-        return False
+        if self.chains and self._can_hold(self.chains[0], seat) and self._has_time_for(self.chains[0], seat):
+            full = self._is_full(self.chains[0], seat)
+            if not full:
+                yield self.chains[0][0], False
+        for guest in guests:
+            yield guest, full or self.graph.width[guest] > 1
+        if self.backwards[seat] and self._ready_at(self.backwards[seat][0]) <= now:
+            yield self.backwards[seat][0], full
 
-    def _has_time_for(self, stage: int, task: int) -> bool:
-        load, cost = self.loads[stage], self.graph.cost
-        return load + self.habits.modesty * (cost[task] + cost[task + 1]) <= self.even_load or load == min(self.loads)
+    def _is_due(self, task: int) -> bool:
+        """Whether a task should not wait for gaps: it is done, or the LLM needs its features soon."""
+        if self.left[task] <= 0:
+            return True
+        return task % 2 == 0 and self.slot[self.graph.tasks[task].microbatch] < self.entered + self.habits.lead
 
-    def _take_forward(self, stage: int, now: float) -> None:
-        task, cost = self.forwards.popleft(), self.graph.cost
-        self.loads[stage] += cost[task] + cost[task + 1]
-        self.live[stage] += self.graph.size[task]
-        self.backwards[stage].append(task + 1)
-        self._start(stage, task, now)
+    def _is_free(self, task: int, seat: int, now: float) -> bool:
+        width = self.graph.width
+        if seat % width[task] or max(self.free_at[seat : seat + width[task]]) > now:
+            return False
+        others = (guest for guests in self.guests[seat : seat + width[task]] for guest in guests if guest != task)
+        return all(width[guest] == width[task] == 1 for guest in others)
 
-    def _start(self, stage: int, task: int, now: float) -> None:
-        self.end[task] = self.free_at[stage] = now + self.graph.cost[task] + self.graph.latency
-        self.orders[stage].append(task)
+    def _can_hold(self, chain: list[int], seat: int) -> bool:
+        return seat // self.graph.lanes % len(chain) == 0 and seat % self.graph.width[chain[0]] == 0
+
+    def _is_full(self, chain: list[int], seat: int) -> bool:
+        return self.live[seat] > 0 and self.live[seat] + self.graph.size[chain[0]] > self.budgets[seat]
+
+    def _has_time_for(self, chain: list[int], seat: int) -> bool:
+        load, cost = self.loads[seat], self.graph.cost[chain[0]] + self.graph.cost[chain[0] + 1]
+        if load + self.habits.modesty * cost <= self.even_load:
+            return True
+        return all(load <= other for index, other in enumerate(self.loads) if self._can_hold(chain, index))
+
+    def _force(self, now: float) -> None:
+        """Nothing runs, and nothing fits. What is under way ends, or else the emptiest rank goes over its budget."""
+        for seat, guests in enumerate(self.guests):
+            if guests:
+                return self._start(guests[0], seat, now)
+        for queues in (self.forwards, self.backwards):
+            for seat, queue in enumerate(queues):
+                if queue and self._ready_at(queue[0]) <= now:
+                    return self._start(queue[0], seat, now)
+        seats = (seat for seat in range(self.graph.seats) if self._can_hold(self.chains[0], seat))
+        self._start(self.chains[0][0], min(seats, key=self.live.__getitem__), now)
+
+    def _claim(self, task: int, seat: int) -> None:
+        """Take a task off its queue. A piece's first chunk settles the seats of all its tasks."""
+        graph = self.graph
+        if task % 2 or graph.tasks[task].kind.chunk:
+            (self.backwards if task % 2 else self.forwards)[seat].popleft()
+            return
+        for index, forward in enumerate(self.chains.popleft()):
+            first = seat + index * graph.lanes
+            self.lanes[forward] = seat % graph.lanes
+            self.backwards[first].append(forward + 1)
+            if index:
+                self.forwards[first].append(forward)
+            for member in range(first, first + graph.width[forward]):
+                self.loads[member] += graph.cost[forward] + graph.cost[forward + 1]
+                self.live[member] += graph.size[forward]
+
+    def _start(self, task: int, seat: int, now: float) -> None:
+        graph = self.graph
+        hosted = task in self.guests[seat]
+        if not hosted and graph.position[task] is None:
+            self._claim(task, seat)
+        self.end[task] = now + self.left[task] + graph.latency
+        for member in range(seat, seat + graph.width[task]):
+            self.free_at[member] = self.end[task]
+            if hosted:
+                self.guests[member].remove(task)
+            if task % 2 and graph.position[task] is None:
+                self.live[member] = max(0.0, self.live[member] - graph.size[task])
+        self.orders[seat // graph.lanes].append(task)
+        self.unfinished -= 1

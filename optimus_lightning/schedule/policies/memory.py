@@ -1,45 +1,50 @@
-"""How many encoder activations a stage may keep."""
+"""How many encoder activations a rank may keep."""
 
 from optimus_lightning.schedule.graph import Graph, Schedule
 
 
 def encoder_budgets(graph: Graph) -> list[float]:
-    """For each stage, its share of a window of microbatches. The window's length depends on the pipeline alone.
+    """For each seat, its share of a window of microbatches. The window's length depends on the pipeline alone.
 
-    A stage that has less LLM work gets more of the window. In a short step, later stages may also keep what their
-    warm-up bubble holds, as the matching backwards are all that can fill their cool-down.
+    A rank that has less LLM work gets more of the window. In a short step, ranks may also keep what their bubble
+    before the LLM holds, as the matching backwards are all that can fill the one after it.
     """
-    stages, count = graph.stages, len(graph.microbatches)
-    sizes = [sum(graph.size[chain[0]] for chain in chains) for chains in graph.pieces]
-    window = 2 * stages + (2 if graph.placement.interleave > 1 else 0)
+    seats, count = graph.seats, len(graph.microbatches)
+    forwards = [[task for chain in chains for task in chain] for chains in graph.pieces]
+    sizes = [sum(graph.size[task] * graph.width[task] for task in tasks) for tasks in forwards]
+    window = 2 * graph.stages + (2 if graph.placement.interleave > 1 else 0)
     total = max(sizes) + (window - 1) * sum(sizes) / count
-    loads = llm_loads(graph)
-    room = [max(0.0, sum(graph.cost) / stages - load) for load in loads]
-    shares = [max(1 / stages, free / sum(room)) if any(room) else 1 / stages for free in room]
-    encoding = sum(graph.cost[chain[0]] for chains in graph.pieces for chain in chains)
+    even = graph.even_load()
+    room = [max(0.0, even - load) for load in llm_loads(graph)]
+    shares = [max(1 / seats, free / sum(room)) if any(room) else 1 / seats for free in room]
+    encoding = sum(graph.cost[task] * graph.width[task] for tasks in forwards for task in tasks)
     hop = sum(graph.cost[chain[0]] for chain in graph.llm) / count
-    warmup = hop * sum(sizes) / encoding * min(1.0, 4 * stages / count) ** 2 if encoding else 0.0
-    return [(total * share + stage * warmup) * (1 + 1e-6) for stage, share in enumerate(shares)]
+    rate = sum(sizes) / encoding * min(1.0, 4 * graph.stages / count) ** 2 if encoding else 0.0
+    bubbles = [graph.head[stage] + stage * hop for stage in range(graph.stages)]
+    return [(total * share + bubbles[seat // graph.lanes] * rate) * (1 + 1e-6) for seat, share in enumerate(shares)]
 
 
 def llm_loads(graph: Graph) -> list[float]:
-    """Seconds of LLM work on each stage."""
+    """Seconds of LLM work on each seat."""
     loads = [0.0] * graph.stages
     for chain in graph.llm:
         for task in chain:
             loads[graph.home(task) or 0] += graph.cost[task] + graph.cost[task + 1]
-    return loads
+    return [load for load in loads for _ in range(graph.lanes)]
 
 
 def encoder_peaks(graph: Graph, schedule: Schedule) -> list[float]:
-    """The most encoder activations that each stage keeps at once."""
-    peaks = []
-    for order in schedule.orders:
-        live = peak = 0.0
-        for task in order:
+    """The most encoder activations that each seat keeps at once."""
+    live, peaks = [0.0] * graph.seats, [0.0] * graph.seats
+    for stage, order in enumerate(schedule.orders):
+        for entry in order:
+            task = max(entry, ~entry)
             forward = task & ~1
-            if graph.tasks[task].piece is not None and forward not in schedule.recomputed:
-                live += graph.size[task] if task == forward else -graph.size[task]
-                peak = max(peak, live)
-        peaks.append(peak)
+            if graph.tasks[task].piece is None or forward in schedule.recomputed:
+                continue
+            first = stage * graph.lanes + schedule.lanes.get(forward, 0)
+            for seat in range(first, first + graph.width[task]):
+                peaks[seat] = max(peaks[seat], live[seat] + graph.size[task] * (task == forward))
+                if entry >= 0:
+                    live[seat] += graph.size[task] if task == forward else -graph.size[task]
     return peaks

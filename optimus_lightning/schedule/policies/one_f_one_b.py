@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.policies.sharing import Shares
 
 
 def one_f_one_b(graph: Graph, order: Sequence[int], long_warmup: bool, movable: bool = False) -> list[list[int]]:
@@ -37,8 +38,14 @@ def warmups(graph: Graph) -> tuple[bool, ...]:
 
 def chained(graph: Graph) -> Iterator[Schedule]:
     """The baselines, whose encoders are links of the pipeline: microbatches run in the order that they came."""
+    lanes: dict[int, int] = {}
+    for chains in graph.pieces if graph.lanes > 1 else ():
+        shares = Shares(graph)  # an encoder that is narrower than the LLM has a copy on several lanes
+        for chain in chains:
+            shares.give(chain, stage=0)
+        lanes |= shares.lanes()
     for long_warmup in warmups(graph):
-        yield Schedule(one_f_one_b(graph, range(len(graph.microbatches)), long_warmup, movable=True))
+        yield Schedule(one_f_one_b(graph, range(len(graph.microbatches)), long_warmup, movable=True), lanes=lanes)
 
 
 @lru_cache(maxsize=32)

@@ -7,7 +7,7 @@ from optimus_lightning.schedule.policies.filling import Habits, fill
 from optimus_lightning.schedule.policies.memory import encoder_budgets, encoder_peaks, llm_loads
 from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b, warmups
 from optimus_lightning.schedule.policies.ordering import light_ends
-from optimus_lightning.schedule.policies.phases import around
+from optimus_lightning.schedule.policies.sharing import Shares
 
 
 def optimus(graph: Graph) -> Iterator[Schedule]:
@@ -15,7 +15,7 @@ def optimus(graph: Graph) -> Iterator[Schedule]:
     budgets = encoder_budgets(graph)
     deep = max(1, graph.stages - 1)
     both, short, tail = light_ends(graph, deep, deep), light_ends(graph, 1, 1), light_ends(graph, 1, deep)
-    forwards, finishing = coarse(graph, both)
+    shares, finishing = coarse(graph, both)
     for order, habits in (
         (both, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.5)),
         (both, Habits(forward_fit=1.0, backward_fit=0.5, modesty=0.0)),
@@ -23,31 +23,30 @@ def optimus(graph: Graph) -> Iterator[Schedule]:
         (tail, Habits(forward_fit=0.5, backward_fit=0.0, modesty=0.0)),
         (finishing, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.0)),
     ):
-        for long_warmup in warmups(graph):
-            yield Schedule(fill(graph, order, one_f_one_b(graph, order, long_warmup), budgets, habits))
-    schedule = Schedule(around(forwards, one_f_one_b(graph, finishing, long_warmup=False)))
-    if all(peak <= budget for peak, budget in zip(encoder_peaks(graph, schedule), budgets, strict=True)):
+        for long_warmup in warmups(graph) if "pp" in graph.gaps else ():
+            yield fill(graph, order, one_f_one_b(graph, order, long_warmup), budgets, habits)
+    chains = [chain for microbatch in both for chain in graph.pieces[microbatch]]
+    schedule = shares.around(chains, one_f_one_b(graph, finishing, long_warmup=False))
+    peaks = zip(encoder_peaks(graph, schedule), budgets, strict=True)
+    if "pp" not in graph.gaps or all(peak <= budget for peak, budget in peaks):
         yield schedule
 
 
-def coarse(graph: Graph, order: list[int]) -> tuple[list[list[int]], list[int]]:
+def coarse(graph: Graph, order: list[int]) -> tuple[Shares, list[int]]:
     """Share the pieces among the bubbles before each stage's first LLM task, and order the microbatches globally.
 
-    Returns each stage's encoder forwards, and the microbatches in the order that their features become complete.
+    Returns the shares, and the microbatches in the order that their features become complete.
     """
     loads = llm_loads(graph)
     # A stage's bubble grows with its depth, and shrinks where its own LLM work is above the average.
     hop = sum(graph.cost[task] for task in graph.llm[order[0]]) / graph.placement.positions
-    bubbles = [stage * hop - (load - min(loads)) / 3 for stage, load in enumerate(loads)]
-    clocks = [0.0] * graph.stages
-    forwards: list[list[int]] = [[] for _ in range(graph.stages)]
+    bubbles = [seat // graph.lanes * hop - (load - min(loads)) / 3 for seat, load in enumerate(loads)]
+    shares = Shares(graph, [-bubble for bubble in bubbles])
     finished = dict.fromkeys(order, 0.0)
     for microbatch in order:
-        for task, *_ in graph.pieces[microbatch]:
-            stage = min(range(graph.stages), key=lambda stage: clocks[stage] - bubbles[stage])
-            forwards[stage].append(task)
-            clocks[stage] += graph.cost[task]
-            finished[microbatch] = max(finished[microbatch], clocks[stage])
+        for chain in graph.pieces[microbatch]:
+            seat = shares.give(chain)
+            finished[microbatch] = max(finished[microbatch], shares.clocks[seat] + bubbles[seat])
     # A microbatch without items has no finishing time, so it keeps its place.
     by_time = iter(sorted((microbatch for microbatch in order if graph.pieces[microbatch]), key=finished.__getitem__))
-    return forwards, [next(by_time) if graph.pieces[microbatch] else microbatch for microbatch in order]
+    return shares, [next(by_time) if graph.pieces[microbatch] else microbatch for microbatch in order]

@@ -1,0 +1,163 @@
+"""A tensor of which each lane has a part, and that passes for the whole in the model's own code."""
+
+from collections.abc import Callable
+from math import prod
+from numbers import Real
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
+
+from optimus_lightning.model.packing import pack
+from optimus_lightning.model.parts import bounds
+from optimus_lightning.model.placeholders import function_name, tensors_in
+
+SEQUENCE, VOCABULARY = -2, -1
+
+_OF_THE_PART = frozenset(
+    {"dtype", "device", "ndim", "dim", "layout", "is_floating_point", "is_meta", "is_cuda", "is_cpu", "is_leaf"}
+    | {"requires_grad", "requires_grad_", "grad", "grad_fn", "backward", "__set__", "__hash__", "is_nested"}
+    | {"_version", "_is_view", "get_device", "element_size", "is_sparse", "is_complex", "retains_grad"}
+)
+_ELEMENTWISE = frozenset(
+    {"float", "double", "half", "bfloat16", "to", "contiguous", "clone", "detach", "tanh", "dropout"}
+    | {"mul", "div", "__mul__", "__rmul__", "__truediv__"}
+)
+
+
+class Lanes(Protocol):
+    """The ranks that share a module's work."""
+
+    lane: int
+    degree: int
+
+    def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
+        """All lanes' parts in a row, with a gradient."""
+
+
+class Shard(Tensor):
+    """Its data is this lane's part along one of the last two dimensions.
+
+    Shapes read as those of the whole. Elementwise operations, reshaping of logits and their cross-entropy work on the
+    parts. Anything else first gathers them, once, so code between the layers and after them runs unchanged.
+    """
+
+    _lanes: Lanes
+    _dim: int
+    _length: int
+    _whole: Tensor | None
+
+    @classmethod
+    def of(cls, part: Tensor, lanes: Lanes, dim: int, length: int) -> "Shard":
+        shard = part.as_subclass(cls)
+        shard._lanes, shard._dim, shard._length, shard._whole = lanes, dim, length, None
+        return shard
+
+    def whole(self) -> Tensor:
+        if self._whole is None:
+            with torch.set_grad_enabled(self.requires_grad or torch.is_grad_enabled()):
+                self._whole = self._lanes.gather(self._part(), self._dim, self._length)
+        return self._whole
+
+    def _part(self) -> Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.as_subclass(Tensor)
+
+    def _edited(self) -> bool:
+        return self._whole is not None and (self._whole.is_inference() or self._whole._version > 0)
+
+    def _like(self, part: Tensor) -> "Shard":
+        return Shard.of(part, self._lanes, self._dim, self._length)
+
+    def _shape(self) -> torch.Size:
+        with torch._C.DisableTorchFunctionSubclass():
+            shape = list(self.shape)
+        shape[self._dim] = self._length
+        return torch.Size(shape)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function_name(func), kwargs or {}
+        if name in _OF_THE_PART:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if args and isinstance(shard := args[0], cls):
+            if name in ("shape", "size", "numel"):
+                return func(torch.empty(shard._shape(), device="meta"), *args[1:], **kwargs)
+            if not shard._edited() and (result := shard._in_parts(name, func, args[1:], kwargs)) is not None:
+                return result
+        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _in_parts(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
+        if name in _ELEMENTWISE and not list(tensors_in((args, kwargs))):
+            part = self._part()
+            result = func(part, *args, **kwargs)
+            return self if result is part else self._like(result)
+        if self._dim != VOCABULARY:
+            return None
+        shape = self._shape()
+        if func is F.cross_entropy:
+            return self._cross_entropy(*args, **kwargs)
+        if name in ("view", "reshape") and args and not kwargs:
+            *leading, last = args[0] if isinstance(args[0], tuple | list) else args
+            if leading and (last == self._length or (last == -1 and prod(leading) == prod(shape[:-1]))):
+                part = self._part()
+                return self._like(part.reshape(*leading, part.shape[-1]))
+        if name == "flatten" and func(torch.empty(shape, device="meta"), *args, **kwargs).shape[1:][-1:] == shape[-1:]:
+            return self._like(func(self._part(), *args, **kwargs))
+        if name == "__getitem__" and _spares_last(args[0], len(shape)):
+            return self._like(self._part()[args[0]])
+        return None
+
+    def _cross_entropy(
+        self, target: Tensor, ignore_index: int = -100, reduction: str = "mean", **options: Any
+    ) -> Tensor | None:
+        """Two numbers a token cross the lanes: the log of a part's sum, and the target's logit if it lies there."""
+        if self.ndim != 2 or target.is_floating_point() or any(isinstance(v, Tensor) or v for v in options.values()):
+            return None
+        lanes, logits, counted = self._lanes, self._part(), target != ignore_index
+        start, stop = bounds(self._length, lanes.lane, lanes.degree)
+        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        here = counted & within(target, start, stop, self._length)
+        picked = wide.gather(1, torch.where(here, target - start, 0).unsqueeze(1)).squeeze(1)
+        pair = torch.stack([wide.logsumexp(1), torch.where(here, picked, 0.0)])
+        sums, picks = lanes.gather(pair.unsqueeze(-1), VOCABULARY, lanes.degree)
+        losses = torch.where(counted, sums.logsumexp(-1) - picks.sum(-1), 0.0)
+        result = {"none": losses, "sum": losses.sum(), "mean": losses.sum() / counted.sum()}[reduction]
+        return result if torch.is_autocast_enabled(logits.device.type) else result.to(logits.dtype)
+
+
+def within(ids: Tensor, start: int, stop: int, length: int) -> Tensor:
+    """Which ids a lane looks up. The outer lanes also take those outside the vocabulary, and so raise on them."""
+    return ((ids >= start) | (start == 0)) & ((ids < stop) | (stop == length))
+
+
+def own_part(tensor: Tensor, lanes: Lanes) -> Tensor:
+    """This lane's tokens of a shard, or of a tensor that is whole on every lane."""
+    if isinstance(tensor, Shard):
+        if tensor._dim == SEQUENCE and tensor._lanes is lanes and not tensor._edited():
+            return tensor._part()
+        tensor = tensor.whole()
+    start, stop = bounds(tensor.shape[SEQUENCE], lanes.lane, lanes.degree)
+    return tensor.narrow(SEQUENCE, start, stop - start).clone(memory_format=torch.contiguous_format)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.whole() if isinstance(tensor, Shard) else tensor
+
+
+def made_whole(value: Any) -> Any:
+    packed = pack(value)
+    return packed.map(whole).unpack() if any(isinstance(tensor, Shard) for tensor in packed.tensors) else value
+
+
+def _spares_last(index: Any, dimensions: int) -> bool:
+    entries = index if isinstance(index, tuple) else (index,)
+    if not entries or not all(e is Ellipsis or isinstance(e, slice | Real) or type(e) is Tensor for e in entries):
+        return False
+    used = sum(e.ndim if isinstance(e, Tensor) and e.dtype == torch.bool else 1 for e in entries)
+    open_ended = used < dimensions and not any(e is Ellipsis for e in entries)
+    return open_ended or entries[-1] is Ellipsis or (isinstance(entries[-1], slice) and entries[-1] == slice(None))

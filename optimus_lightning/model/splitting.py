@@ -1,0 +1,152 @@
+"""Which weights of a module tensor parallelism splits, and the degrees that they allow."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from torch import nn
+
+from optimus_lightning.model.parts import Split, part_of
+from optimus_lightning.plan.errors import OptimusError
+
+Slot = tuple[nn.Module, str]
+
+
+def _is_linear(module: Any) -> bool:
+    plain = isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+    return plain and isinstance(module._parameters.get("weight"), nn.Parameter)
+
+
+def _is_lora(module: Any) -> bool:
+    adapted = hasattr(type(module), "reset_lora_parameters") and _is_linear(getattr(module, "base_layer", None))
+    return adapted and not getattr(module, "lora_variant", None)  # DoRA normalises whole rows
+
+
+def _is_lookup(module: nn.Module) -> bool:
+    """An embedding whose result is linear in the rows that it looks up."""
+    plain = type(module).forward is nn.Embedding.forward or type(module).__name__.endswith("ScaledWordEmbedding")
+    return isinstance(module, nn.Embedding) and plain and module.max_norm is None
+
+
+class Splitting:
+    """``column``, ``row`` and ``heads`` are paths within each layer, as :class:`Layout` takes them.
+
+    Attributes:
+        columns, rows: The listed modules of all layers.
+        regions: The submodules that hold columns. They see the whole sequence, and the rest of a layer a part of it.
+        biased: The linear maps in rows whose bias only one lane may add.
+        heads: The attributes that count heads.
+        embeddings, outputs: The modules that are split by vocabulary.
+        splits: How each parameter is split.
+        divided, unsplittable: As in :class:`ModuleShape`.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[nn.Module],
+        path: str | None,
+        column: Mapping[str, int],
+        row: Sequence[str],
+        heads: Sequence[str],
+    ) -> None:
+        self.layers, self._path = layers, path
+        self.columns: list[nn.Module] = []
+        self.rows: list[nn.Module] = []
+        self.regions: dict[nn.Module, None] = {}
+        self.biased: list[nn.Linear] = []
+        self.heads: list[Slot] = []
+        self.embeddings: list[nn.Embedding] = []
+        self.outputs: list[nn.Linear] = []
+        self.splits: dict[Slot, Split] = {}
+        self.divided: dict[int, str] = {}
+        self.unsplittable: str | None = None
+        if not column:
+            self.unsplittable = (
+                f"the layout names no column= and row= modules for {path or 'it'}. A recognised model gets them only "
+                "if its layers hold nothing but attention and MLP projections of a known kind."
+            )
+        for index, layer in enumerate(layers if column else ()):
+            if layer._compiled_call_impl is not None or hasattr(layer, "_orig_mod"):
+                self.unsplittable = f"{path}.{index} is compiled, and a compiled layer cannot be split."
+                break
+            for name, fused in column.items():
+                self._add_column(index, name, fused)
+            for name in row:
+                self._add_row(index, name)
+            for name in heads:
+                self._add_heads(index, name)
+
+    def add_vocabulary(self, first: Sequence[nn.Module], last: Sequence[nn.Module]) -> None:
+        self.embeddings = [module for module in first if _is_lookup(module)]  # type: ignore[misc]
+        self.outputs = [module for module in last[-1:] if _is_linear(module)]  # type: ignore[misc]
+        for module in (*self.embeddings, *self.outputs):
+            self._split(module, Split(0))
+
+    def settle(self, root: nn.Module, degree: int) -> None:
+        """Leave whole a vocabulary that is too small, or whose weight some other module reads too."""
+        slots: dict[int, list[Slot]] = {}
+        for module in root.modules():
+            for name, parameter in module._parameters.items():
+                slots.setdefault(id(parameter), []).append((module, name))
+        ends = [*self.embeddings, *self.outputs]
+        for (module, name), split in list(self.splits.items()):
+            parameter = module._parameters[name]
+            assert parameter is not None
+            shared = any(self.splits.get(slot) != split for slot in slots[id(parameter)])
+            if module in ends and (shared or part_of(parameter).shape[0] < degree):
+                self.splits = {slot: how for slot, how in self.splits.items() if slot[0] is not module}
+            elif shared:
+                raise OptimusError(f"A weight of {self._path} is also used by a module that is not split. Use tp=1.")
+        self.embeddings = [module for module in self.embeddings if (module, "weight") in self.splits]
+        self.outputs = [module for module in self.outputs if (module, "weight") in self.splits]
+
+    def _find(self, index: int, name: str, option: str) -> tuple[Any, Any]:
+        """What ``name`` leads to in a layer, and its parent."""
+        *parents, last = name.split(".")
+        try:
+            parent = reduce(getattr, parents, self.layers[index])
+            return getattr(parent, last), parent
+        except AttributeError as error:
+            raise OptimusError(f"{option}={name!r} is not a path from {self._path}.{index}: {error}.") from None
+
+    def _linears(self, index: int, name: str, module: Any, adapters: str) -> list[nn.Linear]:
+        """The linear maps to split for a listed module: itself, or its base and one side of its LoRA adapters."""
+        if _is_lora(module):
+            return [module.base_layer, *getattr(module, adapters).values()]
+        if not _is_linear(module):
+            kind = type(module).__name__
+            self.unsplittable = f"{self._path}.{index}.{name} is a {kind}, and only nn.Linear and plain LoRA are split."
+            return []
+        return [module]
+
+    def _split(self, module: nn.Module, split: Split) -> None:
+        self.splits[module, "weight"] = split
+        if split.dim == 0 and module._parameters.get("bias") is not None:
+            self.splits[module, "bias"] = split
+
+    def _add_column(self, index: int, name: str, fused: int) -> None:
+        module, parent = self._find(index, name, "column")
+        self.columns.append(module)
+        if parent is not self.layers[index] and not isinstance(parent, nn.ModuleList | nn.ModuleDict):
+            self.regions[parent] = None
+        for linear in self._linears(index, name, module, "lora_B"):
+            if linear.out_features % fused:
+                raise OptimusError(f"column={{{name!r}: {fused}}} does not divide its {linear.out_features} outputs.")
+            self._split(linear, Split(0, fused))
+            if isinstance(size := getattr(parent, "head_dim", None), int):
+                self.divided.setdefault(linear.out_features // fused // size, f"heads of {self._path}.{index}.{name}")
+
+    def _add_row(self, index: int, name: str) -> None:
+        module, _ = self._find(index, name, "row")
+        self.rows.append(module)
+        for linear in self._linears(index, name, module, "lora_A"):
+            self._split(linear, Split(1))
+        if isinstance(module, nn.Module):
+            self.biased += [part for part in module.modules() if _is_linear(part) and part.bias is not None]  # type: ignore[misc]
+
+    def _add_heads(self, index: int, name: str) -> None:
+        count, parent = self._find(index, name, "heads")
+        if not isinstance(count, int) or not isinstance(parent, nn.Module):
+            raise OptimusError(f"heads={name!r} must name an integer attribute of a module.")
+        self.heads.append((parent, name.rpartition(".")[2]))
+        self.divided.setdefault(count, f"heads in {self._path}.{index}.{name}")

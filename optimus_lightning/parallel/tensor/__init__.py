@@ -1,0 +1,1 @@
+"""Tensor parallelism with sequence parallelism, on plain shards of the user's own modules."""

@@ -1,0 +1,122 @@
+"""The collectives between the lanes of one module, with their gradients.
+
+A value that is whole on every lane has a partial gradient on each, and the true one is their sum. So cutting such a
+value needs no collective in either pass, and every weight that is not split simply has its gradient summed.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from optimus_lightning.model.parts import bounds
+from optimus_lightning.parallel.collectives import Team, Wait
+from optimus_lightning.plan.errors import OptimusError
+
+
+class Runner(Protocol):
+    """The task that a thread runs."""
+
+    def collective(self, start: Callable[[], Wait]) -> Tensor:
+        """Start a collective, spend the time that it takes, and return its result."""
+
+    def divided(self) -> AbstractContextManager[Any]:
+        """Marks code in which the lanes do different work."""
+
+
+_thread = threading.local()
+
+
+@contextmanager
+def running(runner: Runner) -> Iterator[None]:
+    """Backward passes stay on this thread, where they can be paused without holding up the device's other passes."""
+    _thread.runner = runner
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _thread.runner = None
+
+
+def runner() -> Runner:
+    found = getattr(_thread, "runner", None)
+    if found is None:
+        raise OptimusError(
+            "The step runs a module that is split by tensor parallelism before its encoders' arguments are known, "
+            "where only one rank runs it. Use tp=1 for that module."
+        )
+    return found
+
+
+class TeamLanes:
+    def __init__(self, team: Team) -> None:
+        self.team, self.lane, self.degree = team, team.index, team.size
+
+    def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
+        return _Pair.apply(part, lambda t: self._gather(t, dim, length), lambda t: self._scatter(t, dim))
+
+    def scatter(self, partial: Tensor, dim: int) -> Tensor:
+        """This lane's part of the lanes' sum."""
+        length = partial.shape[dim]
+        return _Pair.apply(partial, lambda t: self._scatter(t, dim), lambda t: self._gather(t, dim, length))
+
+    def sum(self, partial: Tensor) -> Tensor:
+        return _Pair.apply(partial, self._sum, self._sum)
+
+    def _sum(self, partial: Tensor) -> Tensor:
+        copy = partial.clone(memory_format=torch.contiguous_format)
+        return runner().collective(lambda: self.team.all_reduce(copy))
+
+    def _sizes(self, length: int) -> list[int]:
+        return [stop - start for start, stop in (bounds(length, lane, self.degree) for lane in range(self.degree))]
+
+    def _rows(self, like: Tensor, dim: int, size: int) -> Tensor:
+        """Room for each lane's part, padded to the longest."""
+        shape = list(like.shape)
+        shape[dim] = size
+        return like.new_empty(self.degree, *shape)
+
+    def _gather(self, part: Tensor, dim: int, length: int) -> Tensor:
+        """``dim`` is negative."""
+        sizes = self._sizes(length)
+        if part.shape[dim] != sizes[self.lane]:
+            raise OptimusError(
+                f"A column module got {part.shape[dim]} tokens where its lane has {sizes[self.lane]}. Under tensor "
+                "parallelism, a layer must keep its tokens along dimension -2 outside the parents of its columns."
+            )
+        rows = self._rows(part, dim, sizes[0])
+        rows[self.lane].narrow(dim, 0, sizes[self.lane]).copy_(part)
+        if rows.numel():
+            rows = runner().collective(lambda: self.team.all_gather(rows))
+        return torch.cat([row.narrow(dim, 0, size) for row, size in zip(rows, sizes, strict=True)], dim)
+
+    def _scatter(self, partial: Tensor, dim: int) -> Tensor:
+        sizes = self._sizes(partial.shape[dim])
+        parts = partial.split(sizes, dim)
+        if sizes[0] == sizes[-1]:
+            rows = torch.stack(parts)
+        else:
+            rows = self._rows(partial, dim, sizes[0]).zero_()
+            for row, part in zip(rows, parts, strict=True):
+                row.narrow(dim, 0, part.shape[dim]).copy_(part)
+        own = runner().collective(lambda: self.team.reduce_scatter(rows)) if rows.numel() else rows[0].clone()
+        return own if sizes[self.lane] == sizes[0] else own.narrow(dim, 0, sizes[self.lane]).clone()
+
+
+class _Pair(torch.autograd.Function):
+    """A linear map across the lanes, and its transpose."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.back = back
+        with torch.autocast(tensor.device.type, enabled=False):
+            return there(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(gradient), None, None

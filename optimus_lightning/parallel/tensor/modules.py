@@ -1,0 +1,201 @@
+"""What the layers, columns, rows and vocabulary of a split module do during a step."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from optimus_lightning.model.items import Call
+from optimus_lightning.model.parts import bounds
+from optimus_lightning.model.patching import Patch, patched
+from optimus_lightning.model.placeholders import tensors_in
+from optimus_lightning.model.replay import hidden_argument
+from optimus_lightning.model.seeding import Seeder, mix
+from optimus_lightning.model.shard import SEQUENCE, VOCABULARY, Shard, own_part, whole, within
+from optimus_lightning.model.splitting import Splitting
+from optimus_lightning.model.standins import Function, entry_of
+from optimus_lightning.parallel.tensor.check import check_layer
+from optimus_lightning.parallel.tensor.lanes import TeamLanes, runner
+from optimus_lightning.plan.errors import OptimusError
+
+_unwatched = torch._C.DisableTorchFunctionSubclass  # a split weight raises on any use outside its own module
+
+
+class _Layer(threading.local):
+    """The call of a layer that a thread is in."""
+
+    length: int | None = None
+    unsplit = False  # it runs on all tokens and makes no collectives
+    in_region = False
+    seed = 0
+    gathered: tuple[Tensor, int, Tensor] | None = None  # the latest column's input, its version, and all lanes' of it
+
+
+class SplitModule:
+    """Between the layers, a hidden state is a :class:`Shard`. After the first ``feeds`` layers it is made whole."""
+
+    def __init__(self, splitting: Splitting, lanes: TeamLanes, seeder: Seeder, feeds: int) -> None:
+        self.splitting, self.lanes, self._seeder, self._feeds = splitting, lanes, seeder, feeds
+        # The layers of other stages keep their whole shapes, on the meta device.
+        held = {
+            part
+            for layer in splitting.layers
+            if not any(p.is_meta for p in layer.parameters())
+            for part in layer.modules()
+        }
+        self._heads = [(owner, name) for owner, name in splitting.heads if owner in held]
+        self._now = _Layer()
+        self._checked = False
+
+    def patches(self) -> Iterator[Patch]:
+        splitting = self.splitting
+        for owner, name in self._heads:
+            yield owner, name, getattr(owner, name) // self.lanes.degree
+        for linear in splitting.biased:
+            yield linear, "forward", functools.partial(self._bias_once, linear)
+        for modules, role in (
+            (splitting.columns, self._column),
+            (splitting.rows, self._row),
+            (splitting.regions, self._region),
+            (splitting.embeddings, self._embedding),
+            (splitting.outputs, self._output),
+            (splitting.layers, self._layer),
+        ):
+            for module in modules:
+                yield _wrap(module, role)
+
+    def _layer(self, layer: nn.Module, real: Function, call: Call) -> Any:
+        hidden, _ = hidden_argument(real, call)
+        if hidden.is_meta:  # only the result's shape is wanted
+            return self._unsplit(real, call)
+        if not self._checked and hidden.numel():
+            self._checked, seed = True, torch.initial_seed()
+            split, unsplit = functools.partial(self._split, real), functools.partial(self._unsplit, real)
+            check_layer(layer, self.splitting, self.lanes, call, split, unsplit)
+            self._seeder.seed_torch(seed)
+        result = self._split(real, call)
+        return _map_first(result, whole) if layer in self.splitting.layers[: self._feeds] else result
+
+    def _unsplit(self, real: Function, call: Call) -> Any:
+        with patched([(self._now, "unsplit", True)]):
+            return real(*call.args, **call.kwargs)
+
+    def _split(self, real: Function, call: Call) -> Any:
+        hidden, now = hidden_argument(real, call)[0], self._now
+        length, part = hidden.shape[SEQUENCE], own_part(hidden, self.lanes)
+        args, kwargs = _replace(call, hidden, part)
+        with runner().divided(), patched([(now, "length", length), (now, "gathered", None)]):
+            now.seed = torch.initial_seed()
+            self._reseed(alike=False)
+            result = real(*args, **kwargs)
+
+        def as_shard(output: Tensor) -> Tensor:
+            if output.shape[:-1] != part.shape[:-1]:
+                raise OptimusError(
+                    "Under tensor parallelism, a layer must return as many tokens as it takes. Use tp=1."
+                )
+            return Shard.of(output, self.lanes, SEQUENCE, length)
+
+        return _map_first(result, as_shard)
+
+    def _reseed(self, alike: bool) -> None:
+        """Lanes draw alike on a tensor that all of them have, and apart on their own parts."""
+        if not self._now.unsplit:
+            self._now.seed = mix(self._now.seed, 1)
+            self._seeder.seed_torch(mix(self._now.seed, 0 if alike else 1 + self.lanes.lane))
+
+    def _length(self) -> int:
+        if self._now.length is None:
+            raise OptimusError(
+                "A part of a layer runs outside that layer's call, which tensor parallelism cannot split. "
+                "Checkpoint whole layers and not their parts, or use tp=1."
+            )
+        return self._now.length
+
+    def _region(self, _: nn.Module, real: Function, call: Call) -> Any:
+        now = self._now
+        if now.unsplit or now.in_region:
+            return real(*call.args, **call.kwargs)
+        part = hidden_argument(real, call)[0]
+        args, kwargs = _replace(call, part, self.lanes.gather(part, SEQUENCE, self._length()))
+        self._reseed(alike=True)
+        with patched([(now, "in_region", True)]):
+            result = real(*args, **kwargs)
+        self._reseed(alike=False)
+        return _map_first(result, lambda output: own_part(output, self.lanes))
+
+    def _column(self, _: nn.Module, real: Function, call: Call) -> Any:
+        now, (given, replace) = self._now, hidden_argument(real, call)
+        if now.unsplit or now.in_region:
+            inputs = whole(given)
+        else:
+            version = 0 if given.is_inference() else given._version
+            if now.gathered is None or now.gathered[0] is not given or now.gathered[1] != version:
+                now.gathered = (given, version, self.lanes.gather(given, SEQUENCE, self._length()))
+            inputs = now.gathered[2]
+        args, kwargs = replace(inputs)
+        self._reseed(alike=True)  # for the dropout of a LoRA adapter
+        with _unwatched():
+            result = real(*args, **kwargs)
+        self._reseed(alike=False)
+        return result
+
+    def _row(self, _: nn.Module, real: Function, call: Call) -> Any:
+        with _unwatched():
+            partial = real(*call.args, **call.kwargs)
+        if self._now.unsplit:
+            return partial
+        part = self.lanes.scatter(partial, SEQUENCE)
+        return Shard.of(part, self.lanes, SEQUENCE, partial.shape[SEQUENCE]) if self._now.in_region else part
+
+    def _bias_once(self, linear: nn.Linear, input: Tensor) -> Tensor:
+        """A zero keeps the graph the same on all lanes, whose backward passes must make the same collectives."""
+        return F.linear(
+            input, linear.weight, linear.bias if self._now.unsplit or not self.lanes.lane else linear.bias * 0
+        )
+
+    def _embedding(self, module: Any, real: Function, call: Call) -> Tensor:
+        ids, padding = next(tensors_in(call)), module.padding_idx
+        start, stop = bounds(module.num_embeddings, self.lanes.lane, self.lanes.degree)
+        here = within(ids, start, stop, module.num_embeddings)
+        padding = padding - start if padding is not None and start <= padding < stop else None
+        with runner().divided(), _unwatched(), patched([(module, "padding_idx", padding)]):
+            rows = real(torch.where(here, ids - start, 0))
+        return self.lanes.sum(torch.where(here.unsqueeze(-1), rows, 0))
+
+    def _output(self, module: Any, real: Function, call: Call) -> Tensor:
+        hidden = whole(next(tensors_in(call)))
+        with runner().divided(), _unwatched():
+            return Shard.of(real(hidden), self.lanes, VOCABULARY, module.out_features)
+
+
+def _wrap(module: nn.Module, role: Callable[[nn.Module, Function, Call], Any]) -> Patch:
+    owner, attribute = entry_of(module)
+    real = getattr(owner, attribute)
+
+    @functools.wraps(real, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return role(module, real, Call(args, kwargs))
+
+    return owner, attribute, wrapped
+
+
+def _replace(call: Call, old: Tensor, new: Tensor) -> Call:
+    args = tuple(new if value is old else value for value in call.args)
+    return Call(args, {key: new if value is old else value for key, value in call.kwargs.items()})
+
+
+def _map_first(result: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Apply a function to the hidden state that a module returns, by itself or ahead of other values."""
+    if isinstance(result, Tensor):
+        return function(result)
+    if type(result) not in (tuple, list) or not result or not isinstance(result[0], Tensor):
+        raise OptimusError(
+            "Under tensor parallelism, a layer and the modules that hold its columns must return the hidden state, "
+            f"or a tuple that starts with it, not a {type(result).__name__}."
+        )
+    return type(result)([function(result[0]), *result[1:]])

@@ -1,0 +1,85 @@
+"""The degrees of the LLM and of each encoder, and which pairs of them are legal."""
+
+from collections.abc import Mapping
+
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.grid import Grid
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.plan import Plan
+from optimus_lightning.plan.workload import ModuleShape
+
+_USUAL_DEPTH = 8  # deeper pipelines are picked only when the weights need them
+
+
+def option(name: str) -> str:
+    return "llm" if name == LLM else f"encoders[{name!r}]"
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def llm_grid(plan: Plan, world: int, shape: ModuleShape, least_devices: int) -> Grid:
+    """``least_devices`` is how many the LLM's weights need."""
+    if world % plan.tp:
+        raise OptimusError(
+            f"llm={plan} does not fit {world} devices: pp x tp x dp must equal {world}. "
+            f"Use a tp from {divisors(world)}, or change Trainer(devices=)."
+        )
+    if cause := shape.why_not_split(plan.tp):
+        raise OptimusError(f"llm={plan}: {cause} Valid degrees: tp in {_widths(shape, world)}.")
+    teams = world // plan.tp
+    fitting = [pp for pp in divisors(teams) if plan.pp in (None, pp) and plan.dp in (None, teams // pp)]
+    if not fitting:
+        raise OptimusError(
+            f"llm={plan} does not fit {world} devices: pp x {'tp x ' * (plan.tp > 1)}dp must equal {world}. "
+            f"Use a pp from {divisors(teams)}, or change Trainer(devices=)."
+        )
+    if plan.layers is not None:
+        count = len(plan.layers)
+        fitting = [pp for pp in fitting if count % pp == 0 and plan.interleave in (None, count // pp)]
+        if not fitting:
+            raise OptimusError(f"llm={plan}: layers= needs pp x interleave entries, and has {count}.")
+        pp = fitting[-1]
+    else:
+        possible = [pp for pp in fitting if pp * (plan.interleave or 1) <= len(shape.layers)] or fitting[:1]
+        usual = max((pp for pp in possible if pp <= _USUAL_DEPTH), default=possible[0])
+        pp = min((pp for pp in possible if pp >= usual and pp * plan.tp >= least_devices), default=possible[-1])
+    return Grid(pp, teams // pp, plan.tp)
+
+
+def legal_plans(grid: Grid, shape: ModuleShape) -> list[Plan]:
+    """The grids that an encoder can have on the LLM's devices."""
+    depths = [pp for pp in divisors(grid.pp) if pp <= shape.last_cut + 1]
+    world = grid.seats * grid.dp
+    return [Plan(pp=pp, tp=tp, dp=world // (pp * tp)) for pp in depths for tp in _widths(shape, grid.tp)]
+
+
+def encoder_grid(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> Plan:
+    """The legal plan that ``plan`` describes. What it leaves out is as shallow as it can be."""
+    legal, depth = legal_plans(grid, shape), plan.pp
+    for candidate in legal:
+        same = depth in (None, candidate.pp) and plan.tp == candidate.tp and plan.dp in (None, candidate.dp)
+        if same and plan.interleave in (None, 1):
+            return candidate
+    if grid.pp % (depth or 1) or grid.tp % plan.tp:
+        cause = "its pp must divide the LLM's pp, and its tp the LLM's tp."
+    elif (depth or 1) > shape.last_cut + 1:
+        cause = f"it can be cut into at most {shape.last_cut + 1} parts (an Encoder without layers= into one)."
+    elif plan.interleave not in (None, 1):
+        cause = "an encoder is not interleaved."
+    else:
+        cause = shape.why_not_split(plan.tp) or f"pp x tp x dp must equal {grid.seats * grid.dp}."
+    raise OptimusError(
+        f"{option(name)}={plan} does not fit llm={Plan(pp=grid.pp, tp=grid.tp, dp=grid.dp)}: {cause} "
+        f"Legal plans: {', '.join(map(repr, legal))}."
+    )
+
+
+def chain_widths(grid: Grid, shapes: Mapping[str, ModuleShape]) -> dict[str, int]:
+    """In one chain with the LLM, an encoder is split as far as the LLM is, or as near to that as it allows."""
+    return {name: max(_widths(shape, grid.tp)) for name, shape in shapes.items()}
+
+
+def _widths(shape: ModuleShape, devices: int) -> list[int]:
+    return [tp for tp in divisors(devices) if not shape.why_not_split(tp)]

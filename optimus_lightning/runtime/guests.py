@@ -1,0 +1,166 @@
+"""Runs an encoder task kernel by kernel, in the gaps that the LLM's tensor-parallel collectives leave.
+
+The task is the model's own code, so it cannot return half-way. It gets a thread, which pauses between kernels. Only
+one thread runs at a time. Gradient mode, autocast and dispatch modes belong to a thread, and the rest of a replay's
+state is exchanged at each switch.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from optimus_lightning.model.flops import kernel_flops
+from optimus_lightning.model.seeding import Seeder
+from optimus_lightning.model.standins import StandIns
+from optimus_lightning.parallel.collectives import Wait
+from optimus_lightning.runtime.profiler import Profiler
+from optimus_lightning.runtime.stopwatch import Stopwatch
+from optimus_lightning.schedule.graph import Task
+
+
+class _Abandoned(BaseException):
+    """Unwinds a guest whose step has failed."""
+
+
+class _Kernels(TorchDispatchMode):
+    def __init__(self, after: Callable[[int], None]) -> None:
+        super().__init__()
+        self._after = after
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if flops := kernel_flops(func, args, kwargs or {}, result):
+            self._after(flops)
+        return result
+
+
+class Guest(Stopwatch):
+    """A slice is a matrix product, convolution or attention kernel, with the small operations that lead up to it.
+
+    Its length is predicted from its FLOPs, as the host's clock says nothing about a GPU.
+
+    Args:
+        seconds_per_flop: The task's profiled rate.
+        stretch: For a task with collectives of its own, the seconds between two of them. It then gets a fixed number
+            of turns for each stretch, so that all its lanes start each collective in the same gap of the LLM's. The
+            collective runs beside the LLM's next kernels.
+    """
+
+    def __init__(
+        self,
+        profiler: Profiler,
+        task: Task,
+        stand_ins: StandIns,
+        seeder: Seeder,
+        stream: Any,
+        seconds_per_flop: float,
+        stretch: float | None,
+    ) -> None:
+        super().__init__(profiler, task)
+        self._stand_ins, self._seeder, self._stream = stand_ins, seeder, stream
+        self._rate, self._stretch = seconds_per_flop, stretch
+        self._own_turn, self._hosts_turn = threading.Semaphore(0), threading.Semaphore(0)
+        self._state = self._current_state()
+        self._room: float | None = 0.0  # what is left of the gap; None once it is to run to its end
+        self._turns = 0  # that are left in this stretch
+        self._abandoned = self.done = False
+        self._outcome: Any = None
+        self._error: BaseException | None = None
+
+    def begin(self, work: Callable[[], Any], inputs: Any) -> None:
+        self._inputs = inputs  # their memory must not be reused on the host's stream before the guest's has read it
+        threading.Thread(target=self._run, args=(work,), name="optimus-guest", daemon=True).start()
+
+    def advance(self, seconds: float) -> float:
+        """Run for about ``seconds``, and return what is left of them."""
+        if self.done:
+            return seconds
+        if self._stretch is not None:
+            self._turns = (self._turns or max(1, round(self._stretch / max(seconds, 1e-9)))) - 1
+        self._room = seconds
+        self._switch()
+        return self._room if self.done and self._stretch is None else 0.0
+
+    def finish(self) -> Any:
+        self._room = None
+        if not self.done:
+            self._switch()
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+        outcome, self._outcome, self._inputs, self._state = self._outcome, None, None, ()
+        return outcome
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        if not self.done:
+            self._switch()
+
+    def collective(self, start: Callable[[], Wait]) -> Tensor:
+        while self._room is not None and self._turns:
+            self._pause()
+        if self._room is None:
+            return super().collective(start)
+        self.collectives += 1
+        wait = start()
+        self._pause()
+        return wait()
+
+    def _after_kernel(self, flops: int) -> None:
+        if self._room is not None:
+            seconds = flops * self._rate  # they stand for the next kernel's too
+            self._room -= seconds
+            if self._room < seconds / 2 and (self._stretch is None or self._turns):
+                self._pause()
+
+    def _run(self, work: Callable[[], Any]) -> None:
+        self._own_turn.acquire()
+        try:
+            with self._on_own_stream(), _Kernels(self._after_kernel):
+                if not self._abandoned:
+                    self._outcome = work()
+        except _Abandoned:
+            pass
+        except BaseException as error:
+            self._error = error
+        self.done = True
+        self._hosts_turn.release()
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            yield
+
+    def _pause(self) -> None:
+        with self.interrupted():
+            self._hosts_turn.release()
+            self._own_turn.acquire()
+        if self._abandoned:
+            raise _Abandoned
+
+    def _switch(self) -> None:
+        if self._stream is not None:  # its kernels start when the host's have reached the gap
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        hosts = self._current_state()
+        self._enter(self._state)
+        self._own_turn.release()
+        self._hosts_turn.acquire()
+        self._state = self._current_state()
+        self._enter(hosts)
+        error, self._error = self._error, None
+        if error is not None and not self._abandoned:
+            raise error
+
+    def _current_state(self) -> tuple[Any, ...]:
+        return self._stand_ins.handler, self._seeder.state(), torch.get_default_dtype()
+
+    def _enter(self, state: tuple[Any, ...]) -> None:
+        self._stand_ins.handler, generators, dtype = state
+        self._seeder.restore(generators)
+        torch.set_default_dtype(dtype)

@@ -1,0 +1,40 @@
+"""Lets encoder work run while the LLM's data-parallel collectives are in flight, and measures how long those take."""
+
+from optimus_lightning.parallel.buckets import summing_dtype
+from optimus_lightning.parallel.gradients import Gradients
+from optimus_lightning.runtime.profiler import Profiler
+
+_FIRST, _EVERY = 2, 128  # the updates after which the gather is waited for at once, to time it
+
+
+class Overlap:
+    """
+    Attributes:
+        seconds: How long gathering the LLM's weights takes on this rank, and how long summing its gradients does.
+    """
+
+    def __init__(self, gradients: Gradients, enabled: bool) -> None:
+        self._gradients, self._enabled = gradients, enabled
+        self._updates = 0
+        self._awaited = {False, True}
+        self.seconds = (0.0, 0.0)
+
+    def share_weights(self, profiler: Profiler) -> None:
+        """Start to gather the weights that an optimizer step has just updated."""
+        gradients, timed = self._gradients, self._updates < _FIRST or self._updates % _EVERY == 0
+        gradients.share_weights()
+        self._updates, self._awaited = self._updates + 1, set()
+        if timed or not self._enabled:
+            self.await_weights(profiler, llm=False)
+            start = profiler.mark()
+            self.await_weights(profiler, llm=True)
+            if timed and (llm := [bucket.parameters[0] for bucket in gradients.buckets if bucket.llm]):
+                gather = profiler.between(start, profiler.mark())
+                self.seconds = gather, gather * summing_dtype(llm[0]).itemsize / llm[0].element_size()
+
+    def await_weights(self, profiler: Profiler, llm: bool) -> None:
+        """Wait for the weights that an encoder task needs, or for all."""
+        if llm not in self._awaited and self._gradients.buckets:
+            self._awaited |= {False, llm}
+            with profiler.span("dp_gather"):
+                self._gradients.await_weights(llm)

@@ -1,0 +1,75 @@
+"""Times one task, which collectives and pauses may break into stretches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from optimus_lightning.model.flops import FlopCounter
+from optimus_lightning.parallel.collectives import Wait
+from optimus_lightning.runtime.profiler import Mark, Profiler
+from optimus_lightning.schedule.graph import Task
+
+
+class Filler(Protocol):
+    def advance(self, seconds: float) -> float:
+        """Use a gap, and return what is left of it."""
+
+
+class Stopwatch:
+    """It is also the :class:`Runner` that the task's split modules hand their collectives to.
+
+    Args:
+        guests: What runs during each collective, for ``gap`` seconds.
+    """
+
+    def __init__(self, profiler: Profiler, task: Task, guests: Sequence[Filler] = (), gap: float = 0.0) -> None:
+        self.profiler, self.task, self._guests, self._gap = profiler, task, guests, gap
+        self.counter: FlopCounter | None = None
+        self.collectives = 0
+        self._whole: tuple[Mark, Mark] = (None, None)
+        self._breaks: list[tuple[Mark, Mark]] = []
+        self._since: Mark = None  # the start of the model's current stretch of computing
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        start = self.profiler.mark()
+        yield
+        self._whole = (start, self.profiler.mark())
+
+    def enter(self) -> None:
+        """Bookkeeping, and the replay up to a chunk's first layer, cost time but are no computation of the model's."""
+        self._since = self.profiler.mark()
+
+    def leave(self) -> None:
+        if self._since is not None:
+            self.profiler.add(self.task, self._since, self.profiler.mark())
+        self._since = None
+
+    @contextmanager
+    def interrupted(self) -> Iterator[None]:
+        computing = self._since is not None
+        self.leave()
+        start = self.profiler.mark()
+        yield
+        self._breaks.append((start, self.profiler.mark()))
+        self._since = self._breaks[-1][1] if computing else None
+
+    def collective(self, start: Callable[[], Wait]) -> Tensor:
+        self.collectives += 1
+        with self.interrupted():
+            wait, room = start(), self._gap
+            for guest in self._guests:
+                room = guest.advance(room) if room > self._gap / 4 else room
+            result = wait()
+        self.profiler.add("tp", *self._breaks[-1])
+        return result
+
+    def divided(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.counter is None else self.counter.divided()
+
+    def seconds(self) -> tuple[float, float]:
+        """Those in which the task ran, and those in its breaks."""
+        broken = sum(self.profiler.between(*ends) for ends in self._breaks)
+        return max(0.0, self.profiler.between(*self._whole) - broken), broken

@@ -1,0 +1,52 @@
+"""Shares the pieces among the encoder pipelines of one replica."""
+
+from collections.abc import Iterator, Sequence
+
+from optimus_lightning.schedule.graph import Graph, Schedule
+
+
+class Shares:
+    """Each piece goes to the pipeline that is then least loaded, which takes linear time and gives uneven shares.
+
+    Args:
+        clocks: For each seat, the seconds of work that it counts as having already.
+    """
+
+    def __init__(self, graph: Graph, clocks: Sequence[float] | None = None) -> None:
+        self.graph, self.clocks = graph, list(clocks or [0.0] * graph.seats)
+        self.seats: dict[int, int] = {}  # the first of each forward
+
+    def give(self, chain: Sequence[int], stage: int | None = None) -> int:
+        """Place one piece, from ``stage`` on if that is given, and return the first seat of its last chunk."""
+        graph, clocks = self.graph, self.clocks
+        width = graph.width[chain[0]]
+
+        def busiest(seats: list[int]) -> float:
+            return max(clocks[seat + lane] for seat in seats for lane in range(width))
+
+        for task, seat in zip(chain, min(self._options(chain, stage), key=busiest), strict=True):
+            self.seats[task] = seat
+            for lane in range(width):
+                clocks[seat + lane] += graph.cost[task]
+        return self.seats[chain[-1]]
+
+    def _options(self, chain: Sequence[int], stage: int | None) -> Iterator[list[int]]:
+        graph = self.graph
+        homes = [graph.home(task) for task in chain]
+        for first in range(0, graph.stages, len(chain)) if homes[0] is None and stage is None else (stage or 0,):
+            for lane in range(0, graph.lanes, graph.width[chain[0]]):
+                stages = (first + index if home is None else home for index, home in enumerate(homes))
+                yield [stage * graph.lanes + lane for stage in stages]
+
+    def lanes(self) -> dict[int, int]:
+        return {task: seat % self.graph.lanes for task, seat in self.seats.items()}
+
+    def around(
+        self, chains: Sequence[Sequence[int]], llm: Sequence[list[int]], recomputed: frozenset[int] = frozenset()
+    ) -> Schedule:
+        """The forwards of ``chains``, in their order, before each stage's LLM tasks, and their backwards after."""
+        ahead: list[list[int]] = [[] for _ in llm]
+        for task in (task for chain in chains for task in chain):
+            ahead[self.seats[task] // self.graph.lanes].append(task)
+        orders = [[*first, *middle, *(task + 1 for task in first)] for first, middle in zip(ahead, llm, strict=True)]
+        return Schedule(orders, recomputed, self.lanes())
