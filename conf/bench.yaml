@@ -12,6 +12,15 @@ steps: 2
 rounds: 5
 seed: 0
 timeout: 180
+tp: 1
+dp: 1
+encoder_pp: 1
+encoder_tp: 1
+llm_layers: null
+encoder_layers: null
+product_ms: null
+tp_link: null
+dp_link: null
 output: null
 
 hydra:
@@ -34,13 +43,19 @@ hydra:
         mode          paced (matrix products sleep), real (CPU cores compute) or gpu
         ranks         processes; by default 4 when paced, 2 on CPU cores, one per GPU
         contenders    one or a list of: first_stage, balanced, phases, optimus, auto,
-                      torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2; by default all
+                      torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2; by default all.
+                      For the ablation also optimus_coarse, optimus_pp, optimus_dp and llm_only
         counts        images per sample: uniform, skewed, or (by default) a list of both
         microbatches  samples in the global batch; by default 2 per rank when paced, else 4
         steps         timed steps that a contender takes in its turn (2)
         rounds        turns of each contender (5)
         seed          of the weights and the batches (0)
         timeout       seconds that start-up or one step may take (180)
+        tp, dp        the LLM's other degrees (1); the remaining ranks are its stages
+        encoder_pp, encoder_tp      the encoder's own plan (1)
+        llm_layers, encoder_layers  by default 4 and 2 for each stage
+        product_ms    paced: the time of one whole matrix product of the LLM (8)
+        tp_link, dp_link            paced: [latency in ms, bandwidth in MB/s] of those collectives
         output        path of a JSON file for all figures and measurements
 
       `optimus bench --hydra-help` lists Hydra's own flags.

@@ -97,7 +97,7 @@ def test_ranks_get_a_gpu_each_or_share_the_only_one(machine):
 
 @pytest.mark.parametrize("ranks", [4, 8])
 def test_paced_workload_is_the_reference_one(ranks):
-    size = Dimensions.of("paced", ranks)
+    size = Dimensions.of(choose_settings(ranks=ranks))
     per_image, per_sample = (flops / size.paced_flops_per_second for flops in size.chain_flops())
     encoder = per_image.sum() * np.dot(SKEWED_COUNTS, SKEWED_WEIGHTS)
     assert per_sample.tolist() == pytest.approx([0] * 2 * ranks + [0.008] * 4 * ranks)

@@ -18,6 +18,7 @@ class Step:
 
     loss: Tensor | float
     bubble_ratio: Tensor | float | None = None
+    hidden: Tensor | float | None = None
 
 
 StepDone = Callable[[Step], None]

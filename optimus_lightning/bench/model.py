@@ -1,6 +1,7 @@
 """The LightningModule that every contender trains. It knows nothing of how it is parallelised."""
 
 from collections.abc import Iterable
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +14,11 @@ HEAD_SIZE = 64
 
 
 class TransformerLayer(nn.Module):
+    SPLIT: ClassVar[dict[str, Any]] = {"column": {"qkv": 3, "mlp.1": 1}, "row": ("out", "mlp.3"), "heads": ("heads",)}
+
     def __init__(self, width: int, *, causal: bool) -> None:
         super().__init__()
-        self.causal = causal
+        self.causal, self.heads = causal, width // HEAD_SIZE
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
@@ -24,8 +27,7 @@ class TransformerLayer(nn.Module):
         )
 
     def forward(self, hidden: Tensor) -> Tensor:
-        heads = hidden.shape[-1] // HEAD_SIZE
-        qkv = self.qkv(self.attention_norm(hidden)).unflatten(-1, (3, heads, HEAD_SIZE))
+        qkv = self.qkv(self.attention_norm(hidden)).unflatten(-1, (3, self.heads, HEAD_SIZE))
         query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
         # Not every attention kernel accepts an empty batch.
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal) if len(hidden) else value
@@ -44,6 +46,19 @@ class PacedLayer(nn.Module):
         return hidden + self.linear(hidden).tanh()
 
 
+class PacedBlock(nn.Module):
+    """Four matrix products, as in attention, which tensor parallelism splits with two collectives a pass."""
+
+    SPLIT: ClassVar[dict[str, Any]] = {"column": ("first", "second", "third"), "row": ("out",)}
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first, self.second, self.third, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.out((self.first(hidden) + self.second(hidden) + self.third(hidden)).tanh())
+
+
 class Gain(nn.Module):
     """Stands for a projection in the paced model: it has a weight to train, and takes no paced time."""
 
@@ -56,10 +71,14 @@ class Gain(nn.Module):
 
 
 def _layers(size: Dimensions, count: int, *, causal: bool) -> nn.ModuleList:
-    return nn.ModuleList(
-        TransformerLayer(size.width, causal=causal) if size.transformer else PacedLayer(size.width)
-        for _ in range(count)
-    )
+    if size.transformer:
+        return nn.ModuleList(TransformerLayer(size.width, causal=causal) for _ in range(count))
+    return nn.ModuleList((PacedBlock if size.products > 1 else PacedLayer)(size.width) for _ in range(count))
+
+
+def projections(size: Dimensions) -> dict[str, Any]:
+    """How a layout splits the layers."""
+    return TransformerLayer.SPLIT if size.transformer else PacedBlock.SPLIT if size.products > 1 else {}
 
 
 def _projection(size: Dimensions, inputs: int, outputs: int) -> nn.Module:

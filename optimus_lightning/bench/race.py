@@ -10,11 +10,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from optimus_lightning.bench.cuts import best_cut, one_f_one_b
 from optimus_lightning.bench.lane import Lane, TrainingLoop
+from optimus_lightning.bench.links import PacedLinks
 from optimus_lightning.bench.one_process import train_alone
 from optimus_lightning.bench.pacing import PacedDevice
 from optimus_lightning.bench.results import Race, Record
-from optimus_lightning.bench.settings import PRESETS, TORCH_PIPELINES, WARMUP_STEPS, Settings
+from optimus_lightning.bench.settings import OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
 from optimus_lightning.bench.torch_pipelines import find_cut, train_pipeline
 from optimus_lightning.bench.trainers import train_ddp, train_fsdp2, train_preset
 from optimus_lightning.bench.workload import Workload
@@ -34,7 +36,11 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
         for _ in range(steps):
             progress(f"{kind} counts, {phase}: {name}")
             # The paced bound is calculated, so there the single process only supplies losses, at full speed.
-            _step(lanes[name], records[name], None if name == ONE_PROCESS else paced, control)
+            links = PacedLinks(settings.links)
+            with links.installed():
+                _step(lanes[name], records[name], None if name == ONE_PROCESS else paced, control)
+            by_rank = _gather(links.busy, control) if settings.links else []
+            records[name].link_seconds.append({key: fmean(busy[key] for busy in by_rank) for key in settings.links})
 
     for name in names:
         records[name].cut = _cut(name, workload)
@@ -56,11 +62,13 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
         work = [workload.dimensions.step_flops(counts) / paced.flops_per_second for counts in workload.counts]
     else:
         work = alone.seconds
+    llm = workload.dimensions.step_flops([0] * settings.microbatches)
     devices = 1 if settings.shared_gpu else settings.ranks
     return Race(
         counts=kind,
         images=workload.counts.tolist(),
         bound_seconds=[seconds / devices for seconds in work],
+        encoder_shares=[1 - llm / workload.dimensions.step_flops(counts) for counts in workload.counts],
         reference_losses=alone.losses,
         records=records,
     )
@@ -68,12 +76,13 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
 
 def _cut(name: str, workload: Workload) -> tuple[int, ...] | None:
     if name == "balanced":
-        return find_cut("torch_1f1b", workload)
+        settings = workload.settings
+        return best_cut(workload, one_f_one_b(settings.pp, settings.microbatches // settings.dp))
     return find_cut(name, workload) if name in TORCH_PIPELINES else None
 
 
 def _loop(name: str, cut: tuple[int, ...] | None, workload: Workload) -> TrainingLoop:
-    if name in PRESETS:
+    if name in OURS:
         return partial(train_preset, name, cut, workload)
     if cut is not None:
         return partial(train_pipeline, name, cut, workload)
@@ -93,6 +102,7 @@ def _step(lane: Lane, record: Record, paced: PacedDevice | None, control: dist.P
     record.seconds.append(max(ends) - min(starts))
     record.losses.append(fmean(losses))
     record.bubble_ratios.append(None if step.bubble_ratio is None else float(step.bubble_ratio))
+    record.hidden.append(None if step.hidden is None else float(step.hidden))
     if paced:
         record.paced_seconds.append(sum(all_flops) / paced.flops_per_second)
 

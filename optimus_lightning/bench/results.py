@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from optimus_lightning.bench.settings import TORCH_PIPELINES, WARMUP_STEPS, Settings
+from optimus_lightning.bench.settings import LLM_ONLY, OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
 from optimus_lightning.report.bench_table import Ratio, Standing, Standings
 
 # Relative. Rounding differs with the order of sums, and far more so in a GPU's TF32 products.
@@ -19,6 +19,8 @@ class Record:
     seconds: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     bubble_ratios: list[float | None] = field(default_factory=list)
+    hidden: list[float | None] = field(default_factory=list)  # as `BubbleRatio` reports it
+    link_seconds: list[dict[str, float]] = field(default_factory=list)  # in which a rank's paced links were busy
     paced_seconds: list[float] = field(default_factory=list)  # what the products of all ranks were due to take
     peak_bytes: int = 0
     cut: tuple[int, ...] | None = None
@@ -33,6 +35,7 @@ class Race:
     bound_seconds: list[float]
     reference_losses: list[float]
     records: dict[str, Record]
+    encoder_shares: list[float] = field(default_factory=list)  # of each step's FLOPs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +73,14 @@ class Results:
             measured = len(reported) == len(record.seconds) - WARMUP_STEPS
             bubble = np.average(reported, weights=record.seconds[WARMUP_STEPS:]) if measured else 1 - bound / seconds
             loss_error = float(np.abs(record.losses[:WARMUP_STEPS] / reference - 1).max())
+            loss_error *= name != LLM_ONLY  # it trains on other samples
+            hidden = reported_hidden = None
+            if LLM_ONLY in rounds and name != LLM_ONLY and name in OURS:
+                encoding = self._by_round(list(np.multiply(race.bound_seconds, race.encoder_shares)))
+                hidden = float(1 - (seconds - rounds[LLM_ONLY].mean()) / encoding.mean())
+                weights = np.multiply(race.bound_seconds, race.encoder_shares)[WARMUP_STEPS:]
+                reported_hidden = float(np.average([x or 0.0 for x in record.hidden[WARMUP_STEPS:]], weights=weights))
+            busy = record.link_seconds[WARMUP_STEPS:]
             rows.append(
                 Standing(
                     contender=name,
@@ -83,10 +94,15 @@ class Results:
                     loss_error=loss_error,
                     loss_agrees=loss_error <= LOSS_TOLERANCE[settings.mode],
                     cut=record.cut,
+                    versus_balanced=_paired(rounds["balanced"], rounds[name]) if "balanced" in rounds else None,
+                    hidden=hidden,
+                    reported_hidden=reported_hidden,
+                    link_shares={key: float(np.mean([one[key] for one in busy]) / seconds) for key in settings.links},
                 )
             )
+        grid = f" (pp={settings.pp}, tp={settings.tp}, dp={settings.dp})" if settings.pp < settings.ranks else ""
         return Standings(
-            title=f"{self.label}: {settings.ranks} ranks, {settings.microbatches} microbatches, {race.counts} counts",
+            title=f"{self.label}: {settings.ranks} ranks{grid}, {settings.microbatches} microbatches, {race.counts} counts",
             counts=race.counts,
             bound_seconds=bound,
             best_torch=best,

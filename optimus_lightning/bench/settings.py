@@ -3,17 +3,25 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 
 import torch
+
+from optimus_lightning.bench.links import Link
 
 MODES = ("paced", "real", "gpu")
 COUNTS = ("uniform", "skewed")
 PRESETS = ("first_stage", "balanced", "phases", "optimus", "auto")
 TORCH_PIPELINES = ("torch_1f1b", "torch_interleaved", "torch_zbv")
 CONTENDERS = (*PRESETS, *TORCH_PIPELINES, "ddp", "fsdp2")
+# `optimus` with only some kinds of gaps to fill, and with no images at all. They run only when they are named.
+ABLATIONS = {"optimus_coarse": (), "optimus_pp": ("pp",), "optimus_dp": ("pp", "dp")}
+LLM_ONLY = "llm_only"
+OURS = (*PRESETS, *ABLATIONS, LLM_ONLY)
 
 # Untimed steps of every contender. Ours measures its costs in the first three; the last gives the peak memory.
 WARMUP_STEPS = 4
+PRODUCT_MS = 8.0
 
 
 class SettingsError(ValueError):
@@ -34,6 +42,18 @@ class Settings:
     seed: int
     timeout: int
     shared_gpu: bool
+    tp: int
+    dp: int
+    encoder_pp: int
+    encoder_tp: int
+    llm_layers: int
+    encoder_layers: int
+    product_ms: float
+    links: dict[str, Link]
+
+    @property
+    def pp(self) -> int:
+        return self.ranks // (self.tp * self.dp)
 
     @property
     def total_steps(self) -> int:
@@ -50,6 +70,10 @@ class Settings:
 
     def skip_reason(self, contender: str) -> str | None:
         """Why a contender cannot run under these settings, if it cannot."""
+        if self.pp < self.ranks and contender in TORCH_PIPELINES:
+            return "it is raced as one pipeline over all ranks only"
+        if self.links and contender in ("ddp", "fsdp2"):
+            return "its collectives would not use the paced links"
         if self.shared_gpu and contender in TORCH_PIPELINES:
             return "it sends CUDA tensors point to point, which needs NCCL and so one GPU per rank"
         if self.shared_gpu and contender == "fsdp2":
@@ -68,6 +92,15 @@ def choose_settings(
     rounds: int = 5,
     seed: int = 0,
     timeout: int = 180,
+    tp: int = 1,
+    dp: int = 1,
+    encoder_pp: int = 1,
+    encoder_tp: int = 1,
+    llm_layers: int | None = None,
+    encoder_layers: int | None = None,
+    product_ms: float | None = None,
+    tp_link: Sequence[float] | None = None,
+    dp_link: Sequence[float] | None = None,
 ) -> Settings:
     """Check the options of `optimus bench` and fill in those that depend on the mode or the machine."""
     if mode not in MODES:
@@ -89,10 +122,20 @@ def choose_settings(
     _check_integer("rounds", rounds, least=1)
     _check_integer("seed", seed, least=0)
     _check_integer("timeout", timeout, least=1)
+    pp = _depth(ranks, tp, dp, encoder_pp, encoder_tp)
+    llm_layers = 4 * pp if llm_layers is None else llm_layers
+    encoder_layers = 2 * pp if encoder_layers is None else encoder_layers
+    _check_integer("llm_layers", llm_layers, least=2 * pp)
+    _check_integer("encoder_layers", encoder_layers, least=encoder_pp)
+    for option, value in (("product_ms", product_ms), ("tp_link", tp_link), ("dp_link", dp_link)):
+        if value is not None and mode != "paced":
+            raise SettingsError(f"{option}={value} needs mode=paced.")
+    if product_ms is not None and not _is_positive(product_ms):
+        raise SettingsError(f"product_ms={product_ms!r} is invalid: give a positive number.")
     settings = Settings(
         mode=mode,
         ranks=ranks,
-        contenders=_names("contenders", contenders, CONTENDERS),
+        contenders=_names("contenders", contenders, (*CONTENDERS, *ABLATIONS, LLM_ONLY)),
         counts=_names("counts", counts, COUNTS),
         microbatches=microbatches,
         steps=steps,
@@ -100,11 +143,19 @@ def choose_settings(
         seed=seed,
         timeout=timeout,
         shared_gpu=gpus == 1,
+        tp=tp,
+        dp=dp,
+        encoder_pp=encoder_pp,
+        encoder_tp=encoder_tp,
+        llm_layers=llm_layers,
+        encoder_layers=encoder_layers,
+        product_ms=product_ms or PRODUCT_MS,
+        links={name: _link(name, link) for name, link in (("tp", tp_link), ("dp", dp_link)) if link is not None},
     )
     if all(settings.skip_reason(name) for name in settings.contenders):
         raise SettingsError(
-            f"None of contenders={list(settings.contenders)} can run with ranks that share one GPU: "
-            "add ddp or one of our presets."
+            f"None of contenders={list(settings.contenders)} can run ({settings.skip_reason(settings.contenders[0])}): "
+            "add one of our presets."
         )
     return settings
 
@@ -112,6 +163,34 @@ def choose_settings(
 def usable_cores() -> int:
     """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _depth(ranks: int, tp: int, dp: int, encoder_pp: int, encoder_tp: int) -> int:
+    for option, value in (("tp", tp), ("dp", dp), ("encoder_pp", encoder_pp), ("encoder_tp", encoder_tp)):
+        _check_integer(option, value, least=1)
+    if ranks % (tp * dp):
+        raise SettingsError(f"tp={tp} x dp={dp} does not divide ranks={ranks}.")
+    pp = ranks // (tp * dp)
+    if pp % encoder_pp or tp % encoder_tp:
+        raise SettingsError(
+            f"encoder_pp={encoder_pp} must divide the {pp} stages, and encoder_tp={encoder_tp} tp={tp}."
+        )
+    return pp
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < inf
+
+
+def _link(name: str, link: object) -> Link:
+    if not (
+        isinstance(link, Sequence)
+        and len(link) == 2
+        and (link[0] == 0 or _is_positive(link[0]))
+        and _is_positive(link[1])
+    ):
+        raise SettingsError(f"{name}_link={link!r} is invalid: give [latency in ms, bandwidth in MB/s].")
+    return Link(*link)
 
 
 def _check_devices(mode: str, ranks: int, gpus: int) -> None:

@@ -1,8 +1,10 @@
 """The contenders that run through a Lightning Trainer: our presets, DDP and FSDP2."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -15,7 +17,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from optimus_lightning import BubbleRatio, Encoder, Layout, OptimusStrategy, Plan
 from optimus_lightning.bench.cuts import split_cut
 from optimus_lightning.bench.lane import Step, StepDone
-from optimus_lightning.bench.model import BenchModule
+from optimus_lightning.bench.model import BenchModule, projections
+from optimus_lightning.bench.settings import ABLATIONS, LLM_ONLY, PRESETS
 from optimus_lightning.bench.workload import Workload, collate
 
 
@@ -36,15 +39,27 @@ class _StartedRanks(LightningEnvironment):
 class _ReportStep(Callback):
     def __init__(self, step_done: StepDone) -> None:
         self.step_done = step_done
+        self._held: list[Callable[[], None]] = []
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Our updated weights must travel in our own turn, and not during those of the others."""
+        if isinstance(trainer.strategy, OptimusStrategy):
+            overlap: Any = trainer.strategy._engine.overlap
+            share = overlap.share_weights
+            overlap.share_weights = lambda profiler: self._held.append(partial(share, profiler))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        step = Step(outputs["loss"], trainer.callback_metrics.get("optimus/bubble_ratio"))
+        step = Step(
+            outputs["loss"], *map(trainer.callback_metrics.get, ("optimus/bubble_ratio", "optimus/encoder_hidden"))
+        )
         # The other contenders take their turns in here, which is no bubble of ours.
         profiler = trainer.strategy._profiler if isinstance(trainer.strategy, OptimusStrategy) else None
         with profiler.paused() if profiler else nullcontext():
             self.step_done(step)
+        while self._held:
+            self._held.pop()()
 
 
 class _ShardedModule(BenchModule):
@@ -60,20 +75,25 @@ class _ShardedModule(BenchModule):
 def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_done: StepDone) -> None:
     """Train with one of our schedules; `cut` is the chain's, for the preset that has a chain."""
     settings = workload.settings
-    llm, encoders = Plan(pp=settings.ranks), None
+    llm, split = Plan(pp=settings.pp, tp=settings.tp), projections(workload.dimensions)
+    encoders = None if name == "first_stage" else Plan(pp=settings.encoder_pp, tp=settings.encoder_tp)
     if cut is not None:
         encoder_layers, llm_layers = split_cut(cut, workload.dimensions.encoder_layers)
-        llm, encoders = Plan(pp=settings.ranks, layers=llm_layers), Plan(layers=encoder_layers)
-    vision = Encoder(module="vision", layers="vision.blocks", inputs=("images",), counts="counts")
+        llm, encoders = replace(llm, layers=llm_layers), Plan(layers=encoder_layers)
+    vision = Encoder(module="vision", layers="vision.blocks", inputs=("images",), counts="counts", **split)
     strategy = OptimusStrategy(
         llm=llm,
         encoders=encoders,
-        schedule=name,
+        schedule=name if name in PRESETS else "optimus",
         microbatch_size=1,
-        layout=Layout(layers="layers", encoders={"vision": vision}, first=("embed",), last=("norm", "head")),
+        layout=Layout(layers="layers", encoders={"vision": vision}, first=("embed",), last=("norm", "head"), **split),
         process_group_backend=settings.backend,
         timeout=timedelta(seconds=settings.timeout),
     )
+    if name in ABLATIONS:
+        strategy._request = replace(strategy._request, gaps=ABLATIONS[name])
+    if name == LLM_ONLY:
+        workload = workload.without_images()
     _fit(BenchModule, strategy, [BubbleRatio(), _ReportStep(step_done)], workload)
 
 
@@ -106,6 +126,7 @@ def _fit(module: type[BenchModule], strategy: ParallelStrategy, callbacks: list[
         strategy=strategy,
         callbacks=callbacks,
         max_epochs=1,
+        log_every_n_steps=1 if LLM_ONLY in settings.contenders else 50,  # for the share of encoder work that is hidden
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,

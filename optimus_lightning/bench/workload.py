@@ -1,6 +1,7 @@
 """What the contenders train on: the model's dimensions, their FLOPs, and the samples of every step."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,14 +17,15 @@ UNIFORM_COUNT = 2
 SKEWED_COUNTS = (0, 1, 2, 4, 8)
 SKEWED_WEIGHTS = (0.25, 0.30, 0.20, 0.15, 0.10)
 MAX_IMAGES = max(SKEWED_COUNTS)
-PACED_PRODUCT_SECONDS = 0.008
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dimensions:
     """The size of the model. Image features replace tokens, so the LLM's work is the same for every sample."""
 
-    transformer: bool  # Otherwise a layer is one `nn.Linear`, and nothing outside the layers multiplies matrices.
+    transformer: bool  # Otherwise a layer is a few `nn.Linear`, and nothing outside the layers multiplies matrices.
+    products: int  # in such a layer: one, or three columns and a row for tensor parallelism
+    product_seconds: float
     llm_layers: int
     encoder_layers: int
     width: int
@@ -34,17 +36,19 @@ class Dimensions:
     tokens_per_image: int
 
     @classmethod
-    def of(cls, mode: str, ranks: int) -> "Dimensions":
+    def of(cls, settings: Settings) -> "Dimensions":
         # At 2.1 images a sample, 20 patches against 63 tokens make the encoder exactly a quarter of the paced work.
         width, vocabulary, tokens, patches, patch_size, tokens_per_image = {
             "paced": (16, 16, 63, 20, 16, 4),
             "real": (256, 1024, 256, 128, 192, 16),
             "gpu": (1024, 8192, 2048, 1024, 768, 128),
-        }[mode]
+        }[settings.mode]
         return cls(
-            transformer=mode != "paced",
-            llm_layers=4 * ranks,
-            encoder_layers=2 * ranks,
+            transformer=settings.mode != "paced",
+            products=4 if settings.tp > 1 else 1,
+            product_seconds=settings.product_ms / 1e3,
+            llm_layers=settings.llm_layers,
+            encoder_layers=settings.encoder_layers,
             width=width,
             vocabulary=vocabulary,
             tokens=tokens,
@@ -71,11 +75,15 @@ class Dimensions:
 
     @property
     def paced_flops_per_second(self) -> float:
-        return self._layer_flops(self.tokens, causal=True) / PACED_PRODUCT_SECONDS
+        return self._layer_flops(self.tokens, causal=True) / (self.products * self.product_seconds)
 
     def _layer_flops(self, length: int, *, causal: bool) -> int:
         product = 2 * length * self.width**2
-        return 12 * product + (2 if causal else 4) * length**2 * self.width if self.transformer else product
+        return (
+            12 * product + (2 if causal else 4) * length**2 * self.width
+            if self.transformer
+            else self.products * product
+        )
 
 
 def draw_counts(kind: str, steps: int, samples: int, generator: np.random.Generator) -> np.ndarray:
@@ -105,7 +113,7 @@ class Workload:
     def __init__(self, settings: Settings, kind: str) -> None:
         self.settings = settings
         self.kind = kind
-        self.dimensions = Dimensions.of(settings.mode, settings.ranks)
+        self.dimensions = Dimensions.of(settings)
         self.counts = draw_counts(
             kind, settings.total_steps, settings.microbatches, np.random.default_rng(settings.seed)
         )
@@ -113,6 +121,20 @@ class Workload:
         # Samples take their images from one pool, so that a long race needs no more memory than a short one.
         pool = torch.randn(4 * MAX_IMAGES, self.dimensions.patches, self.dimensions.patch_size, generator=generator)
         self.samples = [self._sample(int(count), pool, generator) for count in self.counts.flat]
+
+    def without_images(self) -> "Workload":
+        """The same work for the LLM, and none for the encoder."""
+        plain = copy(self)
+        plain.samples = [
+            sample
+            | {
+                "input_ids": sample["input_ids"].clamp(min=IMAGE_TOKEN + 1),
+                "images": sample["images"][:0],
+                "counts": sample["counts"] * 0,
+            }
+            for sample in self.samples
+        ]
+        return plain
 
     def indices(self, step: int) -> range:
         """The positions in `samples` of a step's global batch."""

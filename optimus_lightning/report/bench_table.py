@@ -1,6 +1,6 @@
 """The benchmark's figures, and their table."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rich import box
@@ -29,6 +29,10 @@ class Standing:
     loss_error: float
     loss_agrees: bool
     cut: tuple[int, ...] | None
+    versus_balanced: Ratio | None
+    hidden: float | None  # the share of the encoder's work, against a run without images
+    reported_hidden: float | None
+    link_shares: dict[str, float]  # of the step, in which each paced link is busy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +64,15 @@ def _table(standings: Standings) -> Table:
         pad_edge=False,
         collapse_padding=True,
     )
+    optional: dict[str, Callable[[Standing], str]] = {
+        "speed vs\ntorch": lambda row: _ratio(row.versus_torch),
+        "speed vs\nddp": lambda row: _ratio(row.versus_ddp),
+        "speed vs\nbalanced": lambda row: _ratio(None if standings.best_torch else row.versus_balanced),
+        "encoder\nhidden": lambda row: "-" if row.hidden is None else f"{row.hidden:.2f}",
+    }
+    extra = {title: cell for title, cell in optional.items() if any(cell(row) != "-" for row in standings.rows)}
     table.add_column("contender", no_wrap=True)
-    for heading in ("step\n(s)", "share of\nbound", "bubble\nratio", "peak\n(MiB)", "speed vs\ntorch", "speed vs\nddp"):
+    for heading in ("step\n(s)", "share of\nbound", "bubble\nratio", "peak\n(MiB)", *extra):
         table.add_column(heading, justify="right", no_wrap=True)
     for row in standings.rows:
         mebibytes = row.peak_bytes / 2**20
@@ -71,8 +82,7 @@ def _table(standings: Standings) -> Table:
             f"{row.share_of_bound:.3f}",
             f"{row.bubble_ratio:.3f}{' ' if row.bubble_measured else '*'}",
             f"{mebibytes:.2f}" if mebibytes < 10 else f"{mebibytes:.0f}",
-            _ratio(row.versus_torch),
-            _ratio(row.versus_ddp),
+            *(cell(row) for cell in extra.values()),
             style=None if row.loss_agrees else "red",
         )
     return table
@@ -92,6 +102,10 @@ def _notes(standings: Standings) -> list[str]:
     if not all(row.bubble_measured for row in rows):
         notes.append("* Implied by the bound (1 - share), not measured.")
     notes += [f"Layers per stage, {row.contender}: {' '.join(map(str, row.cut))}" for row in rows if row.cut]
+    for row in rows:
+        facts = [f"{key} link busy for {share:.1%} of the step" for key, share in row.link_shares.items()]
+        facts += [] if row.reported_hidden is None else [f"BubbleRatio reports {row.reported_hidden:.2f} hidden"]
+        notes += [f"{row.contender}: {', '.join(facts)}."] if facts else []
     notes += [f"Skipped {name}: {reason}." for name, reason in standings.skipped.items()]
     if all(row.loss_agrees for row in rows):
         notes.append(f"Losses match one process within {max(row.loss_error for row in rows):.0e} (relative).")
