@@ -14,6 +14,7 @@ seed: 0
 timeout: 180
 tp: 1
 dp: 1
+interleave: null
 encoder_pp: 1
 encoder_tp: 1
 llm_layers: null
@@ -52,6 +53,7 @@ hydra:
         seed          of the weights and the batches (0)
         timeout       seconds that start-up or one step may take (180)
         tp, dp        the LLM's other degrees (1); the remaining ranks are its stages
+        interleave    for phases, optimus and auto; by default the planner's choice
         encoder_pp, encoder_tp      the encoder's own plan (1)
         llm_layers, encoder_layers  by default 4 and 2 for each stage
         product_ms    paced: the time of one whole matrix product of the LLM (8)

@@ -9,7 +9,7 @@ from optimus_lightning.parallel.collectives import Team
 
 
 class Link(NamedTuple):
-    """One rank's connection to the others of its tensor-parallel or its data-parallel groups."""
+    """One rank's connection to the other lanes of its stage (tp), or to other stages and replicas (dp)."""
 
     latency_ms: float
     megabytes_per_second: float
@@ -56,10 +56,15 @@ class PacedLinks:
         finally:
             Team.link = None
 
-    def _carry(self, purpose: str, work: Any, size: float) -> Any:
-        if purpose not in self._links:
+    def _carry(self, team: Team, work: Any, size: int) -> Any:
+        """As on a cluster, the lanes of a stage exchange their shares, and each takes only its own to other stages."""
+        near, stages = team.neighbours, team.size // team.neighbours
+        sizes = {"tp": size * (1 - 1 / near), "dp": size / near * (1 - 1 / stages)}
+        times = {name: link.seconds(sizes[name]) for name, link in self._links.items() if sizes[name]}
+        if not times:
             return work
-        seconds = self._links[purpose].seconds(size)
-        self.busy[purpose] += seconds
-        self._latest[purpose] = _Transfer(work, seconds, self._latest.get(purpose))
-        return self._latest[purpose]
+        for name, seconds in times.items():
+            self.busy[name] += seconds
+        queue = "dp" if stages > 1 else "tp"
+        self._latest[queue] = _Transfer(work, sum(times.values()), self._latest.get(queue))
+        return self._latest[queue]

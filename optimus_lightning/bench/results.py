@@ -100,9 +100,11 @@ class Results:
                     link_shares={key: float(np.mean([one[key] for one in busy]) / seconds) for key in settings.links},
                 )
             )
-        grid = f" (pp={settings.pp}, tp={settings.tp}, dp={settings.dp})" if settings.pp < settings.ranks else ""
+        ranks = f"{settings.ranks} ranks"
+        if settings.pp < settings.ranks:
+            ranks += f" (pp={settings.pp}, tp={settings.tp}, dp={settings.dp})"
         return Standings(
-            title=f"{self.label}: {settings.ranks} ranks{grid}, {settings.microbatches} microbatches, {race.counts} counts",
+            title=f"{self.label}: {ranks}, {settings.microbatches} microbatches, {race.counts} counts",
             counts=race.counts,
             bound_seconds=bound,
             best_torch=best,

@@ -44,6 +44,7 @@ class Settings:
     shared_gpu: bool
     tp: int
     dp: int
+    interleave: int | None
     encoder_pp: int
     encoder_tp: int
     llm_layers: int
@@ -94,6 +95,7 @@ def choose_settings(
     timeout: int = 180,
     tp: int = 1,
     dp: int = 1,
+    interleave: int | None = None,
     encoder_pp: int = 1,
     encoder_tp: int = 1,
     llm_layers: int | None = None,
@@ -126,6 +128,8 @@ def choose_settings(
     llm_layers = 4 * pp if llm_layers is None else llm_layers
     encoder_layers = 2 * pp if encoder_layers is None else encoder_layers
     _check_integer("llm_layers", llm_layers, least=2 * pp)
+    if interleave is not None:
+        _check_integer("interleave", interleave, least=1)
     _check_integer("encoder_layers", encoder_layers, least=encoder_pp)
     for option, value in (("product_ms", product_ms), ("tp_link", tp_link), ("dp_link", dp_link)):
         if value is not None and mode != "paced":
@@ -145,6 +149,7 @@ def choose_settings(
         shared_gpu=gpus == 1,
         tp=tp,
         dp=dp,
+        interleave=interleave,
         encoder_pp=encoder_pp,
         encoder_tp=encoder_tp,
         llm_layers=llm_layers,

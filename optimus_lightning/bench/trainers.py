@@ -77,6 +77,8 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
     settings = workload.settings
     llm, split = Plan(pp=settings.pp, tp=settings.tp), projections(workload.dimensions)
     encoders = None if name == "first_stage" else Plan(pp=settings.encoder_pp, tp=settings.encoder_tp)
+    if name not in ("first_stage", "balanced"):
+        llm = replace(llm, interleave=settings.interleave)
     if cut is not None:
         encoder_layers, llm_layers = split_cut(cut, workload.dimensions.encoder_layers)
         llm, encoders = replace(llm, layers=llm_layers), Plan(layers=encoder_layers)

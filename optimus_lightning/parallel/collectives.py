@@ -15,21 +15,22 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 _DIRECT = 8  # up to this many ranks, one hop and a local sum take a third of the time of gloo's reduce-scatter
 
 Wait = Callable[[], Tensor]
-Link = Callable[[str, Any, float], Any]
+Link = Callable[["Team", Any, int], Any]
 
 
 class Team:
-    """A process group with a ``purpose``, "tp" or "dp". Tensors are contiguous, with one row for each member.
+    """A process group. Tensors are contiguous, with one row for each member.
 
     Attributes:
-        link: Set by the paced benchmark. It gets the purpose, the work and the bytes that a member sends in a ring,
-            and returns the work to wait for instead.
+        neighbours: How many of the members are lanes of each stage, which usually share a node.
+        link: Set by the paced benchmark. It gets the team, the work and the bytes of the whole tensor, twice for an
+            all-reduce, and returns the work to wait for instead.
     """
 
     link: ClassVar[Link | None] = None
 
-    def __init__(self, group: ProcessGroup, purpose: str) -> None:
-        self._group, self._purpose = group, purpose
+    def __init__(self, group: ProcessGroup, neighbours: int) -> None:
+        self._group, self.neighbours = group, neighbours
         self.size, self.index = group.size(), group.rank()
         self._gloo = dist.get_backend(group) == "gloo"
 
@@ -59,7 +60,7 @@ class Team:
 
     def _waiter(self, work: Any, size: int, result: Wait) -> Wait:
         if Team.link is not None:
-            work = Team.link(self._purpose, work, size * (self.size - 1) / self.size)
+            work = Team.link(self, work, size)
 
         def wait() -> Tensor:
             work.wait()

@@ -99,11 +99,11 @@ class Groups:
         self.pipeline = own(map(grid.pipeline, range(grid.dp)), backend)
         # Collectives that are in flight together need groups of their own, or NCCL would run them one after another.
         self.lanes = {
-            name: Team(own((world[first : first + width] for first in world[::width]), backend, f"tp {index}"), "tp")
+            name: Team(own((world[first : first + width] for first in world[::width]), backend, f"tp {index}"), width)
             for index, (name, width) in enumerate(placement.widths.items())
         }
         self.sharers: dict[Sharing, Team] = {}
         for stages, width in sorted(set(sharings), key=lambda sharing: (sorted(sharing[0]), sharing[1])):
             sets = [grid.ranks(stages, range(lane, grid.tp, width)) for lane in range(width)]
             if len(sets[0]) > 1 and (group := own(sets, backend, "dp")) is not None:
-                self.sharers[stages, width] = Team(group, "dp")
+                self.sharers[stages, width] = Team(group, grid.tp // width)

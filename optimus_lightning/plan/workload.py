@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from optimus_lightning.plan.placement import LLM, Placement
 
+_SLICED = 3  # pieces to an LLM task under tensor parallelism, where single kernels must fit the gaps
+
 
 class Work(NamedTuple):
     """FLOPs per token of each pass. Frozen layers have a cheaper backward, or none."""
@@ -85,4 +87,5 @@ def piece_count(
     llm, own = (shapes[name].work(0, len(shapes[name].layers)).forward for name in (LLM, encoder))
     if not (llm and own and llm_tokens):
         return pipelines
-    return max(1, round(own * tokens / (len(chunks) * width) / (llm * llm_tokens / (placement.positions * grid.tp))))
+    task = llm * llm_tokens / (placement.positions * grid.tp) / (_SLICED if grid.tp > 1 else 1)
+    return max(1, round(own * tokens / (len(chunks) * width) / task))

@@ -10,7 +10,7 @@ from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.schedule.graph import Graph
-from optimus_lightning.schedule.transfers import INPUTS, Begin, Program, Reduce, producers
+from optimus_lightning.schedule.transfers import INPUTS, Advance, Begin, Program, Reduce, Transfer, producers
 
 Key = tuple[int, int]  # a value's producer and consumer
 Mailbox = dict[Key, Packed | None]
@@ -19,6 +19,9 @@ Mailbox = dict[Key, Packed | None]
 class Computer(Protocol):
     def begin(self, number: int, inputs: list[Packed]) -> None:
         """Take in a guest."""
+
+    def advance(self, number: int, seconds: float) -> None:
+        """Run a guest for about this long."""
 
     def run(self, number: int, inputs: list[Packed]) -> list[Packed]:
         """Run a task, or the rest of a guest."""
@@ -43,7 +46,7 @@ class Executor:
         for action in program:
             if isinstance(action, int):
                 self._uses.update((producer, action) for producer in producers(self._graph, action))
-            elif not isinstance(action, Begin | Reduce) and action.verb == "send":
+            elif isinstance(action, Transfer) and action.verb == "send":
                 self._uses[action.message[:2]] += 1
         guests = set()
         for action in program:
@@ -52,6 +55,8 @@ class Executor:
                 computer.begin(action.task, self._inputs(action.task))  # type: ignore[arg-type]
             elif isinstance(action, int):
                 self._compute(action, computer, [] if action in guests else self._inputs(action))
+            elif isinstance(action, Advance):
+                computer.advance(*action)
             elif isinstance(action, Reduce):
                 start_sums()
             else:

@@ -46,7 +46,7 @@ class Guest(Stopwatch):
 
     Args:
         seconds_per_flop: The task's profiled rate.
-        stretch: For a task with collectives of its own, the seconds between two of them. It then gets a fixed number
+        stretch: For a task with collectives of its own, the mean seconds between two of them. It then gets a fixed number
             of turns for each stretch, so that all its lanes start each collective in the same gap of the LLM's. The
             collective runs beside the LLM's next kernels.
     """
@@ -67,6 +67,7 @@ class Guest(Stopwatch):
         self._own_turn, self._hosts_turn = threading.Semaphore(0), threading.Semaphore(0)
         self._state = self._current_state()
         self._room: float | None = 0.0  # what is left of the gap; None once it is to run to its end
+        self._gathered = False  # whether its latest collective was an all-gather
         self._turns = 0  # that are left in this stretch
         self._abandoned = self.done = False
         self._outcome: Any = None
@@ -81,10 +82,17 @@ class Guest(Stopwatch):
         if self.done:
             return seconds
         if self._stretch is not None:
-            self._turns = (self._turns or max(1, round(self._stretch / max(seconds, 1e-9)))) - 1
+            # The products lie between an all-gather and the next reduce-scatter, so in every other stretch.
+            self._turns = (self._turns or max(1, self._gathered * round(2 * self._stretch / max(seconds, 1e-9)))) - 1
         self._room = seconds
         self._switch()
         return self._room if self.done and self._stretch is None else 0.0
+
+    def advance_by(self, stretches: int) -> None:
+        """Run up to the start of as many collectives of its own."""
+        for _ in range(stretches):
+            self._turns = 1
+            self.advance(0.0)
 
     def finish(self) -> Any:
         self._room = None
@@ -100,13 +108,13 @@ class Guest(Stopwatch):
         if not self.done:
             self._switch()
 
-    def collective(self, start: Callable[[], Wait]) -> Tensor:
+    def collective(self, start: Callable[[], Wait], gathers: bool = False) -> Tensor:
         while self._room is not None and self._turns:
             self._pause()
         if self._room is None:
             return super().collective(start)
         self.collectives += 1
-        wait = start()
+        wait, self._gathered = start(), gathers
         self._pause()
         return wait()
 

@@ -56,7 +56,7 @@ class Stopwatch:
         self._breaks.append((start, self.profiler.mark()))
         self._since = self._breaks[-1][1] if computing else None
 
-    def collective(self, start: Callable[[], Wait]) -> Tensor:
+    def collective(self, start: Callable[[], Wait], gathers: bool = False) -> Tensor:
         self.collectives += 1
         with self.interrupted():
             wait, room = start(), self._gap

@@ -98,6 +98,14 @@ class Worker:
         )
         guest.begin(lambda: self._compute(number, inputs, guest), inputs)
 
+    def advance(self, number: int, seconds: float) -> None:
+        guest = self._guests[number]
+        if self.graph.width[number] == 1:
+            guest.advance(seconds)
+        else:
+            stretches = self._tools.collectives.get(guest.task.kind, 0) + 1
+            guest.advance_by(round(stretches * seconds / self.graph.cost[number]))
+
     def run(self, number: int, inputs: list[Packed]) -> list[Packed]:
         """A forward returns its result. A backward returns a gradient for each input of its forward."""
         if number in self._guests:

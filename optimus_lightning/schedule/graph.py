@@ -121,7 +121,7 @@ class Schedule:
 
     Attributes:
         orders: For each stage, its tasks in order. Each lane runs those that it takes part in. ``~task`` begins an
-            encoder task as a guest: it runs kernel by kernel in the gaps of the LLM tasks that follow, and whatever
+            encoder task as a guest: it runs kernel by kernel while the LLM tasks that follow wait, and whatever
             is left of it runs where the task itself stands.
         recomputed: Encoder forwards that keep no activations, and run again inside their backward.
         lanes: The first lane of each forward and its backward, where that is not 0.

@@ -4,6 +4,7 @@ from copy import copy
 from dataclasses import dataclass
 
 from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.hosting import Turn, host
 from optimus_lightning.schedule.timeline import Span, Timeline
 
 
@@ -19,6 +20,7 @@ class Simulation:
         start: For a guest, when its remainder starts.
         sequence: The entries of the orders, with each one after all that it waits for.
         begun: When each guest began.
+        turns: For each LLM task, what guests did in the wait before it and in its gaps.
         seconds: Until the last task has ended and the LLM's gradients are summed.
     """
 
@@ -29,47 +31,32 @@ class Simulation:
     end: list[float]
     sequence: list[int]
     begun: dict[int, float]
+    turns: dict[int, list[Turn]]
     seconds: float
 
     def team(self, task: int) -> range:
         return range(self.seat[task], self.seat[task] + self.graph.width[task])
 
     def timeline(self) -> Timeline:
-        """Gaps are shown at the end of their tasks, less what guests fill of them."""
+        """A task's gaps are shown together, at its end."""
         graph, whole = self.graph, Span("pipeline", 0.0, self.seconds)
         spans = {seat: [whole, Span("dp_gather", 0.0, graph.head[seat // graph.lanes])] for seat in range(graph.seats)}
-        hosted: dict[int, dict[int, float]] = {seat: {} for seat in spans}
         last: dict[int, float] = {}
-        for task in self.sequence:
-            for seat in self.team(max(task, ~task)):
-                if task < 0:
-                    hosted[seat][~task] = (graph.cost[~task] - self.end[~task] + self.start[~task]) / graph.pace(~task)
-                    continue
-                hosted[seat].pop(task, None)
-                start, end = self.start[task], self.end[task]
-                now = end - (end - start) * graph.gap[task] / (graph.cost[task] or 1.0)
-                spans[seat] += [Span(graph.tasks[task], start, now), Span("tp", now, end)]
-                if graph.tasks[task].piece is None:
-                    last[seat] = end
-                    for guest, left in hosted[seat].items():
-                        if (used := min(left, end - now)) > 0:
-                            spans[seat].append(Span(graph.tasks[guest], now, now + used))
-                            hosted[seat][guest], now = left - used, now + used
+
+        def add(task: int, start: float, end: float, with_gaps: bool) -> None:
+            middle = end - (end - start) * graph.gap[task] / (graph.cost[task] or 1.0) * with_gaps
+            for seat in self.team(task):
+                spans[seat] += [Span(graph.tasks[task], start, middle), Span("tp", middle, end)]
+
+        for task in (task for task in self.sequence if task >= 0):
+            add(task, self.start[task], self.end[task], True)
+            for guest, start, seconds, in_gaps in self.turns.get(task, ()):
+                add(guest, start, start + seconds, not in_gaps)
+            if graph.tasks[task].piece is None:
+                last |= dict.fromkeys(self.team(task), self.end[task])
         for seat, end in last.items():
             spans[seat].append(Span("dp_reduce", end, end + graph.tail[seat // graph.lanes]))
         return Timeline(spans, self.seconds)
-
-
-def host(graph: Graph, task: int, guests: list[list[int]], left: list[float]) -> None:
-    """Spend an LLM task's gaps on the ``guests`` of each of its lanes, oldest first."""
-    lane = 0
-    while lane < len(guests):
-        room = graph.gap[task]
-        for guest in guests[lane]:
-            pace = graph.pace(guest)
-            used = min(room, left[guest] / pace)
-            left[guest], room = max(0.0, left[guest] - used * pace), room - used
-        lane += graph.width[guests[lane][0]] if guests[lane] else 1
 
 
 def simulate(graph: Graph, schedule: Schedule) -> Simulation:
@@ -81,6 +68,7 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
     seat_of, start, end = [-1] * size, [0.0] * size, [0.0] * size
     sequence: list[int] = []
     begun: dict[int, float] = {}
+    turns: dict[int, list[Turn]] = {}
     guests: list[list[list[int]]] = [[[] for _ in range(lanes)] for _ in orders]
     cursor, clocks, summed = [0] * len(orders), [[0.0] * lanes for _ in orders], [0.0] * len(orders)
 
@@ -104,7 +92,7 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
                 ready = max(ready, graph.head[stage])
                 summed[stage] = ready + left[task] + graph.tail[stage]
                 if begun:
-                    host(graph, task, guests[stage], left)
+                    turns[task] = host(graph, task, ready, clock, guests[stage], left)
             elif task in begun:
                 for lane in range(low, high):
                     guests[stage][lane].remove(task)
@@ -124,7 +112,7 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
             heads = {stage: order[cursor[stage]] for stage, order in enumerate(orders) if cursor[stage] < len(order)}
             stuck = [f"stage {stage} at {graph.tasks[max(entry, ~entry)]}" for stage, entry in heads.items()]
             raise InvalidSchedule(f"the stages wait for each other: {'; '.join(stuck)}")
-    return Simulation(graph, schedule, seat_of, start, end, sequence, begun, max(end + summed))
+    return Simulation(graph, schedule, seat_of, start, end, sequence, begun, turns, max(end + summed))
 
 
 def encoder_seconds(simulation: Simulation) -> tuple[float, float]:

@@ -32,11 +32,18 @@ class Begin(NamedTuple):
     task: int
 
 
+class Advance(NamedTuple):
+    """Runs a guest for a part of its time, while the next LLM task's input is on its way."""
+
+    task: int
+    seconds: float
+
+
 class Reduce(NamedTuple):
     """Starts to sum the LLM's gradients over its replicas."""
 
 
-Program = list[int | Transfer | Begin | Reduce]
+Program = list[int | Transfer | Begin | Advance | Reduce]
 
 
 def add_transfers(simulation: Simulation) -> list[Program]:
@@ -64,14 +71,20 @@ def add_transfers(simulation: Simulation) -> list[Program]:
     def is_relay(message: Message) -> bool:
         return message.producer == INPUTS and message.target != simulation.seat[message.consumer]
 
-    events = []
+    events: list[tuple[float, float, int, Advance | None]] = []
     for index, entry in enumerate(simulation.sequence):
-        events.append((simulation.begun[~entry] if entry < 0 else simulation.start[entry], 2 * index, entry))
+        events.append((simulation.begun[~entry] if entry < 0 else simulation.start[entry], 2 * index, entry, None))
         if entry >= 0:
-            events.append((simulation.end[entry], 2 * index + 1, entry))
+            events.append((simulation.end[entry], 2 * index + 1, entry, None))
+        for guest, start, seconds, in_gaps in simulation.turns.get(entry, ()):
+            events += [] if in_gaps else [(start, 2 * index - 0.5, guest, Advance(guest, seconds))]
     send([message for message in outgoing.get(INPUTS, ()) if not is_relay(message)])
-    for _, event, entry in sorted(events):
+    for _, event, entry, advance in sorted(events):
         task = max(entry, ~entry)
+        if advance is not None:
+            for seat in simulation.team(task):
+                programs[seat].append(advance)
+            continue
         if event % 2:
             send(outgoing.get(task, []))
             for message in incoming.get(task, ()):

@@ -12,6 +12,7 @@ from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.simulator import InvalidSchedule
 from optimus_lightning.schedule.transfers import (
     INPUTS,
+    Advance,
     Begin,
     Message,
     Program,
@@ -100,6 +101,9 @@ def _check_collectives(graph: Graph, seat: int, program: Program) -> None:
             if reducing:
                 raise InvalidSchedule(f"seat {seat} sums the LLM's gradients twice")
             reducing = True
+        elif isinstance(action, Advance):
+            if action.task not in guests:
+                raise InvalidSchedule(f"seat {seat} advances {graph.tasks[action.task]}, which is not its guest")
         elif isinstance(action, int | Begin):
             task = action if isinstance(action, int) else action.task
             if graph.tasks[task].kind.module == LLM:

@@ -20,7 +20,7 @@ from optimus_lightning.plan.errors import OptimusError
 class Runner(Protocol):
     """The task that a thread runs."""
 
-    def collective(self, start: Callable[[], Wait]) -> Tensor:
+    def collective(self, start: Callable[[], Wait], gathers: bool = False) -> Tensor:
         """Start a collective, spend the time that it takes, and return its result."""
 
     def divided(self) -> AbstractContextManager[Any]:
@@ -90,7 +90,7 @@ class TeamLanes:
         rows = self._rows(part, dim, sizes[0])
         rows[self.lane].narrow(dim, 0, sizes[self.lane]).copy_(part)
         if rows.numel():
-            rows = runner().collective(lambda: self.team.all_gather(rows))
+            rows = runner().collective(lambda: self.team.all_gather(rows), gathers=True)
         return torch.cat([row.narrow(dim, 0, size) for row, size in zip(rows, sizes, strict=True)], dim)
 
     def _scatter(self, partial: Tensor, dim: int) -> Tensor:

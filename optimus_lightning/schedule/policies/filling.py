@@ -9,8 +9,8 @@ from math import inf
 from typing import NamedTuple
 
 from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.hosting import host
 from optimus_lightning.schedule.policies.memory import llm_loads
-from optimus_lightning.schedule.simulator import host
 
 
 class Habits(NamedTuple):
@@ -20,13 +20,11 @@ class Habits(NamedTuple):
         forward_fit: The share of a forward that must fit into the bubble. The rest delays the LLM.
         backward_fit: The same for a backward.
         modesty: The share of a piece that must fit into the rank's even share of the step's work.
-        lead: How many microbatches ahead of its own a guest's forward is finished, in gaps or not.
     """
 
     forward_fit: float
     backward_fit: float
     modesty: float
-    lead: int = 1
 
 
 def fill(
@@ -96,32 +94,41 @@ class _Filler:
             return
         # Lanes that overran each other in turn would keep the LLM waiting for ever.
         least = 0.0 if ready >= together else 0.7
-        fits = max(least, habits.forward_fit), max(least, habits.backward_fit)
+        fits = (1.0, 1.0) if self.hosting else (max(least, habits.forward_fit), max(least, habits.backward_fit))
+        bubble = max(ready, together) - now
         for seat in seats:
             if self.free_at[seat] > now:
                 continue
             for task, pressing in self._offers(seat, now, self.guests[seat]):
-                fitting = self.left[task] * (least if pressing else fits[task % 2]) <= max(ready, together) - now
+                fitting = self.left[task] * (least if pressing else fits[task % 2]) <= bubble
                 if fitting and self._is_free(task, seat, now):
                     self._start(task, seat, now)
                     break
+            else:
+                self._invite(seat, now, bubble)
 
     def _start_llm(self, stage: int, seats: range, now: float) -> None:
         graph, task = self.graph, self.llm[stage].popleft()
         self.entered += task == graph.llm[graph.tasks[task].microbatch][0]
         if self.hosting:
             for seat in seats:
-                while sum(self.left[guest] for guest in self.guests[seat]) < graph.gap[task]:
-                    offers = (offer for offer, _ in self._offers(seat, now, ()) if not self._is_due(offer))
-                    guest = next((offer for offer in offers if self._is_free(offer, seat, now)), None)
-                    if guest is None:
-                        break
-                    self._claim(guest, seat)
-                    self.orders[stage].append(~guest)
-                    for member in range(seat, seat + graph.width[guest]):
-                        self.guests[member].append(guest)
-            host(graph, task, self.guests[seats.start : seats.stop], self.left)
+                self._invite(seat, now, graph.gap[task])
+            lanes = slice(seats.start, seats.stop)
+            host(graph, task, now, self.free_at[lanes], self.guests[lanes], self.left)
         self._start(task, seats.start, now)
+
+    def _invite(self, seat: int, now: float, room: float) -> None:
+        """Take in guests until they can fill ``room`` seconds from now."""
+        while self.hosting and sum(self.left[guest] for guest in self.guests[seat]) < now - self.free_at[seat] + room:
+            offers = (offer for offer, _ in self._offers(seat, now, ()) if not self._is_due(offer))
+            guest = next((offer for offer in offers if self._is_free(offer, seat, now)), None)
+            if guest is None:
+                return
+            self._claim(guest, seat)
+            self.orders[seat // self.graph.lanes].append(~guest)
+            for member in range(seat, seat + self.graph.width[guest]):
+                self.guests[member].append(guest)
+                self.free_at[member] = max(self.free_at[member], self._ready_at(guest))
 
     def _offers(self, seat: int, now: float, guests: Sequence[int]) -> Iterator[tuple[int, bool]]:
         """The tasks that could start with this seat as their first lane, best first, and whether each is pressing."""
@@ -141,10 +148,10 @@ class _Filler:
             yield self.backwards[seat][0], full
 
     def _is_due(self, task: int) -> bool:
-        """Whether a task should not wait for gaps: it is done, or the LLM needs its features soon."""
+        """Whether a task should not wait for gaps: it is done, or the LLM needs its features next."""
         if self.left[task] <= 0:
             return True
-        return task % 2 == 0 and self.slot[self.graph.tasks[task].microbatch] < self.entered + self.habits.lead
+        return task % 2 == 0 and self.slot[self.graph.tasks[task].microbatch] <= self.entered
 
     def _is_free(self, task: int, seat: int, now: float) -> bool:
         width = self.graph.width

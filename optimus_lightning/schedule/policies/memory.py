@@ -21,6 +21,8 @@ def encoder_budgets(graph: Graph) -> list[float]:
     hop = sum(graph.cost[chain[0]] for chain in graph.llm) / count
     rate = sum(sizes) / encoding * min(1.0, 4 * graph.stages / count) ** 2 if encoding else 0.0
     bubbles = [graph.head[stage] + stage * hop for stage in range(graph.stages)]
+    if any(graph.gap):  # then backwards have gaps all along the step, so forwards may also fill the wait for the first
+        bubbles = [bubble + 2 * (graph.stages - 1 - stage) * hop for stage, bubble in enumerate(bubbles)]
     return [(total * share + bubbles[seat // graph.lanes] * rate) * (1 + 1e-6) for seat, share in enumerate(shares)]
 
 

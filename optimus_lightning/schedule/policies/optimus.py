@@ -6,7 +6,7 @@ from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.filling import Habits, fill
 from optimus_lightning.schedule.policies.memory import encoder_budgets, encoder_peaks, llm_loads
 from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b, warmups
-from optimus_lightning.schedule.policies.ordering import light_ends
+from optimus_lightning.schedule.policies.ordering import heavy_first, light_ends
 from optimus_lightning.schedule.policies.sharing import Shares
 
 
@@ -16,7 +16,11 @@ def optimus(graph: Graph) -> Iterator[Schedule]:
     deep = max(1, graph.stages - 1)
     both, short, tail = light_ends(graph, deep, deep), light_ends(graph, 1, 1), light_ends(graph, 1, deep)
     shares, finishing = coarse(graph, both)
+    early = [
+        (heavy_first(graph, *ends), Habits(1.0, 1.0, 0.0)) for ends in ((deep, 1), (deep + 1, 0), (0, 1), (deep + 1, 1))
+    ]
     for order, habits in (
+        *(early if any(graph.gap) or any(graph.head) else ()),
         (both, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.5)),
         (both, Habits(forward_fit=1.0, backward_fit=0.5, modesty=0.0)),
         (short, Habits(forward_fit=0.0, backward_fit=0.5, modesty=0.0)),

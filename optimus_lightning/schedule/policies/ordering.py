@@ -3,6 +3,12 @@
 from optimus_lightning.schedule.graph import Graph
 
 
+def heavy_first(graph: Graph, head: int, tail: int) -> list[int]:
+    """Between light ends, the heaviest first. Their backwards are then ready for the most gaps."""
+    rising = sorted(range(len(graph.microbatches)), key=graph.encoder_seconds)
+    return rising[tail : tail + head] + rising[tail + head :][::-1] + rising[:tail][::-1]
+
+
 def light_ends(graph: Graph, head: int, tail: int) -> list[int]:
     """``head`` microbatches with little encoder work first, ``tail`` last, and the rest at an even pace between.
 

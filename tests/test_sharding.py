@@ -1,0 +1,242 @@
+"""Sharded optimizer state, checkpoints that move between plans, and batches that belong to a replica."""
+
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from support import toy
+from support.toy import LAYOUT, Toy, collate
+from support.training import (
+    Observer,
+    assert_close,
+    assert_same_weights,
+    compare_unobserved,
+    loader,
+    make_trainer,
+    one_process,
+    windows,
+)
+from torch.utils.data import DataLoader
+
+from optimus_lightning import Plan
+from optimus_lightning.model.parts import Part, Split, assemble
+from optimus_lightning.parallel import wire
+from optimus_lightning.parallel.collectives import Team
+from optimus_lightning.parallel.groups import host_world
+from optimus_lightning.parallel.tree import combine
+from optimus_lightning.plan.errors import OptimusError
+
+PLANS = [
+    {"llm": Plan(pp=1)},
+    {"llm": Plan(pp=2, tp=2), "encoders": Plan(pp=2)},
+    {"llm": Plan(pp=1, tp=4), "encoders": Plan(tp=2)},
+    {"llm": Plan(pp=4), "encoders": {"vision": Plan(pp=4)}, "shard_optimizer": False},
+    {"llm": Plan(pp=1, tp=2), "encoders": Plan(tp=2)},
+]
+
+
+class Tuned(Toy):
+    def __init__(self, optimizer="AdamW"):
+        super().__init__(depth=4, tied=True)
+        self.kind = getattr(torch.optim, optimizer)
+        toy.with_four_heads(self)
+
+    def configure_optimizers(self):
+        groups = [{"params": [p for p in self.parameters() if (p.ndim > 1) == wide]} for wide in (False, True)]
+        groups[0]["lr"] = 3e-2
+        # A large epsilon keeps the update in proportion to the gradient, so that a wrong one shows.
+        return self.kind(groups, lr=1e-2, **{} if self.kind is torch.optim.Adafactor else {"eps": 1e-2})
+
+
+def state_and_traffic(optimizer, strategy):
+    with mock.patch.object(Team, "all_reduce", autospec=True, side_effect=Team.all_reduce) as all_reduce:
+        run = compare_unobserved(
+            lambda: Tuned(optimizer),
+            toy.mixed_samples(24),
+            collate,
+            {"layout": LAYOUT, **strategy},
+            gradient_clip_val=0.3,
+        )
+    (used,) = run.trainer.optimizers
+    values = sum(entry["exp_avg"].numel() for entry in used.state.values() if "exp_avg" in entry)
+    return values, sum(p.numel() for p in run.reference.module.parameters()), all_reduce.call_count
+
+
+@pytest.mark.parametrize("strategy", [{"llm": Plan(pp=1)}, {"llm": Plan(pp=2), "encoders": Plan(pp=2)}], ids=str)
+def test_each_moment_is_kept_once_and_no_gradient_is_all_reduced(ranks, strategy):
+    values, totals, all_reduces = zip(
+        *ranks(4).run(state_and_traffic, optimizer="AdamW", strategy=strategy), strict=True
+    )
+    assert sum(values) == totals[0] and max(values) < 0.3 * totals[0] and not any(all_reduces)
+
+
+def test_sharding_can_be_turned_off(ranks):
+    strategy = {"llm": Plan(pp=1), "shard_optimizer": False}
+    assert all(
+        kept == total for kept, total, _ in ranks(2).run(state_and_traffic, optimizer="AdamW", strategy=strategy)
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["Adagrad", "NAdam", "RMSprop", "Adafactor"])
+def test_other_optimizers_match_one_process(ranks, optimizer):
+    ranks(2).run(state_and_traffic, optimizer=optimizer, strategy={"llm": Plan(pp=1)})
+
+
+class Meddling(Toy):
+    """Hooks that edit the gradient, read the new weights at once, and replace a parameter's data."""
+
+    def __init__(self):
+        super().__init__(depth=2)
+        self.seen = []
+
+    def on_before_optimizer_step(self, optimizer):
+        self.head.weight.grad = 2 * self.head.weight.grad
+        self.norm.bias.grad = None
+
+    def on_train_batch_end(self, *_):
+        self.seen.append(torch.cat([p.detach().flatten() for p in self.parameters()]))
+        self.head.weight.data = self.head.weight.data.clamp(-0.2, 0.2)
+
+
+def meddled(shard):
+    module = Meddling()
+    strategy = {"layout": LAYOUT, "llm": Plan(pp=1), "shard_optimizer": shard}
+    make_trainer(strategy).fit(module, loader(toy.mixed_samples(24), collate, 2))
+    assert all(p.untyped_storage().nbytes() == p.nbytes and type(p) is torch.nn.Parameter for p in module.parameters())
+    return torch.stack(module.seen)
+
+
+def test_hooks_see_and_edit_what_they_would_without_sharding(ranks):
+    for sharded, plain in zip(*(ranks(2).run(meddled, shard=shard) for shard in (True, False)), strict=True):
+        assert_close(sharded, plain, 1e-6, "weights after each step")
+
+
+def many_small_terms():
+    """In bf16, a sum stops growing once it is 256 times its terms."""
+    gradients = []
+    for count in (1, 400):
+        observer, strategy = Observer(), {"layout": LAYOUT, "llm": Plan(pp=1), "microbatch_size": 1}
+        trainer = make_trainer(strategy, precision="bf16-true", callbacks=[observer])
+        trainer.fit(Toy(depth=1), loader([toy.sample(0)] * 2 * count, collate, count))
+        gradients.append(observer.gradients[0]["head.weight"])
+    assert gradients[1].dtype == torch.bfloat16
+    assert_close(gradients[1], gradients[0], 0.02, "the mean of equal gradients")
+
+
+def test_bf16_gradients_add_up_in_fp32(ranks):
+    ranks(2).run(many_small_terms)
+
+
+def moved(folder, order):
+    """One step under each plan in turn, through a checkpoint."""
+    samples, path = toy.mixed_samples(8 * len(order)), None
+    for step, index in enumerate(order):
+        trainer = make_trainer({"layout": LAYOUT, **PLANS[index]}, max_steps=step + 1)
+        trainer.fit(Tuned(), loader(samples, collate, 2), ckpt_path=path)
+        trainer.save_checkpoint(path := f"{folder}/{step}.ckpt")
+    assert_same_weights(trainer, one_process(Tuned(), map(collate, windows(samples, 2))).module, 1e-4)
+
+
+def test_checkpoints_move_between_any_two_plans(ranks, tmp_path):
+    order = [0, 1, 2, 3, 4, 0, 2, 4, 1, 3, 0, 3, 1, 4, 2, 0, 4, 3, 2, 1, 0]
+    assert set(itertools.pairwise(order)) == set(itertools.permutations(range(len(PLANS)), 2))
+    ranks(4).run(moved, seconds=240, folder=str(tmp_path), order=order)
+
+
+def from_ddp(path):
+    samples = toy.mixed_samples(16)
+    first = make_trainer({"layout": LAYOUT, "llm": Plan(pp=1), "shard_optimizer": False}, max_steps=1)
+    first.fit(Tuned(), loader(samples, collate, 2))
+    whole = first._checkpoint_connector.dump_checkpoint()
+    del whole["optimizer_states"][0]["parameter_names"]
+    if first.is_global_zero:
+        torch.save(whole, path)
+    dist.barrier()
+    trainer = make_trainer({"layout": LAYOUT, **PLANS[1]})
+    trainer.fit(Tuned(), loader(samples, collate, 2), ckpt_path=path)
+    assert_same_weights(trainer, one_process(Tuned(), map(collate, windows(samples, 2))).module, 1e-4)
+
+
+def test_an_ordinary_checkpoint_resumes_split_and_sharded(ranks, tmp_path):
+    ranks(4).run(from_ddp, path=str(tmp_path / "plain.ckpt"))
+
+
+def one_model_through_all_plans():
+    module, reference, samples = Tuned(), Tuned(), toy.mixed_samples(8)
+    for plan in [*PLANS, PLANS[1]]:
+        trainer = make_trainer({"layout": LAYOUT, **plan})
+        trainer.fit(module, loader(samples, collate, 2))
+        assert_same_weights(trainer, one_process(reference, [collate(samples)]).module, 1e-4)
+
+
+def test_a_model_that_was_split_can_be_cut_again(ranks):
+    ranks(4).run(one_model_through_all_plans)
+
+
+class Counting(Tuned):
+    def validation_step(self, batch, batch_idx):
+        self.log("samples", float(len(batch["labels"])), reduce_fx="sum", sync_dist=True)
+
+
+def small_batches(folder, llm, replicas):
+    """A global batch of 2 on 4 ranks, stopped and resumed, with Lightning's own sampler."""
+    samples, path = toy.mixed_samples(12), None
+    for steps in (2, 6):
+        strategy = {"layout": LAYOUT, "llm": llm, "batch_scope": "replica"}
+        trainer = make_trainer(strategy, use_distributed_sampler=True, max_steps=steps)
+        training = DataLoader(samples, 2 // replicas, collate_fn=collate, shuffle=True)
+        trainer.fit(Counting(), training, DataLoader(samples, collate_fn=collate), ckpt_path=path)
+        trainer.save_checkpoint(path := f"{folder}/{steps}.ckpt")
+    assert trainer.callback_metrics["samples"] == 12
+    order = torch.randperm(12, generator=torch.Generator().manual_seed(trainer.train_dataloader.sampler.seed)).tolist()
+    batches = [collate([samples[index] for index in order[start : start + 2]]) for start in range(0, 12, 2)]
+    assert_same_weights(trainer, one_process(Tuned(), batches).module, 1e-4)
+
+
+@pytest.mark.parametrize(("llm", "replicas"), [(Plan(pp=2, tp=2), 1), (Plan(pp=2), 2)])
+def test_a_global_batch_smaller_than_the_device_count(ranks, tmp_path, llm, replicas):
+    ranks(4).run(small_batches, folder=str(tmp_path), llm=llm, replicas=replicas)
+
+
+class Borrowing(Toy):
+    """Its encoder's arguments use a weight of the LLM's."""
+
+    def inputs(self, batch):
+        return super().inputs(batch | {"images": batch["images"] * self.layers[0].norm.weight[:6]})
+
+
+def borrowed():
+    samples, strategy = [toy.sample(index, images=1) for index in range(8)], {"layout": LAYOUT, "llm": Plan(pp=1)}
+    with pytest.raises(OptimusError, match=r"layers\.0\.norm\.weight.*shard_optimizer=False"):
+        make_trainer(strategy).fit(Borrowing(depth=2), loader(samples, collate, 2))
+    compare_unobserved(lambda: Borrowing(depth=2), samples, collate, strategy | {"shard_optimizer": False})
+
+
+def test_a_gradient_that_would_come_after_its_sum_is_refused(ranks):
+    ranks(2).run(borrowed)
+
+
+def merged_in_a_tree():
+    with mock.patch.object(wire, "to_frames", side_effect=wire.to_frames) as to_frames:
+        merged = combine(str(dist.get_rank()) * 3000, "".join, host_world(None))
+    return merged, to_frames.call_count
+
+
+@pytest.mark.parametrize("world", [2, 4])
+def test_reports_merge_in_rank_order(ranks, world):
+    assert ranks(world).run(merged_in_a_tree) == [("".join(str(rank) * 3000 for rank in range(world)), 1)] * world
+
+
+@given(st.integers(0, 1), st.integers(1, 3), st.integers(1, 4), st.integers(4, 9), st.integers(1, 5))
+def test_parts_assemble_to_the_whole(dim, fused, degree, size, replicas):
+    whole, pieces = torch.arange(float(fused * size * 3)).view(fused * size, 3).transpose(0, dim), []
+    for lane in range(degree):
+        part = Part(tuple(whole.shape), Split(dim, fused), lane, degree)
+        count = part.take(whole).numel()
+        for span in itertools.pairwise(count * index // replicas for index in range(replicas + 1)):
+            pieces.append((part._replace(span=span), part._replace(span=span).take(whole)))
+    assert torch.equal(assemble(pieces[::-1]), whole)

@@ -1,0 +1,318 @@
+"""Tensor parallelism, with what users put around a model, and with what they get wrong."""
+
+import threading
+from dataclasses import replace
+from unittest import mock
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+from support import families, toy
+from support.toy import LAYOUT, WIDTH, Toy, collate
+from support.training import assert_close, compare, compare_unobserved, loader, make_trainer
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torchmetrics import MeanMetric
+from torchmetrics.classification import MulticlassAccuracy
+
+from optimus_lightning import Plan
+from optimus_lightning.model.parts import part_of
+from optimus_lightning.parallel.collectives import Team
+from optimus_lightning.plan.costs import Costs
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.runtime.guests import Guest
+
+BOTH = {"layout": LAYOUT, "llm": Plan(pp=2, tp=2), "encoders": {"vision": Plan(tp=2)}}
+FLAT = BOTH | {"llm": Plan(pp=1, tp=2)}
+
+
+class Copies(pl.Callback):
+    """Checks after each step that all holders of the same part of a weight have the same bits."""
+
+    compared = 0
+
+    def on_train_batch_end(self, trainer, module, *_):
+        held = {(name, part_of(p)): p.detach().clone() for name, p in module.named_parameters() if not p.is_meta}
+        everyone = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, held)
+        for theirs in everyone[: dist.get_rank()] + everyone[dist.get_rank() + 1 :]:
+            for key in held.keys() & theirs.keys():
+                assert torch.equal(held[key], theirs[key]), key
+                self.compared += "norm" in key[0] or "projector" in key[0]
+
+
+def seeded_apart(strategy):
+    copies, module = Copies(), Toy(depth=4, dropout=0.2, seed=dist.get_rank())
+    make_trainer(strategy, callbacks=[copies]).fit(module, loader(toy.mixed_samples(32), collate, 2))
+    assert copies.compared
+
+
+@pytest.mark.parametrize("strategy", [BOTH, FLAT])
+def test_replicated_parameters_stay_bit_identical(ranks, strategy):
+    ranks(4).run(seeded_apart, strategy=strategy)
+
+
+class Varied(Toy):
+    """Tied weights, a fused or foreach optimizer, code between the layers, and checkpointing."""
+
+    def __init__(self, variant):
+        super().__init__(depth=4, tied=variant == "tied")
+        self.variant = variant
+        if variant == "frozen":
+            self.requires_grad_(False)
+            self.vision.projector.requires_grad_(True)
+            self.layers[3].out.bias.requires_grad_(True)
+
+    def decode(self, hidden):
+        for layer in self.layers:
+            if "reentrant" in self.variant:
+                hidden = checkpoint(layer, hidden, use_reentrant=self.variant == "reentrant")
+            else:
+                hidden = layer(hidden)
+            if self.variant == "between":
+                hidden = hidden.clone()
+                hidden[:, 0] *= 0.5
+        return hidden
+
+    def loss(self, logits, batch):
+        if self.variant == "between":  # no cross-entropy that the lanes could share
+            return F.nll_loss(logits.log_softmax(-1).flatten(0, 1), batch["labels"].flatten())
+        if self.variant == "tied":
+            kept = batch["labels"] >= 0
+            return F.cross_entropy((logits / 3).tanh()[kept], batch["labels"][kept], reduction="none").mean()
+        return super().loss(logits, batch)
+
+    def configure_optimizers(self):
+        if self.variant in ("fused", "foreach"):
+            return torch.optim.AdamW(self.parameters(), 1e-2, eps=1e-2, **{self.variant: True})
+        return super().configure_optimizers()
+
+
+def varied(variant):
+    for check, strategy in ((compare, BOTH), (compare_unobserved, FLAT)):
+        check(lambda: Varied(variant), toy.mixed_samples(24), collate, strategy, gradient_clip_val=0.5)
+
+
+@pytest.mark.parametrize("variant", ["tied", "fused", "foreach", "between", "frozen", "reentrant", "not reentrant"])
+def test_variants_match_one_process(ranks, variant):
+    ranks(4).run(varied, variant=variant)
+
+
+def fewer_tokens_than_lanes():
+    samples = [toy.sample(index, text=1 + index % 3) for index in range(8)]
+    compare(lambda: toy.with_four_heads(Toy(depth=2)), samples, collate, {"layout": LAYOUT, "llm": Plan(tp=4)}, 1)
+
+
+def test_fewer_tokens_than_lanes(ranks):
+    ranks(4).run(fewer_tokens_than_lanes)
+
+
+def hugging_face(name, reentrant, lora, **options):
+    def build():
+        import peft
+
+        model = families.model(name, num_key_value_heads=2)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        if lora:
+            config = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+            model = peft.get_peft_model(model, config)
+        return families.Wrapper(model.train())
+
+    strategy = {"llm": Plan(pp=2, tp=2), "encoders": Plan(tp=2)}
+    compare(build, families.mixed_samples(name, 16), families.collate, strategy, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "reentrant", "lora"), [("llava", False, True), ("qwen3_vl", True, False), ("gemma3", False, False)]
+)
+def test_lora_and_checkpointing_of_a_family(ranks, name, reentrant, lora):
+    ranks(4).run(hugging_face, name=name, reentrant=reentrant, lora=lora, tolerance=5e-4)
+
+
+def mixed_precision():
+    compare(lambda: Toy(depth=4), toy.mixed_samples(16), collate, BOTH, tolerance=0.08, precision="bf16-mixed")
+
+
+def test_bf16_is_close(ranks):
+    ranks(4).run(mixed_precision)
+
+
+def traffic():
+    module, widths, gather = Toy(depth=2), [], Team.all_gather
+
+    def spy(team, rows):
+        widths.append(rows.shape[-1] if rows.ndim > 2 else 0)
+        return gather(team, rows)
+
+    with mock.patch.object(Team, "all_gather", spy):
+        make_trainer(FLAT).fit(module, loader(toy.mixed_samples(8), collate, 2))
+    assert len(module.embed.weight) == len(module.head.weight) == toy.VOCABULARY // 2
+    assert toy.VOCABULARY // 2 not in widths and WIDTH in widths
+
+
+def test_the_vocabulary_is_split_and_logits_are_never_gathered(ranks):
+    ranks(2).run(traffic)
+
+
+def long_gaps(costs, kind, tokens, items):
+    return costs.seconds(kind, tokens, items) / 2
+
+
+def with_guests(encoders):
+    """Gaps are made long, so that the schedule has guests on any machine."""
+    pauses, pause, samples = [], Guest._pause, toy.mixed_samples(48)
+
+    def spy(guest):
+        pauses.append(guest.task.kind.backward)
+        pause(guest)
+
+    def weights_with_dropout():
+        module, trainer = Toy(depth=4, dropout=0.3), make_trainer(strategy)
+        trainer.fit(module, loader(samples, collate, 4))
+        return trainer.strategy.full_state_dict()
+
+    strategy = BOTH | {"encoders": encoders, "schedule": "optimus"}
+    with mock.patch.object(Costs, "gap", long_gaps), mock.patch.object(Guest, "_pause", spy):
+        compare(lambda: Toy(depth=4), samples, collate, strategy, batch_size=4)
+        sliced = weights_with_dropout()
+    with mock.patch.object(Costs, "gap", lambda *_: 0.0):
+        for name, value in weights_with_dropout().items():
+            assert_close(sliced[name], value, 1e-5, name)
+    for thread in (thread for thread in threading.enumerate() if thread.name == "optimus-guest"):
+        thread.join(5)
+        assert not thread.is_alive()
+    assert dist.all_reduce.__module__.startswith("torch")
+    return set(pauses)
+
+
+@pytest.mark.parametrize("encoders", [Plan(), Plan(tp=2), {"vision": Plan(pp=2), "audio": Plan(tp=2)}], ids=str)
+def test_kernel_slices_change_neither_gradients_nor_dropout(ranks, encoders):
+    assert set().union(*ranks(4).run(with_guests, encoders=encoders)) == {False, True}
+
+
+class Scored(Toy):
+    def __init__(self):
+        super().__init__(depth=4)
+        self.accuracy = MulticlassAccuracy(toy.VOCABULARY, average="micro", ignore_index=-100)
+        self.mean = MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        logits = self(batch)
+        self.accuracy.update(logits.flatten(0, 1), batch["labels"].flatten())
+        self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
+        self.log("samples", float(len(logits)), reduce_fx="sum", on_step=False, on_epoch=True)
+        return self.mean(self.loss(logits, batch))  # a metric's value may be the loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("held_out", self.loss(self(batch), batch), sync_dist=True, batch_size=1)
+
+    def predict_step(self, batch, batch_idx):
+        return self(batch)
+
+
+def scores(strategy):
+    module, trainer, samples = Scored(), make_trainer(strategy), toy.mixed_samples(16)
+    trainer.fit(module, loader(samples, collate, 2), loader(samples, collate, 2))
+    logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    return logged, torch.cat([logits.flatten() for logits in trainer.predict(module, loader(samples, collate, 2))])
+
+
+def test_metrics_and_evaluation_are_not_multiplied_by_lanes(ranks):
+    plain = ranks(4).run(scores, strategy={"layout": LAYOUT, "llm": Plan(pp=1)})
+    for evaluation in ("gathered", "pipelined"):
+        split = ranks(4).run(scores, strategy=BOTH | {"evaluation": evaluation})
+        for (logged, logits), (expected, expected_logits) in zip(split, plain, strict=True):
+            assert logged == pytest.approx(expected, rel=1e-4) and logged["samples"] == 16
+            assert_close(logits, expected_logits, 1e-4, "logits")
+
+
+class Reading(Toy):
+    def forward(self, batch):
+        return F.linear(self.norm(self.decode(self.inputs(batch))), self.head.weight)
+
+
+class Factored(Toy):
+    def configure_optimizers(self):
+        return torch.optim.Adafactor(self.parameters())
+
+
+class Mixing(Toy):
+    def __init__(self):
+        super().__init__()
+        for layer in self.layers:
+            layer.norm = Centred()
+
+
+class Centred(nn.Module):
+    def forward(self, hidden):
+        return hidden - hidden.mean(dim=1, keepdim=True)
+
+
+def llava():
+    return families.Wrapper(families.model("llava"))
+
+
+def experts():
+    return families.Wrapper(families.model("qwen3_vl_moe", num_key_value_heads=2))
+
+
+def refused(build, strategy, pattern):
+    with pytest.raises(OptimusError, match=pattern):
+        make_trainer(strategy).fit(build(), loader(toy.mixed_samples(8), collate, 2))
+
+
+@pytest.mark.parametrize(
+    ("build", "strategy", "pattern"),
+    [
+        (llava, {"llm": Plan(tp=2)}, r"1 heads of .*layers\.0\.self_attn\.k_proj\. Valid degrees: tp in \[1\]"),
+        (Toy, FLAT | {"llm": Plan(tp=4)}, r"the 2 heads in layers\.0\.heads\. Valid degrees: tp in \[1, 2\]"),
+        (Toy, FLAT | {"llm": Plan(tp=3)}, r"Use a tp from \[1, 2, 4\]"),
+        (experts, {"llm": Plan(tp=2)}, "names no column= and row= modules"),
+        (Toy, BOTH | {"encoders": Plan(pp=4)}, r"Legal plans: Plan\(pp=1, dp=4\), .* Plan\(pp=2, tp=2, dp=1\)\.$"),
+        (Toy, BOTH | {"encoders": Plan(tp=2, dp=4)}, "must equal 4. Legal plans"),
+        (Toy, BOTH | {"llm": Plan(pp=4), "encoders": Plan(pp=4)}, "'audio'.*at most 2 parts"),
+        (Toy, BOTH | {"schedule": "balanced"}, "contradicts"),
+        (Toy, FLAT | {"layout": replace(LAYOUT, row=("up",))}, "row='up' is not a path from layers.0"),
+        (Toy, FLAT | {"layout": replace(LAYOUT, row=("norm",))}, "is a LayerNorm"),
+        (Toy, FLAT | {"layout": replace(LAYOUT, column=("qkv",))}, "another result at tp=2.*fused"),
+        (Toy, FLAT | {"layout": replace(LAYOUT, heads=())}, "does not run at tp=2.*heads="),
+        (Mixing, FLAT, "each token by itself"),
+        (Reading, FLAT, "reads head.weight"),
+        (Factored, FLAT, "Adafactor under tensor parallelism"),
+    ],
+)
+def test_refusals(ranks, build, strategy, pattern):
+    ranks(4).run(refused, build=build, strategy=strategy, pattern=pattern)
+
+
+def after_the_fit():
+    module, samples = Toy(depth=2), toy.mixed_samples(8)
+    make_trainer(FLAT).fit(module, loader(samples, collate, 2))
+    with pytest.raises(OptimusError, match="full_state_dict"):
+        module(collate(samples))
+    with pytest.warns(UserWarning, match="only one rank's share"):
+        module.state_dict()
+
+
+def test_a_split_model_does_not_pass_for_a_whole_one(ranks):
+    ranks(2).run(after_the_fit)
+
+
+class Failing(Toy):
+    def decode(self, hidden):
+        if self.global_rank == 1 and self.global_step == 1:
+            raise KeyError("only on one lane")
+        return super().decode(hidden)
+
+
+def fail_on_one_lane():
+    make_trainer(FLAT).fit(Failing(depth=2), loader(toy.mixed_samples(16), collate, 2))
+
+
+def test_an_error_on_one_lane_ends_the_others(ranks):
+    try:
+        assert all("only on one lane" in error for error in ranks(2).errors(fail_on_one_lane, seconds=40))
+    finally:
+        ranks(2).close()
