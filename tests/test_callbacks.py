@@ -20,7 +20,7 @@ PEAK = 1e9
 
 
 def build(frozen, checkpointing=False):
-    module = families.Wrapper(families.model("llava"))
+    module = families.Wrapper(families.model("llava", num_key_value_heads=2))
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(not any(part in name for part in frozen))
     if checkpointing:
@@ -72,6 +72,7 @@ SAME_TEXT = [(0, 6), (1, 6), (4, 6), (1, 6)]
         (2, {"schedule": "optimus"}),
         (2, {"llm": Plan(interleave=2), "schedule": "phases"}),
         (4, {"llm": Plan(pp=2), "schedule": "first_stage"}),
+        (4, {"llm": Plan(pp=2, tp=2), "encoders": Plan(pp=2, tp=2)}),
         (4, {"llm": Plan(layers=(0, 1, 2, 1)), "encoders": Plan(layers=(1, 3, 0, 0))}),
     ],
 )

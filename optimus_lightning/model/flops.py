@@ -14,7 +14,7 @@ _COUNTED_SHAPES = 16  # of each chunk, before further ones are predicted
 
 
 class FlopCounter(TorchDispatchMode):
-    """Counts while ``counting``. In a ``backward``, whatever runs with gradients enabled is a recomputation.
+    """Counts while ``counting``. In a backward, whatever runs with gradients enabled is a recomputation.
 
     Work that all lanes repeat counts on the one that ``leads``. The others count only what is ``divided``.
     """
@@ -25,7 +25,11 @@ class FlopCounter(TorchDispatchMode):
         self._nodes: list[range] = []  # the sequence numbers of the autograd nodes of divided work
         self.flops = 0
         self.counting = False
-        self.backward = False
+        self._backward = False
+
+    def start_backward(self) -> None:
+        self._backward = True
+        self._nodes.append(range(torch.autograd._get_sequence_nr(), 2**62))  # those of recomputed layers
 
     @contextmanager
     def divided(self) -> Iterator[None]:
@@ -39,13 +43,13 @@ class FlopCounter(TorchDispatchMode):
     def _is_own(self) -> bool:
         if self._leads or self._dividing:
             return True
-        node = torch._C._current_autograd_node() if self.backward else None
+        node = torch._C._current_autograd_node() if self._backward else None
         return node is not None and any(node._sequence_nr() in nodes for nodes in self._nodes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if self.counting and not (self.backward and torch.is_grad_enabled()):
+        if self.counting and not (self._backward and torch.is_grad_enabled()):
             flops = kernel_flops(func, args, kwargs, result)
             self.flops += flops if flops and self._is_own() else 0
         return result

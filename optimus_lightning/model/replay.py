@@ -222,7 +222,8 @@ class Replay(Handler):
             self._enter(self.chunk.start, hidden)
         self._outgoing, self.notes.length = hidden, None
         if self._lanes is not None:
-            self._outgoing, self.notes.length = own_part(hidden, self._lanes), hidden.shape[SEQUENCE]
+            with torch.set_grad_enabled(self._training):  # re-entrant checkpointing has turned it off
+                self._outgoing, self.notes.length = own_part(hidden, self._lanes), hidden.shape[SEQUENCE]
         raise Stop
 
     def _checkpoint_across_stages(self) -> OptimusError:

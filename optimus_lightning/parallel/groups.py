@@ -15,6 +15,7 @@ from optimus_lightning.plan.placement import Placement
 
 # Groups hold sockets and threads until the process ends, so every fit, validate and test shares them.
 _made: dict[tuple[Any, ...], ProcessGroup] = {}
+_retired: list[ProcessGroup] = []
 _UNUSED_TAG = 1 << 20
 
 
@@ -54,7 +55,7 @@ def _polite_threads() -> Iterator[None]:
 
 def sever_all() -> None:
     """Close this rank's connections, so that whoever waits on one, here or on another rank, gets an error."""
-    for group in [*_made.values(), dist.group.WORLD]:
+    for group in [*_made.values(), *_retired, dist.group.WORLD]:
         if not isinstance(group, ProcessGroup):  # this rank is no member
             continue
         if dist.get_backend(group) != "gloo":
@@ -65,6 +66,12 @@ def sever_all() -> None:
         for peer in set(range(group.size())) - {group.rank()}:
             with suppress(RuntimeError):
                 group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def retire_all() -> None:
+    """After a step that broke off, the groups may hold its messages. A later fit gets new ones."""
+    _retired.extend(_made.values())
+    _made.clear()
 
 
 def host_world(timeout: timedelta | None) -> ProcessGroup:

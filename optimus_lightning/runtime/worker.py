@@ -226,7 +226,7 @@ class Worker:
             if replay is None:
                 replay, (_, outputs) = self._replay(forward, pending.inputs, lambda: None, lambda: None)
             if pending.counter is not None:
-                pending.counter.backward = True
+                pending.counter.start_backward()
             with pending.counter or nullcontext():
                 replay.backward([outputs[index] for index in wanted], [gradients[index] for index in wanted])
             watch.leave()

@@ -23,7 +23,7 @@ from optimus_lightning.model.patching import patched
 from optimus_lightning.model.replay import BYPASS
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.parallel.consensus import Attempt
-from optimus_lightning.parallel.groups import host_world
+from optimus_lightning.parallel.groups import host_world, retire_all
 from optimus_lightning.parallel.loading import Sources, is_unloaded
 from optimus_lightning.parallel.watchdog import Watchdog
 from optimus_lightning.plan.errors import OptimusError
@@ -195,6 +195,8 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
             rank_zero_info(f"Stopped after step {self._module.trainer.global_step}. Saved {path or 'for requeueing'}.")
         elif self._watchdog is not None:
             self._watchdog.fail(exception)
+            if self._built is not None and self._built.groups.grid.tp > 1:
+                retire_all()
 
     @override
     def teardown(self) -> None:

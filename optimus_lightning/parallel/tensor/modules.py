@@ -26,11 +26,10 @@ _unwatched = torch._C.DisableTorchFunctionSubclass  # a split weight raises on a
 
 
 class _Layer(threading.local):
-    """The call of a layer that a thread is in."""
+    """The call of a layer that a thread is in, or whose backward it is in: checkpointing runs parts of it again."""
 
     length: int | None = None
     unsplit = False  # it runs on all tokens and makes no collectives
-    in_region = False
     seed = 0
     gathered: tuple[Tensor, int, Tensor] | None = None  # the latest column's input, its version, and all lanes' of it
 
@@ -48,6 +47,8 @@ class SplitModule:
             for part in layer.modules()
         }
         self._heads = [(owner, name) for owner, name in splitting.heads if owner in held]
+        self._inside = {part for region in splitting.regions for part in region.modules() if part is not region}
+        self._numbers = {part: number for layer in splitting.layers for number, part in enumerate(layer.modules())}
         self._now = _Layer()
         self._checked = False
 
@@ -88,69 +89,64 @@ class SplitModule:
         hidden, now = hidden_argument(real, call)[0], self._now
         length, part = hidden.shape[SEQUENCE], own_part(hidden, self.lanes)
         args, kwargs = _replace(call, hidden, part)
-        with runner().divided(), patched([(now, "length", length), (now, "gathered", None)]):
-            now.seed = torch.initial_seed()
-            self._reseed(alike=False)
+        context = {"length": length, "seed": torch.initial_seed(), "gathered": None}
+        with runner().divided(), patched((now, *entry) for entry in context.items()):
+            self._reseed(None, alike=False)
             result = real(*args, **kwargs)
 
         def as_shard(output: Tensor) -> Tensor:
             if output.shape[:-1] != part.shape[:-1]:
-                raise OptimusError(
-                    "Under tensor parallelism, a layer must return as many tokens as it takes. Use tp=1."
-                )
+                raise OptimusError("Under tensor parallelism, a layer must return as many tokens as it got. Use tp=1.")
+            if output.requires_grad:
+                output.register_hook(lambda _: vars(now).update(context))
             return Shard.of(output, self.lanes, SEQUENCE, length)
 
         return _map_first(result, as_shard)
 
-    def _reseed(self, alike: bool) -> None:
+    def _reseed(self, module: nn.Module | None, alike: bool) -> None:
         """Lanes draw alike on a tensor that all of them have, and apart on their own parts."""
         if not self._now.unsplit:
-            self._now.seed = mix(self._now.seed, 1)
-            self._seeder.seed_torch(mix(self._now.seed, 0 if alike else 1 + self.lanes.lane))
+            number = 0 if module is None else self._numbers[module]
+            self._seeder.seed_torch(mix(self._now.seed, number, 0 if alike else 1 + self.lanes.lane))
 
-    def _length(self) -> int:
+    def _gather(self, part: Tensor) -> Tensor:
         if self._now.length is None:
-            raise OptimusError(
-                "A part of a layer runs outside that layer's call, which tensor parallelism cannot split. "
-                "Checkpoint whole layers and not their parts, or use tp=1."
-            )
-        return self._now.length
+            raise OptimusError("The step calls a part of a layer by itself, which tensor parallelism cannot split.")
+        return self.lanes.gather(part, SEQUENCE, self._now.length)
 
-    def _region(self, _: nn.Module, real: Function, call: Call) -> Any:
-        now = self._now
-        if now.unsplit or now.in_region:
+    def _region(self, module: nn.Module, real: Function, call: Call) -> Any:
+        if self._now.unsplit or module in self._inside:
             return real(*call.args, **call.kwargs)
         part = hidden_argument(real, call)[0]
-        args, kwargs = _replace(call, part, self.lanes.gather(part, SEQUENCE, self._length()))
-        self._reseed(alike=True)
-        with patched([(now, "in_region", True)]):
-            result = real(*args, **kwargs)
-        self._reseed(alike=False)
+        args, kwargs = _replace(call, part, self._gather(part))
+        self._reseed(module, alike=True)
+        result = real(*args, **kwargs)
+        self._reseed(module, alike=False)
         return _map_first(result, lambda output: own_part(output, self.lanes))
 
-    def _column(self, _: nn.Module, real: Function, call: Call) -> Any:
+    def _column(self, module: nn.Module, real: Function, call: Call) -> Any:
         now, (given, replace) = self._now, hidden_argument(real, call)
-        if now.unsplit or now.in_region:
+        if now.unsplit or module in self._inside:
             inputs = whole(given)
         else:
             version = 0 if given.is_inference() else given._version
             if now.gathered is None or now.gathered[0] is not given or now.gathered[1] != version:
-                now.gathered = (given, version, self.lanes.gather(given, SEQUENCE, self._length()))
+                now.gathered = (given, version, self._gather(given))
             inputs = now.gathered[2]
         args, kwargs = replace(inputs)
-        self._reseed(alike=True)  # for the dropout of a LoRA adapter
+        self._reseed(module, alike=True)  # for the dropout of a LoRA adapter
         with _unwatched():
             result = real(*args, **kwargs)
-        self._reseed(alike=False)
+        self._reseed(module, alike=False)
         return result
 
-    def _row(self, _: nn.Module, real: Function, call: Call) -> Any:
+    def _row(self, module: nn.Module, real: Function, call: Call) -> Any:
         with _unwatched():
             partial = real(*call.args, **call.kwargs)
         if self._now.unsplit:
             return partial
-        part = self.lanes.scatter(partial, SEQUENCE)
-        return Shard.of(part, self.lanes, SEQUENCE, partial.shape[SEQUENCE]) if self._now.in_region else part
+        self._now.gathered, part = None, self.lanes.scatter(partial, SEQUENCE)
+        return Shard.of(part, self.lanes, SEQUENCE, partial.shape[SEQUENCE]) if module in self._inside else part
 
     def _bias_once(self, linear: nn.Linear, input: Tensor) -> Tensor:
         """A zero keeps the graph the same on all lanes, whose backward passes must make the same collectives."""
