@@ -1,5 +1,7 @@
 """The CUDA path: ranks that share one GPU over gloo, and NCCL where each rank has its own."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ from support import families, toy
 from support.training import compare, loader, make_trainer
 
 from optimus_lightning import MFU, BubbleRatio, Plan
+from optimus_lightning.plan.costs import Costs
 
 pytestmark = pytest.mark.gpu
 
@@ -42,6 +45,17 @@ def test_presets_match_one_process(on_gpus, world, plan, schedule):
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_families_match_one_process(on_gpus, family):
     on_gpus(2).run(train, family=family, strategy={})
+
+
+def sliced(encoders):
+    """Gaps are made long, so that encoder kernels run on the second stream."""
+    with mock.patch.object(Costs, "gap", lambda costs, *task: costs.seconds(*task) / 2):
+        train(None, {"llm": Plan(tp=2), "encoders": encoders, "schedule": "optimus"})
+
+
+@pytest.mark.parametrize(("world", "encoders"), [(2, Plan()), (2, Plan(tp=2)), (4, Plan(pp=2))], ids=str)
+def test_tensor_parallelism_and_kernel_slices(on_gpus, world, encoders):
+    on_gpus(world).run(sliced, encoders=encoders)
 
 
 class Validated(toy.Toy):

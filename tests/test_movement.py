@@ -12,7 +12,9 @@ from support import toy
 from support.toy import LAYOUT, Toy, collate
 from support.training import loader, make_trainer
 
+from optimus_lightning import Plan
 from optimus_lightning.parallel import wire
+from optimus_lightning.parallel.transport import Transport
 
 SKEWED = [0, 1, 2, 4, 8, 1, 0, 1]
 
@@ -72,6 +74,43 @@ def test_images_are_shared_out_and_sent_once(ranks, schedule):
 
 def test_first_stage_keeps_the_images_there(ranks):
     assert ranks(4).run(encoded_images, schedule="first_stage") == [(16, 0), (0, 0), (0, 0), (0, 0)]
+
+
+def pixels_sent(strategy, masked=False):
+    """How many images this rank sends to another stage, and to a lane of its own."""
+    module, sent, send = Toy(), [0, 0], Transport.send
+    if masked:  # an encoder that needs its pixels again at its end
+        forward = module.vision.forward
+        module.vision.forward = lambda items: forward(items) * items[:, :2, :1].sign()
+
+    def spy(transport, key, target, packed):
+        near = target // strategy["llm"].tp == dist.get_rank() // strategy["llm"].tp
+        sent[near] += sum(len(tensor) for tensor in packed.tensors if tensor.shape[1:] == (12, 6))
+        send(transport, key, target, packed)
+
+    samples = [toy.sample(n, images=2) for n in range(2 * dist.get_world_size())]
+    with mock.patch.object(Transport, "send", spy):
+        make_trainer({"layout": LAYOUT, **strategy}).fit(module, loader(samples, collate, 2))
+    return sent
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        {"llm": Plan(pp=2, tp=2), "encoders": {"vision": Plan(pp=2, tp=2)}},
+        {"llm": Plan(pp=4), "encoders": {"vision": Plan(pp=4)}},
+        {"llm": Plan(pp=4, layers=(0, 0, 4, 4)), "encoders": {"vision": Plan(layers=(1, 3, 0, 0))}},
+    ],
+    ids=str,
+)
+def test_pixels_leave_a_stage_at_most_once(ranks, strategy):
+    far = [far for far, _ in ranks(4).run(pixels_sent, strategy=strategy)]
+    assert far == [0] * strategy["llm"].tp + [4] * (4 - strategy["llm"].tp)
+
+
+def test_an_encoder_that_reads_its_pixels_again_still_gets_them(ranks):
+    strategy = {"llm": Plan(pp=2), "encoders": {"vision": Plan(pp=2)}}
+    assert ranks(2).run(pixels_sent, strategy=strategy, masked=True)[0][0] > 0
 
 
 def test_tensors_and_long_headers_survive_the_wire():

@@ -20,8 +20,8 @@ from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies import POLICIES, fastest
 from optimus_lightning.schedule.policies.memory import encoder_peaks
 from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b
-from optimus_lightning.schedule.simulator import InvalidSchedule, simulate
-from optimus_lightning.schedule.transfers import Transfer, add_transfers
+from optimus_lightning.schedule.simulator import InvalidSchedule, encoder_seconds, simulate
+from optimus_lightning.schedule.transfers import Advance, Begin, Reduce, Transfer, add_transfers
 from optimus_lightning.schedule.validator import validate
 
 DEVICE = Device(flops=1e3, task_seconds=1e-9, transfer_seconds=1e-9, typical_tokens=1)
@@ -32,10 +32,10 @@ def chain(layers, forward=8.0):
     return ModuleShape((Work(forward, 2 * forward),) * layers, layers - 1)
 
 
-def reference_graph(preset, stages, counts, interleave=1):
+def reference_graph(preset, stages, counts, interleave=1, tp=1, encoder=None):
     """An encoder that makes a quarter of the work at 2.1 images a sample."""
     shapes = {LLM: chain(4 * stages), "vision": chain(2 * stages, 16 / 3 / 2.1)}
-    placement = place(preset, Grid(stages, 1), interleave, shapes, {LLM: Plan()})
+    placement = place(preset, Grid(stages, 1, tp), interleave, shapes, {LLM: Plan(), "vision": encoder or Plan()})
     microbatches = [
         Microbatch(index % stages, 1, tuple(Piece("vision", item, item + 1, 1) for item in range(count)))
         for index, count in enumerate(counts)
@@ -140,6 +140,59 @@ def test_the_validator_rejects(how, pattern):
     spoil(programs, how)
     with pytest.raises(InvalidSchedule, match=pattern):
         validate(graph, programs)
+
+
+def graph_with_gaps(encoder, gaps=("pp", "dp", "tp")):
+    graph = reference_graph("optimus", 2, SKEWED, tp=2, encoder=encoder)
+    graph.gap = [0.2 * cost * (width > 1) for cost, width in zip(graph.cost, graph.width, strict=True)]
+    graph.gaps, graph.head = gaps, [2 * graph.cost[0] * ("dp" in gaps)] * 2
+    graph.tail = graph.head
+    return graph
+
+
+def spoil_collectives(programs, how):
+    def where(program, kind):
+        return [index for index, action in enumerate(program) if isinstance(action, kind)]
+
+    first = programs[0]
+    if how == "one lane":
+        del first[where(first, Begin)[0]]
+        first[:] = [action for action in first if not isinstance(action, Advance)]
+    elif how == "two guests":
+        one, two = where(first, Begin)[:2]
+        first.insert(one, first.pop(two))
+    elif how == "early sum":
+        first.insert(0, first.pop(where(first, Reduce)[0]))
+    elif how == "no guest":
+        first.insert(0, Advance(first[where(first, Begin)[0]].task, 1.0))
+
+
+@pytest.mark.parametrize(
+    ("how", "pattern"),
+    [
+        ("one lane", "block each other"),
+        ("two guests", "mixes its collectives|before its input"),
+        ("early sum", "after its gradients are summed"),
+        ("no guest", "not its guest"),
+    ],
+)
+def test_the_validator_rejects_collectives(how, pattern):
+    graph = graph_with_gaps(Plan(tp=2))
+    programs = add_transfers(simulate(graph, next(POLICIES["optimus"](graph))))
+    validate(graph, programs)
+    spoil_collectives(programs, how)
+    with pytest.raises(InvalidSchedule, match=pattern):
+        validate(graph, programs)
+
+
+def test_each_kind_of_gap_hides_more():
+    shares = []
+    for gaps in ((), ("pp",), ("pp", "dp"), ("pp", "dp", "tp")):
+        graph = graph_with_gaps(Plan(), gaps)
+        best = min((simulate(graph, schedule) for schedule in POLICIES["optimus"](graph)), key=lambda s: s.seconds)
+        hidden, total = encoder_seconds(best)
+        shares.append(hidden / total)
+    assert shares == sorted(set(shares)) and shares[-1] > 0.9
 
 
 def test_the_simulator_names_a_cycle():
