@@ -9,14 +9,20 @@ import tempfile
 import time
 from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
 OPTIMUS = Path(sysconfig.get_path("scripts")) / "optimus"
 LAUNCH_VARIABLES = {"LOCAL_RANK", "NODE_RANK", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS"}
 
 
+def python_path(*folders):
+    return os.pathsep.join(map(str, [*folders, ROOT]))
+
+
 @contextlib.contextmanager
 def started(*command, cwd, env=None, output=subprocess.PIPE):
-    """A running process, whose whole group is killed on leaving."""
-    inherited = {name: value for name, value in os.environ.items() if name not in {*LAUNCH_VARIABLES, "PYTHONPATH"}}
+    """A running process, whose whole group is killed on leaving. It imports this checkout, whichever is installed."""
+    inherited = {name: value for name, value in os.environ.items() if name not in LAUNCH_VARIABLES}
+    inherited["PYTHONPATH"] = python_path()
     with subprocess.Popen(
         [str(part) for part in command],
         cwd=cwd,

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from commands import LAUNCH_VARIABLES, OPTIMUS, run
+from commands import LAUNCH_VARIABLES, OPTIMUS, python_path, run
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from lightning.pytorch.loggers import CSVLogger
@@ -197,7 +197,7 @@ def test_train_runs_two_ranks_from_another_folder(tmp_path, strategy):
         *(OPTIMUS, "train", f"strategy={strategy}", "experiment=short", "trainer.accelerator=cpu"),
         *("--config-dir", "mine"),  # Last, where Lightning appends the overrides of the other ranks.
         cwd=tmp_path,
-        env={"PYTHONPATH": str(tmp_path)},
+        env={"PYTHONPATH": python_path(tmp_path)},
     )
 
     (folder,) = tmp_path.glob("outputs/*/*")

@@ -10,7 +10,7 @@ from unittest import mock
 import lightning.pytorch as pl
 import pytest
 import torch
-from commands import LAUNCH_VARIABLES, OPTIMUS, run_together
+from commands import LAUNCH_VARIABLES, OPTIMUS, python_path, run_together
 from lightning.pytorch.plugins.environments import KubeflowEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from support.toy import LAYOUT, Toy, collate, mixed_samples
@@ -35,7 +35,7 @@ def meeting(tmp_path):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "PYTHONPATH": os.pathsep.join([str(tmp_path), str(TESTS)]),
+        "PYTHONPATH": python_path(tmp_path, TESTS),
         "PATH": os.pathsep.join([str(tmp_path / "bin"), str(OPTIMUS.parent), os.environ["PATH"]]),
     }
 

@@ -7,16 +7,13 @@ import sys
 import sysconfig
 import venv
 from importlib import metadata
-from pathlib import Path
 
 import pytest
-from commands import run
+from commands import ROOT, run
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 pytestmark = pytest.mark.timeout(180)
-
-ROOT = Path(__file__).parents[1]
 
 
 def requirements(distribution, extras=()):
@@ -89,7 +86,8 @@ def test_an_install_without_extras_trains_from_another_folder(tmp_path, source, 
 
     elsewhere = tmp_path / "elsewhere"
     elsewhere.mkdir()
-    output = run(prefix / "bin" / "optimus", "train", "trainer.max_steps=3", "trainer.accelerator=cpu", cwd=elsewhere)
+    command = (prefix / "bin" / "optimus", "train", "trainer.max_steps=3", "trainer.accelerator=cpu")
+    output = run(*command, cwd=elsewhere, env={"PYTHONPATH": ""})  # the install, and not this checkout
     assert re.search(r"Held-out accuracy: \d+\.\d% before, \d+\.\d% after", output)
     assert len(list(elsewhere.glob("outputs/*/*/logs/metrics.csv"))) == 1
 

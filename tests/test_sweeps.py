@@ -9,7 +9,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
-from commands import OPTIMUS, run, started
+from commands import OPTIMUS, python_path, run, started
 from omegaconf import OmegaConf
 from rich.console import Console
 from support.toy import Toy, collate, mixed_samples
@@ -72,7 +72,7 @@ def test_a_sweep_outlives_its_failures_and_matches_a_solo_run(tmp_path):
         (tmp_path / "mine" / "experiment" / f"{name}.yaml").write_text(f"# @package _global_\n{text}\n")
     command = (OPTIMUS, "train", "--config-dir", "mine", *SHORT, "+callbacks.probe._target_=probe.Probe")
     command += ("+callbacks.probe.stamp=${now:%S-%f}",)
-    options = {"cwd": tmp_path, "env": {"PYTHONPATH": tmp_path}, "timeout": 400}
+    options = {"cwd": tmp_path, "env": {"PYTHONPATH": python_path(tmp_path)}, "timeout": 400}
     output = run(*command, f"experiment={','.join(EXPERIMENTS)}", "-m", status=1, **options)
     run(*command, "experiment=two", "hydra.run.dir=solo", **options)
 

@@ -79,9 +79,9 @@ def _join_ranks(cfg: DictConfig) -> Trainer:
     strategy = trainer.strategy
     if isinstance(strategy, ParallelStrategy):
         check_launch(strategy, strategy._request.llm if isinstance(strategy, OptimusStrategy) else None)
-    if HydraConfig.get().mode != RunMode.MULTIRUN and rendezvous.join(trainer, cfg):  # A job's ranks share its file.
-        return build_trainer(cfg)
-    return trainer
+    # A sweep's job has one saved config for all ranks, and outside a Hydra application there is no folder to agree on.
+    single_run = HydraConfig.initialized() and HydraConfig.get().mode != RunMode.MULTIRUN
+    return build_trainer(cfg) if single_run and rendezvous.join(trainer, cfg) else trainer
 
 
 def _accelerator(trainer: DictConfig) -> str:
