@@ -146,3 +146,38 @@ def test_bad_weights_are_refused_on_every_rank(ranks, damage, pattern, tmp_path)
             json.dumps({"weight_map": files} if damage == "shard" else [])
         )
     ranks(2).run(refused, pattern=pattern, source=tmp_path, buffer=damage == "buffer")
+
+
+@pytest.fixture
+def two_shards(tmp_path):
+    for name, value in (("a", 1.0), ("b", 2.0)):
+        save_file({name: torch.tensor(value)}, tmp_path / f"{name}.safetensors")
+    return tmp_path / "model.safetensors.index.json"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_index_is_read_through_its_folder_or_by_name(two_shards, encoding):
+    index = {"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}
+    two_shards.write_text(json.dumps(index, indent=2), encoding, newline="\r\n")
+    for source in (two_shards, two_shards.parent):
+        assert [StoredTensors(source).read(key).item() for key in "ab"] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("a.safetensors", r"Cannot read b from a\.safetensors"),
+        (None, r"index\.json puts b in None"),
+        ("../b.safetensors", "not the name of a file in its folder"),
+    ],
+)
+def test_an_index_that_names_the_wrong_file_is_refused(two_shards, name, pattern):
+    two_shards.write_text(json.dumps({"weight_map": {"a": "a.safetensors", "b": name}}))
+    with pytest.raises(ValueError, match=pattern):
+        StoredTensors(two_shards.parent).read("b")
+
+
+def test_a_tensor_in_two_files_needs_an_index(two_shards):
+    save_file({"b": torch.tensor(3.0)}, two_shards.with_name("old.safetensors"))
+    with pytest.raises(ValueError, match=r"b in both b\.safetensors and old\.safetensors"):
+        StoredTensors(two_shards.parent)

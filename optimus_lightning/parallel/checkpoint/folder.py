@@ -35,11 +35,13 @@ def describe(error: BaseException) -> str:
 
 
 def check_format(found: object, expected: int, path: object) -> None:
-    if found != expected:
+    if isinstance(found, int) and found > FORMAT:
         raise OptimusError(
-            f"{path} has checkpoint format {found!r}, but this release reads formats {FILE_FORMAT} (a file) and "
+            f"{path} has checkpoint format {found}, but this release reads formats {FILE_FORMAT} (a file) and "
             f"{FORMAT} (a folder). Upgrade optimus-lightning."
         )
+    if found != expected:
+        raise unreadable(path, f"it is damaged (its {FORMAT_KEY} is {found!r} instead of {expected})")
 
 
 class Location:
@@ -175,6 +177,8 @@ class Folder:
         try:
             manifest = json.loads(file.fs.cat_file(file.root))
             check_format(manifest[FORMAT_KEY], FORMAT, location)
+            if not _SHARDS.fullmatch(str(manifest["shards"])):
+                raise ValueError(f"{manifest['shards']!r} is not the name of a shards folder")
             self.shards = location / manifest["shards"]
             self.tensors: dict[str, int] = dict(manifest["tensors"])
             self.files: dict[str, Any] = dict(manifest["files"])
