@@ -164,6 +164,36 @@ def test_all_ranks_stop_early_and_keep_the_same_checkpoints(ranks, evaluation, t
     assert [event.value for event in board.Scalars("loss")] == pytest.approx(losses, rel=1e-4)
 
 
+class Disagreeing(toy.Toy):
+    """Every rank sees a better second epoch. After that, only the last rank goes on improving."""
+
+    def __init__(self):
+        super().__init__(depth=2)
+        self.mean = torchmetrics.MeanMetric()
+
+    def validation_step(self, batch, batch_idx):
+        last = self.global_rank == self.trainer.world_size - 1
+        value = float([9, 5, 4, 3, 2][self.current_epoch] if last else [8, 4, 6, 7, 8][self.current_epoch])
+        self.mean.update(value)
+        self.log_dict({"own": value, "metric": self.mean}, batch_size=1)
+        self.log("synced", value, sync_dist=True, batch_size=1)
+
+
+def monitored(monitor, folder):
+    best = ModelCheckpoint(folder, "{epoch}", monitor=monitor, save_top_k=1)
+    options = {"callbacks": [best, EarlyStopping(monitor, patience=2)], "enable_checkpointing": True, "max_epochs": 5}
+    trainer = make_trainer({"llm": Plan(pp=2), "layout": toy.LAYOUT}, **options)
+    data = loader(toy.mixed_samples(4), toy.collate, 2)
+    trainer.fit(Disagreeing(), data, data)
+    return trainer.current_epoch, Path(best.best_model_path).name, float(trainer.callback_metrics[monitor])
+
+
+@pytest.mark.parametrize(("monitor", "values"), [("own", [7, 3]), ("synced", [5, 5]), ("metric", [5, 5])])
+def test_ranks_that_see_different_values_take_one_decision(ranks, monitor, values, tmp_path):
+    assert ranks(2).run(monitored, monitor=monitor, folder=tmp_path) == [(4, "epoch=1.ckpt", value) for value in values]
+    assert [path.name for path in tmp_path.iterdir()] == ["epoch=1.ckpt"]
+
+
 def two_trainers():
     module = Generating()
     for plan, samples in ((Plan(pp=4), SAMPLES[:8]), (Plan(layers=(1, 3)), SAMPLES[8:])):

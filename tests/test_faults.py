@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 import time
 from datetime import timedelta
 from unittest import mock
@@ -10,6 +11,7 @@ from unittest import mock
 import lightning.pytorch as pl
 import pytest
 import torch.distributed as dist
+from commands import ROOT, python_path, run
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from support import toy
@@ -86,12 +88,35 @@ def test_a_dead_rank_ends_all(rank, place):
     assert all(f"Rank {rank} does not answer" in error for error in errors), errors
 
 
+SCRIPT = """
+import signal
+import lightning.pytorch as pl
+from optimus_lightning import OptimusStrategy
+from test_faults import LAYOUT, SAMPLES, Faulty, collate, loader
+
+class Doomed(Faulty):
+    def train_dataloader(self):
+        return loader(SAMPLES, collate, 2)
+
+options = {"limit_val_batches": 0, "use_distributed_sampler": False, "logger": False, "enable_checkpointing": False}
+trainer = pl.Trainer(strategy=OptimusStrategy(layout=LAYOUT), accelerator="cpu", devices=2, max_epochs=1, **options)
+trainer.fit(Doomed(0, "step", signal.SIGKILL))
+"""
+
+
+def test_no_process_is_left_when_the_launching_rank_dies(tmp_path):
+    """Rank 0 has the store, and is the parent that would end the others. The output ends with the last process."""
+    (tmp_path / "script.py").write_text(SCRIPT)
+    env = {"PYTHONPATH": python_path(ROOT / "tests")}
+    output = run(sys.executable, "script.py", cwd=tmp_path, env=env, status=-signal.SIGKILL)
+    assert re.search(r"Rank 0\b.* does not answer", output), output
+
+
 def test_a_stall_ends_at_the_timeout():
     errors = endings(1, "step", "stall", timeout=8)
     assert errors.pop(1) is None, "the stalled process is ended"
-    assert re.search(r"Rank 0 waited for rank 1 to finish llm backward \(chunk 1, microbatch \d\)", errors[0]), errors[
-        0
-    ]
+    waited = r"Rank 0 waited for rank 1 to finish llm backward \(chunk 1, microbatch \d\)"
+    assert re.search(waited, errors[0]), errors[0]
     assert all(re.search(r"Rank 1 is at .*test_faults\.py:\d+, in strike", error) for error in errors), errors
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from contextlib import redirect_stdout
 
 import lightning.pytorch as pl
@@ -83,7 +84,8 @@ def test_logged_values_are_those_of_the_whole_step(ranks, world, pp, tmp_path):
             assert logged["local"] == 12
             assert output == {"loss": expected["loss"], "mean": expected["mean"]}
         assert (final["loss_epoch"], final["mean_epoch"], final["seen"]) == (whole["loss"], whole["mean"], 24)
-    assert "loss_step=" in results[0][3]
+    shown = re.findall(r"loss_step=([\d.]+)", results[0][3])
+    assert float(shown[-1]) == pytest.approx(by_step[-1]["loss"].expected, abs=0.0051)  # the bar shows three digits
     with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
         written = [float(row["loss_step"]) for row in csv.DictReader(file) if row["loss_step"]]
     assert written == [expected["loss"] for expected in by_step]

@@ -1,4 +1,4 @@
-"""The LightningModule that both recipes share."""
+"""The LightningModule that the recipes share."""
 
 from collections.abc import Sequence
 from typing import Any
