@@ -4,10 +4,13 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import sysconfig
 import tempfile
 import time
 from pathlib import Path
+
+from support.forked import Forked
 
 ROOT = Path(__file__).parents[1]
 OPTIMUS = Path(sysconfig.get_path("scripts")) / "optimus"
@@ -19,19 +22,20 @@ def python_path(*folders):
 
 
 @contextlib.contextmanager
-def started(*command, cwd, env=None, output=subprocess.PIPE):
-    """A running process, whose whole group is killed on leaving. It imports this checkout, whichever is installed."""
-    inherited = {name: value for name, value in os.environ.items() if name not in LAUNCH_VARIABLES}
-    inherited["PYTHONPATH"] = python_path()
-    with subprocess.Popen(
-        [str(part) for part in command],
-        cwd=cwd,
-        env=inherited | {name: str(value) for name, value in (env or {}).items()},
-        stdout=output,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    ) as process:
+def started(*command, cwd, env=None, output=subprocess.PIPE, cold=False):
+    """A running process, whose whole group is killed on leaving. It imports this checkout, whichever is installed.
+
+    Unless it is ``cold``, a Python command skips its imports by being forked. The processes that it starts never do.
+    """
+    variables = {name: value for name, value in os.environ.items() if name not in LAUNCH_VARIABLES}
+    variables |= {"PYTHONPATH": python_path()} | {name: str(value) for name, value in (env or {}).items()}
+    words = [str(part) for part in command]
+    if cold or command[0] not in (sys.executable, OPTIMUS):
+        streams = {"stdout": output, "stderr": subprocess.STDOUT, "text": True}
+        process = subprocess.Popen(words, cwd=cwd, env=variables, start_new_session=True, **streams)
+    else:
+        process = Forked(words if command[0] == OPTIMUS else words[1:], cwd, variables, output)
+    with process:
         try:
             yield process
         finally:
@@ -39,9 +43,9 @@ def started(*command, cwd, env=None, output=subprocess.PIPE):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run(*command, cwd, env=None, status=0, timeout=120):
-    """The command's output. It must end with this exit status."""
-    with started(*command, cwd=cwd, env=env) as process:
+def run(*command, cwd, env=None, status=0, timeout=120, cold=False):
+    """The command's output. It must end with this exit status, and leave no process that could add to that output."""
+    with started(*command, cwd=cwd, env=env, cold=cold) as process:
         output, _ = process.communicate(timeout=timeout)
     assert process.returncode == status, output
     return output

@@ -49,7 +49,7 @@ def source(tmp_path):
 
 
 def wheel(source):
-    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # By way of the sdist.
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=source, cold=True)  # By way of the sdist.
     (built,) = source.glob("dist/*.whl")
     return built
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 from commands import OPTIMUS, python_path, run, started
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from rich.console import Console
 from support.toy import Toy, collate, mixed_samples
@@ -119,6 +120,7 @@ def test_optuna_on_submitit_goes_on_after_a_failed_trial(tmp_path):
         cwd=tmp_path,
         status=1,
         timeout=280,
+        cold=True,
     )
     good, bad = table(tmp_path / "sweep" / "results.csv")
     assert "Plan(pp=2) does not fit 1 devices" in bad["reason"] and bad["reason"] in output
@@ -164,7 +166,7 @@ def test_no_process_outlives_its_job_or_the_sweep(tmp_path, ends, stop):
     with started(*command, cwd=tmp_path, env={"SLURM_NTASKS": 1, "SLURM_JOB_NAME": "sweep"}) as sweep:
         deadline = time.monotonic() + 200
         while not (tmp_path / "waiting").exists():
-            assert sweep.poll() is None and time.monotonic() < deadline, sweep.poll() and sweep.stdout.read()
+            assert sweep.poll() is None and time.monotonic() < deadline, sweep.communicate(timeout=1)
             time.sleep(0.1)
         os.kill(sweep.pid, stop)
         output, _ = sweep.communicate(timeout=30)
@@ -204,6 +206,7 @@ def test_text_stays_text(tmp_path):
 
 def test_step_time_leaves_out_warm_up_validation_and_saving(tmp_path, monkeypatch):
     clock = [0.0]
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # Hydra keeps that of any earlier application.
     monkeypatch.setattr(Profiler, "mark", lambda self: clock[0])
 
     class Timed(Toy):

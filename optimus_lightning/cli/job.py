@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import pkgutil
 import shutil
 import signal
 import subprocess
@@ -86,7 +87,17 @@ def _save(cfg: DictConfig, exchange: Path) -> None:
     exchange.mkdir()
     with suppress(OmegaConfBaseException):
         OmegaConf.to_container(cfg, resolve=True)  # Fills the cache of ${now:...}, which the ranks then share.
-    (exchange / "config.pickle").write_bytes(pickle.dumps((cfg, HydraConfig.instance().cfg, os.getcwd())))
+    with (exchange / "config.pickle").open("wb") as file:
+        _ConfigPickler(file).dump((cfg, HydraConfig.instance().cfg, os.getcwd()))
+
+
+class _ConfigPickler(pickle.Pickler):
+    """Hydra imports its plugins anew whenever it scans for them, so pickle rejects their config classes as stale."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__.startswith("hydra_plugins."):
+            return pkgutil.resolve_name, (f"{value.__module__}:{value.__qualname__}",)
+        return NotImplemented
 
 
 def _run(command: Sequence[str], job: dict[str, Any], log: Path, terminated: threading.Event) -> int:
