@@ -129,6 +129,28 @@ def test_optuna_on_submitit_goes_on_after_a_failed_trial(tmp_path):
     assert len(list(tmp_path.glob("sweep/.submitit/*/*_result.pkl"))) == 2
 
 
+FAILING_LAST = """
+import pathlib
+from optimus_lightning.cli import hydra_main
+
+@hydra_main(version_base="1.3")
+def main(cfg):
+    with pathlib.Path("first").open("x") as file:  # Optuna goes through a grid in random order.
+        file.write(str(cfg.x))
+    return cfg.x
+
+main()
+"""
+
+
+def test_a_grid_that_ends_on_a_failed_trial_has_a_best_one(tmp_path):
+    (tmp_path / "script.py").write_text(FAILING_LAST)
+    arguments = ("-m", "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweep.dir=sweep", "+x=choice(1,2)")
+    assert "1 of 2 jobs finished" in run(sys.executable, "script.py", *arguments, cwd=tmp_path, status=1)
+    best = OmegaConf.load(tmp_path / "sweep" / "optimization_results.yaml")
+    assert best.best_value == int((tmp_path / "first").read_text())
+
+
 def test_a_script_of_your_own_sweeps(tmp_path):
     arguments = ("-m", "devices=2", "pp=2", "steps=4", "hydra.job.chdir=true", "hydra.sweep.dir=sweep")
     output = run(sys.executable, RECIPE, *arguments, cwd=tmp_path, timeout=280)

@@ -1,6 +1,7 @@
 """One job of a sweep: the sweep's own command, run again in fresh processes that read the job's saved config."""
 
 import json
+import math
 import os
 import pickle
 import pkgutil
@@ -45,7 +46,7 @@ def slurm_tasks() -> int:
 
 
 def launch(cfg: DictConfig, command: Sequence[str], task_name: str) -> Any:
-    """Run the current Hydra job and record its result. A failure returns None, as raising would stop the sweeper."""
+    """Run the current Hydra job and record its result. A failure does not raise, as that would stop the sweeper."""
     hydra = HydraConfig.get()
     task = int(os.environ["SLURM_PROCID"]) if slurm_tasks() > 1 else 0  # Each task of submitit's is one rank.
     records, folder = Path(hydra.runtime.cwd, hydra.sweep.dir, RECORDS), Path(hydra.runtime.output_dir)
@@ -79,7 +80,16 @@ def launch(cfg: DictConfig, command: Sequence[str], task_name: str) -> Any:
         print(one_line(f"Job {result.job} failed. Its output is in {log}"), flush=True)
     if terminated.is_set():
         sys.exit(128 + signal.SIGTERM)
-    return result.objective
+    return result.objective if result.reason is None else _failed_trial(hydra.sweeper)
+
+
+def _failed_trial(sweeper: Any) -> float | list[float] | None:
+    """None, which Optuna takes for a failure. Its sweeper crashes if a grid ends on one, so a grid gets the worst."""
+    if not str(OmegaConf.select(sweeper, "sampler._target_")).endswith(".GridSampler"):
+        return None
+    directions = sweeper.direction if OmegaConf.is_list(sweeper.direction) else [sweeper.direction]
+    worst = [-math.inf if str(direction).endswith("maximize") else math.inf for direction in directions]
+    return worst if len(worst) > 1 else worst[0]
 
 
 def _save(cfg: DictConfig, exchange: Path) -> None:
