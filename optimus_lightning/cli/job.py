@@ -5,6 +5,7 @@ import math
 import os
 import pickle
 import pkgutil
+import re
 import shutil
 import signal
 import subprocess
@@ -32,6 +33,7 @@ from optimus_lightning.strategy.cluster import in_batch_script
 
 RECORDS = ".jobs"  # in the sweep's folder: each job's result, and the files that it exchanges with the sweep
 _VARIABLE = "_OPTIMUS_JOB"
+_RELAYED = re.compile(r"RuntimeError: Rank (\d+) failed: (.*)")  # how the watchdog words another rank's error
 _GRACE_SECONDS = 15  # for the other ranks to end after the first one
 
 
@@ -212,7 +214,10 @@ def run_saved(task: TaskFunction) -> None:
             (exchange / "returned.json").write_text(json.dumps(value, default=_plain))
     except BaseException as error:
         draft, rank = exchange / f"draft-{os.getpid()}", getattr(rank_zero_only, "rank", 0)
-        draft.write_text(json.dumps((f"On rank {rank}: " if rank else "") + _describe(error)))
+        cause = _describe(error)
+        if relayed := _RELAYED.match(cause):  # It may get here before the rank that failed does.
+            rank, cause = int(relayed[1]), relayed[2]
+        draft.write_text(json.dumps((f"On rank {rank}: " if rank else "") + cause))
         draft.replace(exchange / f"error-{time.time_ns()}")
         raise
     finally:
