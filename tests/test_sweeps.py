@@ -9,7 +9,8 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
-from commands import OPTIMUS, run, started
+from commands import OPTIMUS, python_path, run, started
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from rich.console import Console
 from support.toy import Toy, collate, mixed_samples
@@ -72,7 +73,7 @@ def test_a_sweep_outlives_its_failures_and_matches_a_solo_run(tmp_path):
         (tmp_path / "mine" / "experiment" / f"{name}.yaml").write_text(f"# @package _global_\n{text}\n")
     command = (OPTIMUS, "train", "--config-dir", "mine", *SHORT, "+callbacks.probe._target_=probe.Probe")
     command += ("+callbacks.probe.stamp=${now:%S-%f}",)
-    options = {"cwd": tmp_path, "env": {"PYTHONPATH": tmp_path}, "timeout": 400}
+    options = {"cwd": tmp_path, "env": {"PYTHONPATH": python_path(tmp_path)}, "timeout": 400}
     output = run(*command, f"experiment={','.join(EXPERIMENTS)}", "-m", status=1, **options)
     run(*command, "experiment=two", "hydra.run.dir=solo", **options)
 
@@ -119,12 +120,35 @@ def test_optuna_on_submitit_goes_on_after_a_failed_trial(tmp_path):
         cwd=tmp_path,
         status=1,
         timeout=280,
+        cold=True,
     )
     good, bad = table(tmp_path / "sweep" / "results.csv")
     assert "Plan(pp=2) does not fit 1 devices" in bad["reason"] and bad["reason"] in output
     best = OmegaConf.load(tmp_path / "sweep" / "optimization_results.yaml")
     assert (best.best_params, best.best_value) == ({"strategy.llm.pp": 1}, float(good["mfu"]))
     assert len(list(tmp_path.glob("sweep/.submitit/*/*_result.pkl"))) == 2
+
+
+FAILING_LAST = """
+import pathlib
+from optimus_lightning.cli import hydra_main
+
+@hydra_main(version_base="1.3")
+def main(cfg):
+    with pathlib.Path("first").open("x") as file:  # Optuna goes through a grid in random order.
+        file.write(str(cfg.x))
+    return cfg.x
+
+main()
+"""
+
+
+def test_a_grid_that_ends_on_a_failed_trial_has_a_best_one(tmp_path):
+    (tmp_path / "script.py").write_text(FAILING_LAST)
+    arguments = ("-m", "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweep.dir=sweep", "+x=choice(1,2)")
+    assert "1 of 2 jobs finished" in run(sys.executable, "script.py", *arguments, cwd=tmp_path, status=1)
+    best = OmegaConf.load(tmp_path / "sweep" / "optimization_results.yaml")
+    assert best.best_value == int((tmp_path / "first").read_text())
 
 
 def test_a_script_of_your_own_sweeps(tmp_path):
@@ -164,7 +188,7 @@ def test_no_process_outlives_its_job_or_the_sweep(tmp_path, ends, stop):
     with started(*command, cwd=tmp_path, env={"SLURM_NTASKS": 1, "SLURM_JOB_NAME": "sweep"}) as sweep:
         deadline = time.monotonic() + 200
         while not (tmp_path / "waiting").exists():
-            assert sweep.poll() is None and time.monotonic() < deadline, sweep.poll() and sweep.stdout.read()
+            assert sweep.poll() is None and time.monotonic() < deadline, sweep.communicate(timeout=1)
             time.sleep(0.1)
         os.kill(sweep.pid, stop)
         output, _ = sweep.communicate(timeout=30)
@@ -204,6 +228,7 @@ def test_text_stays_text(tmp_path):
 
 def test_step_time_leaves_out_warm_up_validation_and_saving(tmp_path, monkeypatch):
     clock = [0.0]
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # Hydra keeps that of any earlier application.
     monkeypatch.setattr(Profiler, "mark", lambda self: clock[0])
 
     class Timed(Toy):

@@ -1,8 +1,11 @@
 """One job of a sweep: the sweep's own command, run again in fresh processes that read the job's saved config."""
 
 import json
+import math
 import os
 import pickle
+import pkgutil
+import re
 import shutil
 import signal
 import subprocess
@@ -30,6 +33,7 @@ from optimus_lightning.strategy.cluster import in_batch_script
 
 RECORDS = ".jobs"  # in the sweep's folder: each job's result, and the files that it exchanges with the sweep
 _VARIABLE = "_OPTIMUS_JOB"
+_RELAYED = re.compile(r"RuntimeError: Rank (\d+) failed: (.*)")  # how the watchdog words another rank's error
 _GRACE_SECONDS = 15  # for the other ranks to end after the first one
 
 
@@ -44,7 +48,7 @@ def slurm_tasks() -> int:
 
 
 def launch(cfg: DictConfig, command: Sequence[str], task_name: str) -> Any:
-    """Run the current Hydra job and record its result. A failure returns None, as raising would stop the sweeper."""
+    """Run the current Hydra job and record its result. A failure does not raise, as that would stop the sweeper."""
     hydra = HydraConfig.get()
     task = int(os.environ["SLURM_PROCID"]) if slurm_tasks() > 1 else 0  # Each task of submitit's is one rank.
     records, folder = Path(hydra.runtime.cwd, hydra.sweep.dir, RECORDS), Path(hydra.runtime.output_dir)
@@ -78,7 +82,16 @@ def launch(cfg: DictConfig, command: Sequence[str], task_name: str) -> Any:
         print(one_line(f"Job {result.job} failed. Its output is in {log}"), flush=True)
     if terminated.is_set():
         sys.exit(128 + signal.SIGTERM)
-    return result.objective
+    return result.objective if result.reason is None else _failed_trial(hydra.sweeper)
+
+
+def _failed_trial(sweeper: Any) -> float | list[float] | None:
+    """None, which Optuna takes for a failure. Its sweeper crashes if a grid ends on one, so a grid gets the worst."""
+    if not str(OmegaConf.select(sweeper, "sampler._target_")).endswith(".GridSampler"):
+        return None
+    directions = sweeper.direction if OmegaConf.is_list(sweeper.direction) else [sweeper.direction]
+    worst = [-math.inf if str(direction).endswith("maximize") else math.inf for direction in directions]
+    return worst if len(worst) > 1 else worst[0]
 
 
 def _save(cfg: DictConfig, exchange: Path) -> None:
@@ -86,7 +99,17 @@ def _save(cfg: DictConfig, exchange: Path) -> None:
     exchange.mkdir()
     with suppress(OmegaConfBaseException):
         OmegaConf.to_container(cfg, resolve=True)  # Fills the cache of ${now:...}, which the ranks then share.
-    (exchange / "config.pickle").write_bytes(pickle.dumps((cfg, HydraConfig.instance().cfg, os.getcwd())))
+    with (exchange / "config.pickle").open("wb") as file:
+        _ConfigPickler(file).dump((cfg, HydraConfig.instance().cfg, os.getcwd()))
+
+
+class _ConfigPickler(pickle.Pickler):
+    """Hydra imports its plugins anew whenever it scans for them, so pickle rejects their config classes as stale."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__.startswith("hydra_plugins."):
+            return pkgutil.resolve_name, (f"{value.__module__}:{value.__qualname__}",)
+        return NotImplemented
 
 
 def _run(command: Sequence[str], job: dict[str, Any], log: Path, terminated: threading.Event) -> int:
@@ -191,7 +214,10 @@ def run_saved(task: TaskFunction) -> None:
             (exchange / "returned.json").write_text(json.dumps(value, default=_plain))
     except BaseException as error:
         draft, rank = exchange / f"draft-{os.getpid()}", getattr(rank_zero_only, "rank", 0)
-        draft.write_text(json.dumps((f"On rank {rank}: " if rank else "") + _describe(error)))
+        cause = _describe(error)
+        if relayed := _RELAYED.match(cause):  # It may get here before the rank that failed does.
+            rank, cause = int(relayed[1]), relayed[2]
+        draft.write_text(json.dumps((f"On rank {rank}: " if rank else "") + cause))
         draft.replace(exchange / f"error-{time.time_ns()}")
         raise
     finally:
