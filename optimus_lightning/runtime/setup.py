@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from optimus_lightning.model.anatomy import Anatomy
+from optimus_lightning.model.families.pretrained import pin_kernel_device
 from optimus_lightning.model.layout import Layout
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.standins import StandIns
@@ -61,6 +62,7 @@ def build_engine(
         attempt.settle(world)
     residency = Residency(root, weights, holders, groups, device)
     residency.cut()
+    pin_kernel_device(root, device)
     return Engine(StandIns(anatomy, device), residency, choice, shapes, kind, request.gaps)
 
 

@@ -11,21 +11,21 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 import pytest
+import torch
+import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["optimus_lightning", "transformers.modeling_utils"])
 
 
-def _serve(rank, world, folder, backend, timeout, pipe):
-    import torch
-    import torch.distributed as dist
-
+def _serve(rank, world, folder, port, backend, timeout, pipe):
     os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0")
     os.chdir(folder)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
-    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=timeout), world, rank)
+    store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=timeout))
+    dist.init_process_group(backend, None, timedelta(seconds=timeout), world, rank, store)
     if torch.cuda.is_available():  # as Lightning does when it starts the group
         dist.group.WORLD.bound_device_id = torch.device("cuda", rank % torch.cuda.device_count())
     while (job := pipe.recv()) is not None:
@@ -79,9 +79,10 @@ class Ranks:
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         for rank in range(self.world):
             ours, theirs = _CONTEXT.Pipe()
-            arguments = (rank, self.world, self._folder.name, self.backend, self.timeout, theirs)
+            arguments = (rank, self.world, self._folder.name, self._store.port, self.backend, self.timeout, theirs)
             self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
@@ -93,4 +94,5 @@ class Ranks:
             process.join()
         if self._processes:
             self._folder.cleanup()
+            self._store = None
         self._processes, self._pipes = [], []

@@ -5,6 +5,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from optimus_lightning.model.stored import StoredTensors
@@ -15,6 +16,15 @@ Readers = dict[str, Callable[[], Tensor]]
 def is_pretrained(module: nn.Module) -> bool:
     """Looks at the class, as a ``peft`` wrapper passes for its model in all else."""
     return hasattr(type(module), "base_model_prefix") and hasattr(type(module), "_init_weights")
+
+
+def pin_kernel_device(root: nn.Module, device: torch.device) -> None:
+    """``train()`` and ``eval()`` pick a loaded model's kernels for its first parameter's device, which may be meta.
+
+    Transformers reads this attribute first, as it has the same trouble with offloaded weights.
+    """
+    for model in filter(is_pretrained, root.modules()):
+        vars(model)["_kernels_device"] = device if any(p.is_meta for p in model.parameters()) else None
 
 
 def readers(model: Any, stored: StoredTensors, wanted: dict[str, Tensor]) -> Readers:

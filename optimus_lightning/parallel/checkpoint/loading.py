@@ -138,7 +138,9 @@ def _unpickle(source: str | IO[bytes], file: Location, weights_only: bool) -> di
                 f"Cannot load {file}: it holds a {kind[1]}, and reading one may run code. If you trust the checkpoint, "
                 "pass weights_only=False, or allow the class with torch.serialization.add_safe_globals."
             ) from error
-        raise unreadable(file, f"it is damaged, or no checkpoint ({describe(error):.200})") from error
+        # torch's own text advises weights_only=False, which cannot help here.
+        cause = error.__context__ if isinstance(error, pickle.UnpicklingError) and error.__context__ else error
+        raise unreadable(file, f"it is damaged, or no checkpoint ({describe(cause):.200})") from error
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), Mapping):
         raise unreadable(file, "it has no state_dict, so it is no Lightning checkpoint")
     return checkpoint
