@@ -82,7 +82,12 @@ def test_a_sweep_outlives_its_failures_and_matches_a_solo_run(tmp_path):
     assert sorted(path.name for path in sweep.glob("[!.]*") if path.is_dir()) == ["0", "1", "2", "3"]
     rows = table(sweep / "results.csv")
     two, invalid, crash, one = by_job = sorted(rows, key=lambda row: row["job"])
-    assert [(row["status"], row["devices"]) for row in by_job] == [("ok", "2"), ("failed", ""), ("failed", ""), ("ok", "1")]
+    assert [(row["status"], row["devices"]) for row in by_job] == [
+        ("ok", "2"),
+        ("failed", ""),
+        ("failed", ""),
+        ("ok", "1"),
+    ]
     assert [row["rank"] for row in rows] == ["1", "2", "", ""]
     faster, slower = (float(row["step_seconds"]) for row in rows[:2])
     assert faster <= slower

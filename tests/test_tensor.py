@@ -1,6 +1,5 @@
 """Tensor parallelism, with what users put around a model, and with what they get wrong."""
 
-import threading
 from dataclasses import replace
 from unittest import mock
 
@@ -180,9 +179,6 @@ def with_guests(encoders):
     with mock.patch.object(Costs, "gap", lambda *_: 0.0):
         for name, value in weights_with_dropout().items():
             assert_close(sliced[name], value, 1e-5, name)
-    for thread in (thread for thread in threading.enumerate() if thread.name == "optimus-guest"):
-        thread.join(5)
-        assert not thread.is_alive()
     assert dist.all_reduce.__module__.startswith("torch")
     return set(pauses)
 

@@ -149,6 +149,19 @@ class Residency:
             for weight in self.weights:
                 weight.install(weight.parameter)
 
+    @contextmanager
+    def replaced(self, values: Mapping[str, Tensor]) -> Iterator[None]:
+        """Put these values in place of the weights of their names."""
+        slots = [(module._parameters, name, w) for w in self.weights if w.name in values for module, name in w.slots]
+        before = [parameters[name] for parameters, name, _ in slots]  # an evaluation may be under way
+        try:
+            for weight in (weight for weight in self.weights if weight.name in values):
+                weight.install(nn.Parameter(values[weight.name], weight.parameter.requires_grad))
+            yield
+        finally:
+            for (parameters, name, _), parameter in zip(slots, before, strict=True):
+                parameters[name] = parameter
+
     def full_state_dict(self) -> dict[str, Any]:
         self.share_buffers()
         if self.groups.replica:

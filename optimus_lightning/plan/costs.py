@@ -86,6 +86,7 @@ class Costs:
     Attributes:
         head: For each stage, the seconds that gathering the LLM's updated weights takes.
         tail: The same for summing its gradients.
+        fill: The share of a tensor-parallel gap that whole encoder kernels fill.
     """
 
     def __init__(self, shapes: Mapping[str, ModuleShape], placement: Placement, device: Device) -> None:
@@ -98,6 +99,7 @@ class Costs:
             for backward in (False, True)
         }
         self.head, self.tail = [0.0] * placement.grid.pp, [0.0] * placement.grid.pp
+        self.fill = 0.75
         self._curves: dict[Kind, _Curve] = {}
         self._gaps: dict[Kind, _Curve] = {}
         self._scale = 1.0  # measured over analytic time, for the kinds that have not run yet
@@ -120,6 +122,11 @@ class Costs:
     def gap(self, kind: Kind, tokens: float, items: int) -> float:
         """Seconds in tensor-parallel collectives. Nothing is scheduled into them before they have been measured."""
         return self._gaps[kind].at(tokens, items) if kind in self._gaps else 0.0
+
+    def update_fill(self, used: float, offered: float) -> None:
+        """Take in how many seconds of gaps one step's guests used, of those in which they had work left."""
+        if offered > 0:
+            self.fill = _MEMORY * self.fill + (1 - _MEMORY) * min(1.0, max(0.05, used / offered))
 
     def update(self, measurements: Iterable[Measurement]) -> None:
         """Take in one step's measurements."""

@@ -250,12 +250,16 @@ class Engine:
 
         # The first step's times include one-off costs, such as lazy initialisation.
         measuring = self._steps and not torch.are_deterministic_algorithms_enabled()
-        measured = (worker.measurements(), self.overlap.seconds) if measuring else ([], (0.0, 0.0))
-        reports, tasks, collectives = zip(*self._transport.exchange((own, *measured), "finish its tasks"), strict=True)
+        measured = (
+            (worker.measurements(), worker.filling(), self.overlap.seconds) if measuring else ([], (0, 0), (0, 0))
+        )
+        seats = self._transport.exchange((own, *measured), "finish its tasks")
+        reports, tasks, fillings, collectives = zip(*seats, strict=True)
         report = combine(merge(list(reports)), merge, self.groups.host_replicas)
         attempt.raise_any([report.failure])
         costs = worker.graph.costs
         costs.update(measurement for found in tasks for measurement in found)
+        costs.update_fill(*map(sum, zip(*fillings, strict=True)))
         costs.head, costs.tail = map(list, zip(*collectives[:: self.groups.grid.tp], strict=True))
         self._steps += 1
         self.tools.stand_ins.wary = self._steps < _WARY_STEPS

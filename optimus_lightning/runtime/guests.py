@@ -7,6 +7,7 @@ state is exchanged at each switch.
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -21,6 +22,14 @@ from optimus_lightning.parallel.collectives import Wait
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.stopwatch import Stopwatch
 from optimus_lightning.schedule.graph import Task
+
+_NEVER_FULL = 4096  # every guest that has begun needs a thread
+_FIT = 0.8  # the share of a kernel that must fit into what is left of a gap
+
+
+def guest_threads() -> ThreadPoolExecutor:
+    """Threads are reused, as cuDNN keeps its plans for each. Without the initializer, BLAS would take all cores."""
+    return ThreadPoolExecutor(_NEVER_FULL, "optimus-guest", initializer=torch.init_num_threads)
 
 
 class _Abandoned(BaseException):
@@ -69,13 +78,14 @@ class Guest(Stopwatch):
         self._room: float | None = 0.0  # what is left of the gap; None once it is to run to its end
         self._gathered = False  # whether its latest collective was an all-gather
         self._turns = 0  # that are left in this stretch
+        self.used = self.offered = 0.0  # seconds of the gaps in which it did not end
         self._abandoned = self.done = False
         self._outcome: Any = None
         self._error: BaseException | None = None
 
-    def begin(self, work: Callable[[], Any], inputs: Any) -> None:
+    def begin(self, threads: ThreadPoolExecutor, work: Callable[[], Any], inputs: Any) -> None:
         self._inputs = inputs  # their memory must not be reused on the host's stream before the guest's has read it
-        threading.Thread(target=self._run, args=(work,), name="optimus-guest", daemon=True).start()
+        threads.submit(self._run, work)
 
     def advance(self, seconds: float) -> float:
         """Run for about ``seconds``, and return what is left of them."""
@@ -87,6 +97,13 @@ class Guest(Stopwatch):
         self._room = seconds
         self._switch()
         return self._room if self.done and self._stretch is None else 0.0
+
+    def fill(self, seconds: float) -> float:
+        """``advance`` in the gap of a collective."""
+        left = self.advance(seconds)
+        if not self.done:
+            self.used, self.offered = self.used + seconds - (self._room or 0.0), self.offered + seconds
+        return left
 
     def advance_by(self, stretches: int) -> None:
         """Run up to the start of as many collectives of its own."""
@@ -122,7 +139,7 @@ class Guest(Stopwatch):
         if self._room is not None:
             seconds = flops * self._rate  # they stand for the next kernel's too
             self._room -= seconds
-            if self._room < seconds / 2 and (self._stretch is None or self._turns):
+            if self._room < _FIT * seconds and (self._stretch is None or self._turns):
                 self._pause()
 
     def _run(self, work: Callable[[], Any]) -> None:

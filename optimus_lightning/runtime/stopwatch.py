@@ -13,7 +13,7 @@ from optimus_lightning.schedule.graph import Task
 
 
 class Filler(Protocol):
-    def advance(self, seconds: float) -> float:
+    def fill(self, seconds: float) -> float:
         """Use a gap, and return what is left of it."""
 
 
@@ -61,7 +61,7 @@ class Stopwatch:
         with self.interrupted():
             wait, room = start(), self._gap
             for guest in self._guests:
-                room = guest.advance(room) if room > self._gap / 4 else room
+                room = guest.fill(room) if room > self._gap / 2 else room
             result = wait()
         self.profiler.add("tp", *self._breaks[-1])
         return result

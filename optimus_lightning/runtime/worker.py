@@ -1,6 +1,7 @@
 """Computes this rank's tasks."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import prod
@@ -20,7 +21,7 @@ from optimus_lightning.model.standins import StandIns
 from optimus_lightning.parallel.tensor.lanes import running
 from optimus_lightning.plan.costs import Kind, Measurement
 from optimus_lightning.plan.placement import LLM
-from optimus_lightning.runtime.guests import Guest
+from optimus_lightning.runtime.guests import Guest, guest_threads
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.stopwatch import Stopwatch
 from optimus_lightning.runtime.window import Shared
@@ -53,6 +54,7 @@ class Tools:
     stream: Any = None
     ledgers: dict[Any, FlopLedger] | None = None
     collectives: dict[Kind, int] = field(default_factory=dict)
+    threads: ThreadPoolExecutor = field(default_factory=guest_threads)
 
 
 @dataclass
@@ -96,7 +98,8 @@ class Worker:
         guest = self._guests[number] = Guest(
             self._profiler, task, tools.stand_ins, tools.seeder, tools.stream, rate, stretch
         )
-        guest.begin(lambda: self._compute(number, inputs, guest), inputs)
+        forward = self._pending.get(number - 1)
+        guest.begin(tools.threads, lambda: self._compute(number, inputs, guest), (inputs, forward and forward.inputs))
 
     def advance(self, number: int, seconds: float) -> None:
         guest = self._guests[number]
@@ -147,6 +150,11 @@ class Worker:
                 Measurement(task.kind, task.tokens, task.items, seconds, None if number in self._hosts else gap)
             )
         return found
+
+    def filling(self) -> tuple[float, float]:
+        """The seconds of gaps that guests used, and those that they were offered."""
+        guests = [watch for _, watch in self._timed if isinstance(watch, Guest)]
+        return sum(guest.used for guest in guests), sum(guest.offered for guest in guests)
 
     def flops(self) -> float:
         return sum(ledger.flops(shapes, features) for ledger, shapes, features in self._to_count)

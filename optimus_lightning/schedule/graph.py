@@ -112,7 +112,7 @@ class Graph:
     def pace(self, task: int) -> float:
         """How much of a task's cost one second in a gap pays for. Its own collectives then run beside the LLM."""
         computing = self.cost[task] - self.gap[task]
-        return self.cost[task] / computing if computing > 0 else 1.0
+        return self.costs.fill * (self.cost[task] / computing if computing > 0 else 1.0)
 
 
 @dataclass(frozen=True)

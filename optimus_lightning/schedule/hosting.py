@@ -36,8 +36,8 @@ def host(
         for guest in guests[lane]:
             pace = graph.pace(guest)
             if (used := min(end - now, left[guest] / pace)) > 0:
-                turns.append(Turn(guest, now, used, True))
-                left[guest], now = left[guest] - used * pace if used == end - now else 0.0, now + used
-                left[guest] = max(0.0, left[guest])
+                turns.append(Turn(guest, now, used * graph.costs.fill, True))
+                left[guest] = max(0.0, left[guest] - used * pace) if used == end - now else 0.0
+                now += used
         lane += width
     return turns

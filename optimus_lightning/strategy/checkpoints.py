@@ -17,7 +17,6 @@ from optimus_lightning.parallel.checkpoint.collecting import collect
 from optimus_lightning.parallel.checkpoint.folder import remove
 from optimus_lightning.parallel.checkpoint.saving import Save
 from optimus_lightning.parallel.consensus import Attempt
-from optimus_lightning.parallel.tensor.guards import knowingly
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.strategy.background import Background
 from optimus_lightning.strategy.provenance import describe_models, processor_files
@@ -76,12 +75,10 @@ class Checkpointing(Resuming):
         engine = self._engine
         engine.gradients.await_weights()
         engine.residency.share_buffers()
-        with knowingly():
-            state = self._module.state_dict(keep_vars=True)
         split = {w.name: (w.part, w.parameter) for w in engine.residency.weights if part_of(w.parameter).split}
-        detached: dict[int, tuple[Tensor, Tensor]] = {
-            id(split[name][1]): (value, value) for name, value in collect(split, engine.groups.host_world).items()
-        }
+        with engine.residency.replaced(collect(split, engine.groups.host_world)):
+            state = self._module.state_dict(keep_vars=True)
+        detached: dict[int, tuple[Tensor, Tensor]] = {}
         for key, value in state.items():
             if isinstance(value, Tensor):
                 state[key] = detached.setdefault(id(value), (value, value.detach()))[1]

@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from optimus_lightning.model.parts import Part
+from optimus_lightning.model.parts import Part, part_of
+from optimus_lightning.model.placeholders import tensors_in
 from optimus_lightning.parallel.checkpoint.collecting import collect
 from optimus_lightning.parallel.checkpoint.skeleton import NAMES
+from optimus_lightning.parallel.consensus import gather_objects
 from optimus_lightning.plan.errors import OptimusError
 
 _PER_PARAMETER = ("params", "param_names")
@@ -66,6 +68,13 @@ class LocalOptimizer:
                     for key, v in entry.items()
                     if isinstance(v, Tensor) and v.shape == part.own_shape
                 }
+        split = (index for index in state if part_of(parameters[index]).split)
+        odd = [(i, key) for i in split for key, v in state[i].items() if (i, key) not in held and _has_values(v)]
+        for found in filter(None, gather_objects(odd[:1], group)):
+            raise OptimusError(
+                f"Cannot save: the optimizer's {found[0][1]!r} for {saved[NAMES][found[0][0]]} is not shaped like that "
+                "weight, so its tensor-parallel shares cannot be joined. Use an optimizer such as AdamW, or tp=1."
+            )
         for (index, key), value in collect(held, group).items():
             state[index][key] = value
         return saved
@@ -111,6 +120,10 @@ def own_state(entry: dict[str, Any], part: Part | None) -> dict[str, Any]:
     return {
         key: shapes[v.shape].take(v) if _is_per_value(key, v) and v.shape in shapes else v for key, v in entry.items()
     }
+
+
+def _has_values(state: Any) -> bool:
+    return any(tensor.numel() > 1 for tensor in tensors_in(state))
 
 
 def _is_per_value(key: str, value: Any) -> bool:

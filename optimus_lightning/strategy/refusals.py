@@ -85,6 +85,20 @@ def check_optimizers(optimizers: Iterable[Optimizer], split: bool) -> None:
             )
 
 
+def check_replica_samplers(trainer: pl.Trainer, replicas: int) -> None:
+    """Only each replica's first rank is heard, so a sampler that divides the data among all ranks would lose most."""
+    combined = trainer.fit_loop._combined_loader
+    for loader in combined.flattened if combined else ():
+        batches = getattr(loader, "batch_sampler", None)
+        for sampler in (getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)):
+            if (shares := getattr(sampler, "num_replicas", replicas)) != replicas:
+                raise OptimusError(
+                    f"With batch_scope='replica' the training data must be divided among {replicas} replicas, but "
+                    f"its sampler has num_replicas={shares}. Let Lightning add the sampler, or build yours in "
+                    "train_dataloader() from trainer.distributed_sampler_kwargs. The plan is not known yet in setup()."
+                )
+
+
 def local_clipping(module: pl.LightningModule, seats: int) -> AbstractContextManager[None]:
     """Refuse ``clip_grad_norm_`` in a hook: each stage would scale by a norm of its own, and replicas drift apart."""
 

@@ -172,8 +172,9 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
             with attempt.guard():
                 self.setup_optimizers(trainer)
             attempt.settle(self._engine.groups.host_world)
+            self._shard_updates(trainer)
         self._restore_weights()
-        if self._module.example_input_array is not None and any(p.is_meta for p in self._module.parameters()):
+        if self._module.example_input_array is not None and self._engine.groups.grid.seats > 1:
             rank_zero_warn("example_input_array is not run, as no rank holds the whole model.")
             self._until_teardown.enter_context(patched([(self._module, "_example_input_array", None)]))
         self.setup_precision_plugin()
@@ -222,6 +223,12 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         super().barrier(*args, **kwargs)
 
     # Training
+
+    @override
+    def on_train_start(self) -> None:
+        if self._by_replica:
+            refusals.check_replica_samplers(self._module.trainer, self._engine.groups.grid.dp)
+        super().on_train_start()
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from optimus_lightning.parallel.tree import combine
 from optimus_lightning.strategy import refusals
 from optimus_lightning.strategy.base import EngineStrategy
 from optimus_lightning.strategy.optimizers import LocalOptimizer
@@ -35,10 +36,15 @@ class Updating(EngineStrategy):
         current = {id(weight.origin()): weight.parameter for weight in weights}
         for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
             group["params"] = [current.get(id(parameter), parameter) for parameter in group["params"]]
-        parts = {weight.parameter: weight.part for weight in weights if weight.part.split}
-        if self._shard_optimizer and all(map(_can_be_sharded, self.optimizers)):
+
+    def _shard_updates(self, trainer: pl.Trainer) -> None:
+        """Ranks may differ in their callbacks, so they agree first."""
+        own = self._shard_optimizer and all(map(_can_be_sharded, self.optimizers)), _may_read_gradients(trainer)
+        able, reading = combine(own, _merge_needs, self._engine.groups.host_world)
+        parts = {weight.parameter: weight.part for weight in self._engine.residency.weights if weight.part.split}
+        if able:
             trained = {p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
-            parts |= self._engine.gradients.shard(trained, whole=_may_read_gradients(trainer))
+            parts |= self._engine.gradients.shard(trained, whole=reading)
         self._local_optimizers = [LocalOptimizer(optimizer, parts) for optimizer in self.optimizers]
 
     @override
@@ -74,6 +80,10 @@ class Updating(EngineStrategy):
     def _clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         for gradient in self._engine.gradients.local(self.precision_plugin.main_params(optimizer)):
             gradient.clamp_(-clip_val, clip_val)
+
+
+def _merge_needs(needs: list[tuple[bool, bool]]) -> tuple[bool, bool]:
+    return all(able for able, _ in needs), any(reading for _, reading in needs)
 
 
 def _can_be_sharded(optimizer: Optimizer) -> bool:

@@ -35,10 +35,13 @@ class _Layer(threading.local):
 
 
 class SplitModule:
-    """Between the layers, a hidden state is a :class:`Shard`. After the first ``feeds`` layers it is made whole."""
+    """Between the layers, a hidden state is a :class:`Shard`. It is made whole where the model's own code is sure
+    to need that, and may use custom kernels: after the first ``feeds`` layers, and after the last.
+    """
 
     def __init__(self, splitting: Splitting, lanes: TeamLanes, seeder: Seeder, feeds: int) -> None:
-        self.splitting, self.lanes, self._seeder, self._feeds = splitting, lanes, seeder, feeds
+        self.splitting, self.lanes, self._seeder = splitting, lanes, seeder
+        self._made_whole = {*splitting.layers[:feeds], *splitting.layers[-1:]}
         # The layers of other stages keep their whole shapes, on the meta device.
         held = {
             part
@@ -79,7 +82,7 @@ class SplitModule:
             check_layer(layer, self.splitting, self.lanes, call, split, unsplit)
             self._seeder.seed_torch(seed)
         result = self._split(real, call)
-        return _map_first(result, whole) if layer in self.splitting.layers[: self._feeds] else result
+        return _map_first(result, whole) if layer in self._made_whole else result
 
     def _unsplit(self, real: Function, call: Call) -> Any:
         with patched([(self._now, "unsplit", True)]):

@@ -47,6 +47,7 @@ class _Filler:
         self.forwards: list[deque[int]] = [deque() for _ in range(graph.seats)]
         self.backwards: list[deque[int]] = [deque() for _ in range(graph.seats)]
         self.guests: list[list[int]] = [[] for _ in range(graph.seats)]
+        self.spared: set[int] = set()  # guests that have lingered
         self.loads = llm_loads(graph)
         self.even_load = graph.even_load()
         self.live = [0.0] * graph.seats
@@ -100,7 +101,8 @@ class _Filler:
             if self.free_at[seat] > now:
                 continue
             for task, pressing in self._offers(seat, now, self.guests[seat]):
-                fitting = self.left[task] * (least if pressing else fits[task % 2]) <= bubble
+                left = self.left[task] or graph.cost[task] / 4  # what a lingering guest may really have left
+                fitting = left * (least if pressing else fits[task % 2]) <= bubble
                 if fitting and self._is_free(task, seat, now):
                     self._start(task, seat, now)
                     break
@@ -112,6 +114,7 @@ class _Filler:
         self.entered += task == graph.llm[graph.tasks[task].microbatch][0]
         if self.hosting:
             for seat in seats:
+                self.spared.update(guest for guest in self.guests[seat] if self.left[guest] <= 0)
                 self._invite(seat, now, graph.gap[task])
             lanes = slice(seats.start, seats.stop)
             host(graph, task, now, self.free_at[lanes], self.guests[lanes], self.left)
@@ -150,8 +153,13 @@ class _Filler:
     def _is_due(self, task: int) -> bool:
         """Whether a task should not wait for gaps: it is done, or the LLM needs its features next."""
         if self.left[task] <= 0:
-            return True
+            return task in self.spared or not self._can_linger(task)
         return task % 2 == 0 and self.slot[self.graph.tasks[task].microbatch] <= self.entered
+
+    def _can_linger(self, task: int) -> bool:
+        """A guest whose result nothing awaits stays for one more LLM task, in case it is later than predicted."""
+        kind = self.graph.tasks[task].kind
+        return kind.backward and kind.chunk == 0 and self.graph.width[task] == 1
 
     def _is_free(self, task: int, seat: int, now: float) -> bool:
         width = self.graph.width
