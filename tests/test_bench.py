@@ -6,6 +6,8 @@ import subprocess
 import sys
 from dataclasses import replace
 from itertools import combinations
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from optimus_lightning.bench import BenchError, Results, SettingsError, choose_s
 from optimus_lightning.bench import settings as settings_module
 from optimus_lightning.bench.cuts import best_cut, even_cut, one_f_one_b, simulate, split_cut
 from optimus_lightning.bench.lane import Lane, Step
+from optimus_lightning.bench.links import Link, PacedLinks
 from optimus_lightning.bench.memory import LiveBlocks
 from optimus_lightning.bench.model import BenchModule, token_loss
 from optimus_lightning.bench.results import Race, Record
@@ -27,6 +30,7 @@ from optimus_lightning.bench.torch_pipelines import ChainStage
 from optimus_lightning.bench.workload import SKEWED_COUNTS, SKEWED_WEIGHTS, Dimensions, Workload, collate, draw_counts
 from optimus_lightning.cli import CONF_DIR
 from optimus_lightning.cli import bench as command
+from optimus_lightning.parallel.collectives import Team
 from optimus_lightning.report import print_standings
 
 pytestmark = pytest.mark.timeout(60)
@@ -282,6 +286,28 @@ def test_command_races_every_contender_on_the_same_work(tmp_path):
         assert row["peak_bytes"] > 0
         assert row["bubble_measured"] == (row["contender"] in PRESETS)
         assert row["bubble_ratio"] < 1 - row["share_of_bound"] + 0.1, "the others' turns are no bubble"
+
+
+@pytest.mark.timeout(180)
+def test_three_degrees_on_paced_links():
+    links = {"tp_link": [0.01, 100], "dp_link": [0.01, 100]}
+    grid = {"ranks": 4, "tp": 2, "llm_layers": 4, "encoder_layers": 2, "microbatches": 4, "product_ms": 0.2}
+    contenders = ["balanced", "optimus_coarse", "optimus", "llm_only", "torch_zbv", "ddp"]
+    results = run_bench(choose_settings(**grid, **links, contenders=contenders, counts="skewed", steps=1, rounds=1))
+    (table,) = results.standings()
+    assert set(table.skipped) == {"torch_zbv", "ddp"} and all(row.loss_agrees for row in table.rows)
+    assert [row.hidden is None for row in table.rows] == [False, False, False, True]
+    assert [(row.link_shares["tp"] > 0, row.link_shares["dp"] > 0) for row in table.rows[:2]] == [
+        (True, False),
+        (True, True),
+    ]
+
+
+def test_a_paced_link_charges_latency_and_bytes():
+    links = PacedLinks({"tp": Link(1.0, 1.0), "dp": Link(2.0, 0.1)})
+    with links.installed():
+        Team.link(SimpleNamespace(size=8, neighbours=2), mock.Mock(), 8000)
+    assert links.busy == pytest.approx({"tp": 0.001 + 0.004, "dp": 0.002 + 0.03}) and Team.link is None
 
 
 @pytest.mark.timeout(180)

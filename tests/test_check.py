@@ -51,6 +51,7 @@ def verdict_of(overrides):
     ("overrides", "low", "high"),
     [
         ("trainer.accumulate_grad_batches=2 strategy.llm.pp=1", 0, 1e-5),
+        ("strategy.llm.tp=2 strategy.encoders.tp=2 strategy.batch_scope=replica", 0, 1e-5),
         ("trainer.precision=bf16-mixed", 1e-4, 5e-2),
         ("model._target_=test_check.WithDropout", 0, 1e-5),
     ],

@@ -3,6 +3,7 @@
 import itertools
 from unittest import mock
 
+import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,11 +21,12 @@ from support.training import (
     one_process,
     windows,
 )
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from optimus_lightning import Plan
 from optimus_lightning.model.parts import Part, Split, assemble
 from optimus_lightning.parallel import wire
+from optimus_lightning.parallel.checkpoint.loading import Saved
 from optimus_lightning.parallel.collectives import Team
 from optimus_lightning.parallel.groups import host_world
 from optimus_lightning.parallel.tree import combine
@@ -175,6 +177,61 @@ def one_model_through_all_plans():
 
 def test_a_model_that_was_split_can_be_cut_again(ranks):
     ranks(4).run(one_model_through_all_plans)
+
+
+class Filtering(Tuned):
+    def state_dict(self, *args, **kwargs):
+        return {name: value for name, value in super().state_dict().items() if "qkv" in name}
+
+
+def filtered(path):
+    trainer = make_trainer({"layout": LAYOUT, **PLANS[4]})
+    trainer.fit(Filtering(), loader(toy.mixed_samples(4), collate, 2))
+    trainer.save_checkpoint(path)
+    saved = Saved(path)
+    weights = saved.fetch(saved.checkpoint)["state_dict"]
+    for name, value in trainer.strategy.full_state_dict().items():
+        assert torch.equal(weights[name], value) and len(value) == 3 * toy.WIDTH
+
+
+def test_an_overridden_state_dict_saves_whole_weights(ranks, tmp_path):
+    ranks(2).run(filtered, path=str(tmp_path / "filtered.ckpt"))
+
+
+class Blockwise(Tuned):
+    def on_train_end(self):
+        self.trainer.optimizers[0].state[self.layers[0].qkv.weight]["absmax"] = torch.rand(3)
+
+
+def odd_state(path):
+    trainer = make_trainer({"layout": LAYOUT, **PLANS[4]})
+    trainer.fit(Blockwise(), loader(toy.mixed_samples(4), collate, 2))
+    with pytest.raises(OptimusError, match=r"'absmax' for layers\.0\.qkv\.weight"):
+        trainer.save_checkpoint(path)
+
+
+def test_state_that_cannot_be_joined_is_not_saved(ranks, tmp_path):
+    ranks(2).run(odd_state, path=str(tmp_path / "odd.ckpt"))
+
+
+def watched_on_one_rank():
+    callbacks = [] if dist.get_rank() else [pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: None)]
+    compare_unobserved(Tuned, toy.mixed_samples(8), collate, {"layout": LAYOUT, **PLANS[0]}, callbacks=callbacks)
+
+
+def test_a_callback_on_one_rank_only(ranks):
+    ranks(2).run(watched_on_one_rank)
+
+
+def divided_among_ranks():
+    samples = toy.mixed_samples(8)
+    training = DataLoader(samples, 2, sampler=DistributedSampler(samples), collate_fn=collate)
+    with pytest.raises(OptimusError, match="among 1 replicas, but its sampler has num_replicas=2"):
+        make_trainer({"layout": LAYOUT, "batch_scope": "replica"}).fit(Tuned(), training)
+
+
+def test_replica_batches_refuse_a_sampler_for_ranks(ranks):
+    ranks(2).run(divided_among_ranks)
 
 
 class Counting(Tuned):

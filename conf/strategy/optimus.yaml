@@ -7,7 +7,10 @@ llm:
   dp: null
   layers: null
   interleave: null
-encoders: null
+encoders:
+  _target_: optimus_lightning.Plan
+  pp: null
+  tp: 1
 schedule: auto
 microbatch_size: null
 batch_scope: rank

@@ -10,6 +10,9 @@ import torch.distributed as dist
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
+from optimus_lightning.model.parts import Part, assemble, part_of
+from optimus_lightning.strategy.strategy import OptimusStrategy
+
 _HOST = torch.device("cpu")
 _RATES = ("dropout", "drop_prob", "drop_path", "pdrop", "layerdrop", "jitter_noise")
 
@@ -22,6 +25,7 @@ class Record:
         batches: The loader's batches, untouched by the strategy, each with its index.
         state: The buffers and parameters that the step started from, unless an earlier rank has them.
         gradients: For every parameter that the rank holds.
+        parts: What it holds of the parameters that are split. On rank 0, those are then made whole.
         frozen: The parameters that need no gradient.
         evaluating: The modules that are not in training mode.
     """
@@ -29,6 +33,7 @@ class Record:
     batches: list[tuple[Any, int]] = field(default_factory=list)
     state: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor | None] = field(default_factory=dict)
+    parts: dict[str, Part] = field(default_factory=dict)
     frozen: set[str] = field(default_factory=set)
     evaluating: set[str] = field(default_factory=set)
 
@@ -42,6 +47,19 @@ def switch_off_dropout(root: nn.Module) -> None:
             for name, value in list(getattr(owner, "__dict__", {}).items()):
                 if isinstance(value, float) and any(rate in name for rate in _RATES):
                     setattr(owner, name, 0.0)
+
+
+def _join_shares(records: list[Record]) -> None:
+    """Each rank's share of a gradient is completed with the first copies of the other shares, so all are compared."""
+    for name in {name for record in records for name in record.parts}:
+        holders = [record for record in records if name in record.parts]
+        first = {record.parts[name]: record for record in reversed(holders)}
+        holders[0].state[name] = assemble([(part, record.state.pop(name)) for part, record in first.items()])
+        others = {part: record.gradients[name] for part, record in first.items()}
+        for record in holders:
+            shares = others | {record.parts[name]: record.gradients[name]}
+            present = [(part, share) for part, share in shares.items() if share is not None]
+            record.gradients[name] = assemble(present) if len(present) == len(shares) else None
 
 
 class Recorder(pl.Callback):
@@ -59,7 +77,9 @@ class Recorder(pl.Callback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if not self._done:
+        strategy = trainer.strategy
+        unheard = isinstance(strategy, OptimusStrategy) and strategy._by_replica and strategy._engine.groups.seat
+        if not (self._done or unheard):
             self._own.batches.append((move_data_to_device(copy.deepcopy(batch), _HOST), batch_idx))
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any) -> None:
@@ -68,17 +88,19 @@ class Recorder(pl.Callback):
         own, self._done = self._own, True
         held = {name: parameter for name, parameter in pl_module.named_parameters() if not parameter.is_meta}
         own.gradients = {name: None if p.grad is None else p.grad.to(_HOST, copy=True) for name, p in held.items()}
+        own.parts = {name: part_of(p) for name, p in held.items() if part_of(p).split}
         own.frozen = {name for name, parameter in pl_module.named_parameters() if not parameter.requires_grad}
         own.evaluating = {name for name, module in pl_module.named_modules() if not module.training}
         earlier: list[Any] = [None] * trainer.world_size
         if trainer.world_size > 1:
-            dist.all_gather_object(earlier, [*held, *own.state])
-        sent = {name for names in earlier[: trainer.global_rank] for name in names}
+            dist.all_gather_object(earlier, [(name, own.parts.get(name)) for name in (*held, *own.state)])
+        sent = {name for names in earlier[: trainer.global_rank] for name, part in names if part == own.parts.get(name)}
         state = own.state | held
         own.state = {name: value.detach().to(_HOST, copy=True) for name, value in state.items() if name not in sent}
         if trainer.world_size > 1:
             self.records = [own] * trainer.world_size if trainer.is_global_zero else []
             dist.gather_object(own, self.records or None)
+            _join_shares(self.records)
         else:
             self.records = [own]
         trainer.should_stop = True

@@ -55,9 +55,9 @@ class Guest(Stopwatch):
 
     Args:
         seconds_per_flop: The task's profiled rate.
-        stretch: For a task with collectives of its own, the mean seconds between two of them. It then gets a fixed number
-            of turns for each stretch, so that all its lanes start each collective in the same gap of the LLM's. The
-            collective runs beside the LLM's next kernels.
+        stretch: For a task with collectives of its own, the mean seconds between two of them. It then gets a fixed
+            number of turns for each stretch, so that all its lanes start each collective in the same gap of the
+            LLM's. The collective runs beside the LLM's next kernels.
     """
 
     def __init__(
