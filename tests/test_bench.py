@@ -95,7 +95,7 @@ def test_ranks_get_a_gpu_each_or_share_the_only_one(machine):
     settings = choose_settings(mode="gpu")
     assert (settings.ranks, settings.backend, settings.device(1).index) == (2, "gloo", 0)
     assert [name for name in CONTENDERS if not settings.skip_reason(name)] == [*PRESETS, "ddp"]
-    with pytest.raises(SettingsError, match="share one GPU"):
+    with pytest.raises(SettingsError, match="one GPU per rank"):
         choose_settings(mode="gpu", contenders="torch_zbv")
 
 
