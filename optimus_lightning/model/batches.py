@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from optimus_lightning.model.documents import split_documents
 from optimus_lightning.model.items import DROPPED, Fields, Items
 from optimus_lightning.plan.errors import OptimusError
 
 LossWeight = str | Callable[[Any], float | Tensor]
 _TOKEN_KEYS = ("input_ids", "labels", "attention_mask")
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 class _TextOnly(dict[Any, Any]):
@@ -70,6 +71,8 @@ def replace(batch: Any, changes: Fields) -> Any:
 
 def count_samples(batch: Any, encoders: Iterable[Items]) -> int:
     fields, encoders = fields_of(batch), list(encoders)
+    if isinstance(fields.get("input_ids"), Tensor) and fields["input_ids"].ndim == 1:
+        return 1  # documents that are packed without a batch dimension
     for key in _TOKEN_KEYS:
         if isinstance(fields.get(key), Tensor) and fields[key].ndim:
             return len(fields[key])
@@ -104,9 +107,12 @@ def split_batch(batch: Any, size: int, encoders: Sequence[Items]) -> list[Any]:
     if not fields:
         return [_rows(batch, samples, low, high, "batch") for low, high in bounds]
     by_encoder = [items.split(fields, samples, bounds) for items in encoders]
+    taken = {key for parts in by_encoder for key in parts[0]}
+    by_document = split_documents({key: value for key, value in fields.items() if key not in taken}, samples, bounds)
     microbatches = []
     for index, (low, high) in enumerate(bounds):
         changes = {key: value for parts in by_encoder for key, value in parts[index].items()}
+        changes |= {key: values[index] for key, values in by_document.items()}
         for key, value in fields.items():
             if key not in changes:
                 changes[key] = _rows(value, samples, low, high, f"batch[{key!r}]")
@@ -152,14 +158,14 @@ def weigh(microbatch: Any, samples: int, loss_weight: LossWeight, shifted: bool,
         return samples
     fields = fields_of(microbatch)
     if shifted and isinstance(fields.get("shift_labels"), Tensor):
-        return float((fields["shift_labels"] != _IGNORED_LABEL).sum())
+        return float((fields["shift_labels"] != IGNORED_LABEL).sum())
     labels = fields.get("labels")
     if not isinstance(labels, Tensor):
         raise OptimusError(
             f"The batch has no 'labels' tensor to count supervised tokens in (its keys are {list(fields)}). Pass "
             "loss_weight='samples', or a function that returns how many terms a microbatch's loss averages."
         )
-    if masked and isinstance(fields.get("attention_mask"), Tensor):
-        labels = labels.masked_fill(fields["attention_mask"] == 0, _IGNORED_LABEL)
+    if masked and isinstance(fields.get("attention_mask"), Tensor) and fields["attention_mask"].shape == labels.shape:
+        labels = labels.masked_fill(fields["attention_mask"] == 0, IGNORED_LABEL)
     shifted = shifted and labels.ndim > 1 and labels.shape[-1] > 1  # one label a sample is a class, not a sequence
-    return float(((labels[..., 1:] if shifted else labels) != _IGNORED_LABEL).sum())
+    return float(((labels[..., 1:] if shifted else labels) != IGNORED_LABEL).sum())

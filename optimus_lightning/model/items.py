@@ -46,6 +46,11 @@ class Items:
         counts = [1] * samples if self.counts is None else torch.as_tensor(batch[self.counts]).tolist()
         if not all(isinstance(count, int) and count >= 0 for count in counts):
             raise OptimusError(f"Encoder(counts={self.counts!r}) must hold a whole number per sample, not {counts}.")
+        if len(counts) != samples:
+            raise OptimusError(
+                f"The batch cannot be split: Encoder(counts={self.counts!r}) has {len(counts)} entries for {samples} "
+                "rows. If documents are packed, count the items of each row, or give Layout(split=)."
+            )
         starts = [0, *accumulate(counts)]
         for key in keys:
             if len(batch[key]) != starts[-1]:

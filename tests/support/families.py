@@ -162,3 +162,26 @@ def collate(samples):
         if family.startswith("qwen"):
             batch["image_grid_thw"] = grids
     return batch
+
+
+def flatten(samples):
+    """All the samples as the documents of one row, with everything that the stock collator can add."""
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch = collator([{"input_ids": s["ids"], "labels": s["labels"]} for s in samples])
+    for key, value in collate(samples).items():
+        if key.endswith("token_type_ids"):
+            batch[key] = (batch["input_ids"] == IMAGE).long()
+        elif key not in ("input_ids", "attention_mask", "labels"):
+            batch[key] = value
+    return batch
+
+
+def pack_rows(rows, length=96):
+    """Each row is a list of samples. What is left of it becomes a document without labels."""
+    documents = []
+    for row in rows:
+        rest = torch.full((length - sum(len(s["ids"]) for s in row),), PAD)
+        documents += [*row, row[0] | {"ids": rest, "labels": rest - 100, "pixels": [], "grids": []}]
+    batch = flatten(documents)
+    per_token = ("input_ids", "labels", "position_ids", "seq_idx", "token_type_ids", "mm_token_type_ids")
+    return batch | {key: batch[key].view(len(rows), length) for key in per_token if key in batch}

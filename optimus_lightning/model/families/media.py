@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from optimus_lightning.model.documents import unsplittable
 from optimus_lightning.model.items import DROPPED, Call, Fields, Items
 from optimus_lightning.model.layout import Encoder
 from optimus_lightning.model.placeholders import tensors_in
@@ -36,14 +37,36 @@ class Media(Items):
                 keys = self._present(batch)
                 part.update(self._select(batch, start, stop) if stop > start else dict.fromkeys(keys, DROPPED))
         positions = batch.get("position_ids")
-        if isinstance(positions, Tensor) and positions.ndim == 3:  # M-RoPE puts its axes first
-            for part, (low, high) in zip(parts, bounds, strict=True):
-                part["position_ids"] = positions[:, low:high]
+        if isinstance(positions, Tensor):
+            self._check_flash_attention(batch, positions, bounds)
+            if positions.ndim == 3 and positions.shape[1] in (1, samples):  # M-RoPE puts its axes first
+                for part, (low, high) in zip(parts, bounds, strict=True):
+                    part["position_ids"] = positions[:, low:high] if positions.shape[1] > 1 else positions
         return parts
+
+    def _check_flash_attention(self, batch: Fields, positions: Tensor, bounds: Bounds) -> None:
+        """It looks for documents in position_ids only if it gets one row, without padding or boundaries."""
+        attention, mask = self.config.get_text_config()._attn_implementation, batch.get("attention_mask")
+        if "flash" not in str(attention) or batch.get("cu_seq_lens_q") is not None:
+            return
+        if positions.ndim == 3 and len(positions) == 4:  # Qwen-VL's text positions come before M-RoPE's three
+            positions = positions[0]
+        if positions.ndim != 2:
+            return
+        packed = (positions.diff() != 1).any(dim=1).expand(bounds[-1][1])
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            packed = packed & mask.all(dim=1)
+        if packed[[low for low, high in bounds if high - low == 1]].any():
+            raise unsplittable(
+                f"{attention} keeps the documents of position_ids apart in a microbatch of one row, but not in the "
+                "whole batch",
+                "Add cu_seq_lens_q, cu_seq_lens_k, max_length_q and max_length_k, pack each batch into one row",
+            )
 
     def expected(self, microbatch: Fields) -> bool:
         # The step may rename its keys, so any tensor that could be media counts.
-        floats = (tensor.is_floating_point() and tensor.ndim > 1 for tensor in tensors_in(dict(microbatch)))
+        values = [value for key, value in microbatch.items() if key != "attention_mask"]
+        floats = (tensor.is_floating_point() and tensor.ndim > 1 for tensor in tensors_in(values))
         return "input_ids" not in microbatch or microbatch.get(self.keys[0]) is not None or any(floats)
 
     def filler(self, pixels: Tensor) -> Tensor | None:

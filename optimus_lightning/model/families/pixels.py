@@ -1,12 +1,14 @@
 """The three ways in which Hugging Face processors lay out pixels."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from optimus_lightning.model.documents import MARKERS
 from optimus_lightning.model.families.media import Bounds, Media
 from optimus_lightning.model.items import Call, Fields, Items
 from optimus_lightning.model.placeholders import tensors_in
@@ -27,7 +29,8 @@ class Pixels(Media):
 
     def sizes(self, call: Call, microbatch: Fields) -> list[int] | None:
         named = self._named(call)
-        others = [value for key, value in named.items() if key not in self.keys]
+        # Models pass the text's document boundaries on to the tower, to which they mean nothing.
+        others = [value for key, value in named.items() if key not in (*self.keys, *MARKERS)]
         if len(call.args) > len(self.keys) or any(tensor.ndim for tensor in tensors_in(others)):
             return None
         return self._sizes(named)
@@ -102,6 +105,9 @@ class BySample(Pixels):
 
     keys = (PIXELS, "pixel_attention_mask")
 
+    def split(self, batch: Fields, samples: int, bounds: Bounds) -> list[dict[Any, Any]]:
+        return super().split({**batch, **self._by_row(batch, samples)}, samples, bounds)
+
     def withheld(self, microbatch: Fields) -> list[Any]:
         return self._present(microbatch)
 
@@ -116,6 +122,21 @@ class BySample(Pixels):
 
     def _real(self, named: Fields) -> Tensor:
         return named[PIXELS].flatten(2).ne(0).any(dim=2)
+
+    def _tokens(self, batch: Fields, total: int) -> list[int]:
+        images = int(self._real(batch).sum())
+        return [total // max(1, images)] * images
+
+    def _by_row(self, batch: Fields, samples: int) -> dict[str, Tensor]:
+        """The model takes images in order, whichever entry they are in. A packed batch has one for each document."""
+        marked = "input_ids" in batch and getattr(self.config, "image_token_id", None) is not None
+        if batch.get(PIXELS) is None or (len(batch[PIXELS]) == samples and not marked):
+            return {}
+        counts = [stop - start for start, stop in super()._item_bounds(batch, list(pairwise(range(samples + 1))))]
+        real = self._real(batch)
+        if real.sum(dim=1).tolist() == counts:
+            return {}
+        return {key: pad_sequence(list(batch[key][real].split(counts)), True) for key in self._present(batch)}
 
     def _item_bounds(self, batch: Fields, bounds: Bounds) -> Bounds:
         """Ranges of samples stand for their images here. One without any becomes empty."""
