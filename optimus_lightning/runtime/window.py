@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -9,8 +10,12 @@ import torch
 
 from optimus_lightning.model.anatomy import Anatomy
 from optimus_lightning.model.batches import LossWeight, count_samples, fields_of, replace, split_batch, weigh
+from optimus_lightning.model.documents import is_packed
 from optimus_lightning.model.packing import Packed, pack
+from optimus_lightning.model.padding import Trimmer
 from optimus_lightning.model.placeholders import Spec, Withheld
+from optimus_lightning.model.seeding import Seeder
+from optimus_lightning.model.standins import StandIns
 from optimus_lightning.parallel import wire
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.plan import check_count
@@ -40,6 +45,7 @@ class Batching:
     size: int | None
     loss_weight: LossWeight
     split: Callable[[Any], Sequence[Any]] | None
+    trims: bool
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -54,7 +60,8 @@ class Batching:
     def load(self, batch: Any, arguments: tuple[Any, ...], anatomy: Anatomy, loader_size: int | None) -> list[Loaded]:
         encoders = [encoder.items for encoder in anatomy.encoders.values()]
         if self.split is None:
-            # A loader that batches batches has more samples than its batch_size says.
+            # A loader that batches batches has more samples than its batch_size says, and one that packs has fewer.
+            loader_size = None if is_packed(fields_of(batch)) else loader_size
             size = self.size or ceil(max(loader_size or 1, count_samples(batch, encoders)) / _DEFAULT_MICROBATCHES)
             microbatches = split_batch(batch, size, encoders)
         else:
@@ -69,6 +76,15 @@ class Batching:
             whole = microbatch if self.split else None if loaded else batch
             loaded.append(Loaded(microbatch, arguments, samples, weight, whole))
         return loaded
+
+    def trim(self, window: list[Loaded], loss: Callable[..., Any], stand_ins: StandIns, seeder: Seeder) -> list[Loaded]:
+        """Drop trailing padding where that is safe. ``loss`` runs the step. Weights are those of the whole rows."""
+        if not self.trims or self.split is not None:
+            return window
+        trim = Trimmer(stand_ins, seeder).trim
+        return [
+            mb._replace(data=trim(mb.data, partial(loss, arguments=mb.arguments, microbatch=None))) for mb in window
+        ]
 
 
 class Skeleton(NamedTuple):

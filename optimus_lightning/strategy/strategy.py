@@ -110,7 +110,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         refusals.check_arguments(evaluation, layout, weights, timeout, batch_scope, shard_optimizer)
         self._by_replica, self._shard_optimizer = batch_scope == "replica", shard_optimizer
         self._request = Request(Plan() if llm is None else llm, encoders, schedule)
-        self._batching = Batching(microbatch_size, loss_weight, layout.split if layout else None)
+        self._batching = Batching(microbatch_size, loss_weight, layout.split if layout else None, schedule == "auto")
         self._layout, self._weights, self._pipelined = layout, weights, evaluation == "pipelined"
         self._watchdog: Watchdog | None = None
         self._signals: Signals | None = None
@@ -267,6 +267,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         step = TrainingStep(self._module, self.precision_plugin, engine.tools.stand_ins, self._signals)
         with step.recording():
             seed = mix(self._seed, trainer.global_step)
+            window = self._batching.trim(window, step.loss, engine.tools.stand_ins, engine.tools.seeder)
             outcome = engine.run(window, step, seed, progress, self._profiler)
         # Lightning zeroes the gradients between this call and `backward`, so they wait here.
         self._gradients, self._outcome = list(engine.gradients.take()), outcome
