@@ -5,7 +5,8 @@ defaults:
 
 mode: paced
 ranks: null
-contenders: [first_stage, balanced, phases, optimus, auto, torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2]
+contenders:
+  [first_stage, balanced, phases, optimus, disttrain, dip, auto, torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2]
 counts: [uniform, skewed]
 microbatches: null
 steps: 2
@@ -19,7 +20,9 @@ encoder_pp: 1
 encoder_tp: 1
 llm_layers: null
 encoder_layers: null
+generator_layers: 0
 product_ms: null
+slowdown: null
 tp_link: null
 dp_link: null
 output: null
@@ -43,9 +46,10 @@ hydra:
       Keys:
         mode          paced (matrix products sleep), real (CPU cores compute) or gpu
         ranks         processes; by default 4 when paced, 2 on CPU cores, one per GPU
-        contenders    one or a list of: first_stage, balanced, phases, optimus, auto,
+        contenders    one or a list of: first_stage, balanced, phases, optimus, disttrain, dip, auto,
                       torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2; by default all.
-                      For the ablation also optimus_coarse, optimus_pp, optimus_dp and llm_only
+                      For the ablations also optimus_coarse, optimus_pp, optimus_dp, llm_only,
+                      dip_segments, dip_unordered and disttrain_unordered
         counts        images per sample: uniform, skewed, or (by default) a list of both
         microbatches  samples in the global batch; by default 2 per rank when paced, else 4
         steps         timed steps that a contender takes in its turn (2)
@@ -56,6 +60,8 @@ hydra:
         interleave    for phases, optimus and auto; by default the planner's choice
         encoder_pp, encoder_tp      the encoder's own plan (1)
         llm_layers, encoder_layers  by default 4 and 2 for each stage
+        generator_layers            of a generator behind the LLM (0)
+        slowdown      paced: the factor by which the products of rank 1 take longer (1)
         product_ms    paced: the time of one whole matrix product of the LLM (8)
         tp_link, dp_link            paced: [latency in ms, bandwidth in MB/s] of those collectives
         output        path of a JSON file for all figures and measurements

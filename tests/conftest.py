@@ -1,9 +1,11 @@
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from support.ranks import Ranks
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("seeded")
 
 

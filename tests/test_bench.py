@@ -262,7 +262,7 @@ def test_a_contender_with_another_loss_voids_the_race(monkeypatch, capsys, loss)
 
 @pytest.mark.timeout(300)
 def test_command_races_every_contender_on_the_same_work(tmp_path):
-    options = "ranks=2 microbatches=2 counts=skewed steps=1 rounds=1 output=out.json"
+    options = "ranks=2 microbatches=2 counts=skewed steps=1 rounds=1 product_ms=3 output=out.json"
     done = subprocess.run(
         [sys.executable, "-m", "optimus_lightning.cli", "bench", *options.split()],
         cwd=tmp_path,
@@ -301,6 +301,17 @@ def test_three_degrees_on_paced_links():
         (True, False),
         (True, True),
     ]
+
+
+@pytest.mark.timeout(180)
+def test_a_generator_a_slow_rank_and_the_ablations():
+    contenders = ["first_stage", "dip_segments", "dip_unordered", "disttrain_unordered", "auto", "torch_zbv"]
+    options = {"llm_layers": 6, "generator_layers": 2, "microbatches": 3, "product_ms": 0.2, "slowdown": 2.0}
+    results = run_bench(choose_settings(ranks=3, **options, contenders=contenders, counts="skewed", steps=1, rounds=1))
+    (race,), (table,) = results.races, results.standings()
+    assert set(table.skipped) == {"torch_zbv"} and len(table.rows) == 5 and all(row.loss_agrees for row in table.rows)
+    work = 2.5 * race.bound_seconds[-1]  # at full speed
+    assert all(1.01 * work < record.paced_seconds[-1] < 2 * work for record in race.records.values())
 
 
 def test_a_paced_link_charges_latency_and_bytes():

@@ -36,7 +36,7 @@ def train(family, strategy):
     assert all(0 < step["optimus/bubble_ratio"] < 1 and step["optimus/mfu"] > 0 for step in run.observer.metrics)
 
 
-@pytest.mark.parametrize("schedule", ["first_stage", "balanced", "phases", "optimus"])
+@pytest.mark.parametrize("schedule", ["first_stage", "balanced", "phases", "optimus", "dip", "auto"])
 @pytest.mark.parametrize(("world", "plan"), [(1, Plan()), (2, Plan(interleave=2)), (4, Plan(pp=2))])
 def test_presets_match_one_process(on_gpus, world, plan, schedule):
     on_gpus(world).run(train, family=None, strategy={"llm": plan, "schedule": schedule})
@@ -45,6 +45,19 @@ def test_presets_match_one_process(on_gpus, world, plan, schedule):
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_families_match_one_process(on_gpus, family):
     on_gpus(2).run(train, family=family, strategy={})
+
+
+@pytest.mark.parametrize(
+    ("world", "strategy"),
+    [
+        (2, {"llm": Plan(v_shape=True), "encoders": Plan(pp=1)}),
+        (2, {"memory_limit": 1e6}),
+        (4, {"schedule": "disttrain"}),
+    ],
+    ids=str,
+)
+def test_split_backward_recomputation_and_units(on_gpus, world, strategy):
+    on_gpus(world).run(train, family=None, strategy=strategy)
 
 
 def sliced(encoders):

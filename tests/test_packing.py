@@ -195,14 +195,14 @@ class Lengths(families.Wrapper):
     """Notes the tokens that the schedule counts for each microbatch of this rank."""
 
     def on_train_start(self):
-        self.tokens, prepare = [], self.trainer.strategy._engine._prepare
+        self.tokens, prepare = [], self.trainer.strategy._engine._intake._prepare
 
         def noting(*args):
             shared, calls = prepare(*args)
             self.tokens.append(shared.size.tokens)
             return shared, calls
 
-        self.trainer.strategy._engine._prepare = noting
+        self.trainer.strategy._engine._intake._prepare = noting
 
 
 class EveryPosition(Lengths):

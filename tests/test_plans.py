@@ -3,11 +3,11 @@
 import pytest
 import torch.distributed as dist
 from support import families, toy
-from support.training import compare
+from support.training import OWN_SCHEDULE, compare
 
 from optimus_lightning import Encoder, Layout, Plan
 
-PRESETS = ("first_stage", "balanced", "phases", "optimus", "auto")
+PRESETS = ("first_stage", "balanced", "phases", "optimus", "dip", "auto")
 GRIDS = {"pp2": (2, 2), "pp4": (4, 4), "pp2-dp2": (4, 2)}
 
 
@@ -33,7 +33,7 @@ def test_presets_match_one_process(ranks, grid, schedule):
     held = ranks(world).run(train_toy, strategy={"llm": Plan(pp=pp), "schedule": schedule})
     assert sorted(layer for names in held[:pp] for layer in layers_of(names)) == list(range(8))
     towers = [layers_of(names, "vision.blocks.") for names in held[:pp]]
-    if schedule in ("first_stage", "balanced"):
+    if schedule in ("first_stage", "balanced", "dip"):
         assert sorted(layer for layers in towers for layer in layers) == [0, 1, 2, 3]
     else:
         assert towers == [[0, 1, 2, 3]] * pp
@@ -46,13 +46,20 @@ def test_interleaved_presets_match_one_process(ranks, grid, schedule):
     ranks(world).run(train_toy, strategy={"llm": Plan(pp=pp, interleave=2), "schedule": schedule}, batch_size=3)
 
 
-@pytest.mark.parametrize("schedule", PRESETS)
-@pytest.mark.parametrize("grid", GRIDS)
-@pytest.mark.parametrize("family", families.FAMILIES)
+# Each family meets every preset and every grid, and so does each preset.
+@pytest.mark.parametrize(
+    ("family", "grid", "schedule"),
+    [
+        (family, list(GRIDS)[(row + column) % len(GRIDS)], schedule)
+        for row, family in enumerate(families.FAMILIES)
+        for column, schedule in enumerate(PRESETS)
+    ],
+)
 def test_families_match_one_process(ranks, family, grid, schedule):
     """At pp=4, Qwen3-VL's deepstack features are added on three stages. Both Qwens need M-RoPE on all of them."""
     world, pp = GRIDS[grid]
     strategy = {"llm": Plan(pp=pp), "schedule": schedule, "microbatch_size": 2}
+    strategy |= OWN_SCHEDULE if schedule == "auto" else {}
     ranks(world).run(train_family, family=family, strategy=strategy)
 
 

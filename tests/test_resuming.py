@@ -123,7 +123,7 @@ def resumed_in_mid_epoch(kind, folder):
         if step or kind in ("plain", "workers"):  # no loader or random state is kept from before the first step
             weights = run_on(kind, diary := Diary(), folder / f"{name}.ckpt")
             assert diary.steps == {key: value for key, value in unbroken.steps.items() if key >= step}, name
-            torch.testing.assert_close(weights, expected, rtol=0, atol=0, msg=name)
+            torch.testing.assert_close(weights, expected, rtol=0, atol=0, msg=f"{name}: {{}}".format)
     return [samples for _, _, samples in unbroken.steps.values()]
 
 

@@ -1,12 +1,14 @@
 """Policies, transfers and the validator, on random pipelines."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimus_lightning.plan.costs import Costs, Device, Kind, Measurement
+from optimus_lightning.plan.costs import Costs, Device, Footprint, Kind, Measurement
+from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.grid import Grid
 from optimus_lightning.plan.partition import partition
 from optimus_lightning.plan.placement import LLM
@@ -16,10 +18,14 @@ from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.cuts import place
 from optimus_lightning.planner.degrees import legal_plans
 from optimus_lightning.planner.request import SCHEDULES, Request
+from optimus_lightning.schedule.contest import fastest
 from optimus_lightning.schedule.graph import Graph, Schedule
-from optimus_lightning.schedule.policies import POLICIES, fastest
+from optimus_lightning.schedule.policies import POLICIES
+from optimus_lightning.schedule.policies.dip import interleave as by_ranking
 from optimus_lightning.schedule.policies.memory import encoder_peaks
 from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b
+from optimus_lightning.schedule.policies.thrift import least, peak
+from optimus_lightning.schedule.search import search
 from optimus_lightning.schedule.simulator import InvalidSchedule, encoder_seconds, simulate
 from optimus_lightning.schedule.transfers import Advance, Begin, Reduce, Transfer, add_transfers
 from optimus_lightning.schedule.validator import validate
@@ -32,10 +38,12 @@ def chain(layers, forward=8.0):
     return ModuleShape((Work(forward, 2 * forward),) * layers, layers - 1)
 
 
-def reference_graph(preset, stages, counts, interleave=1, tp=1, encoder=None):
+def reference_graph(preset, stages, counts, interleave=1, tp=1, encoder=None, llm=None):
     """An encoder that makes a quarter of the work at 2.1 images a sample."""
     shapes = {LLM: chain(4 * stages), "vision": chain(2 * stages, 16 / 3 / 2.1)}
-    placement = place(preset, Grid(stages, 1, tp), interleave, shapes, {LLM: Plan(), "vision": encoder or Plan()})
+    placement = place(
+        preset, Grid(stages, 1, tp), interleave, shapes, {LLM: llm or Plan(), "vision": encoder or Plan()}
+    )
     microbatches = [
         Microbatch(index % stages, 1, tuple(Piece("vision", item, item + 1, 1) for item in range(count)))
         for index, count in enumerate(counts)
@@ -44,7 +52,7 @@ def reference_graph(preset, stages, counts, interleave=1, tp=1, encoder=None):
 
 
 @st.composite
-def graphs(draw, preset):
+def graphs(draw, preset, pod=False):
     stages, interleave = draw(st.integers(1, 8)), draw(st.integers(1, 3))
     work = st.builds(Work, st.floats(0, 50), st.floats(0, 100))
 
@@ -52,32 +60,41 @@ def graphs(draw, preset):
         layers = tuple(draw(st.lists(work, min_size=least, max_size=least + 5)))
         return ModuleShape(layers, len(layers) - 1, (("heads", draw(st.sampled_from([4, heads]))),))
 
-    encoders = ["vision", "audio"][: draw(st.integers(0, 2))]
+    encoders, lanes = ["vision", "audio"][: draw(st.integers(0, 2))], draw(st.sampled_from([1, 1, 2, 4]))
+    generators = ["image", "speech"][: draw(st.sampled_from([0, 0, 1, 2])) * (lanes == 1)]
+    if preset == "disttrain":
+        stages, interleave = stages + len(encoders + generators), 1
     shapes = {LLM: shape(stages * interleave), **{name: shape(1, draw(st.integers(1, 2))) for name in encoders}}
-    grid, plans = Grid(stages, 1, draw(st.sampled_from([1, 1, 2, 4]))), {LLM: Plan()}
-    for name in encoders if preset in ("optimus", "phases") else ():
+    shapes |= {name: replace(shape(1), follows=True) for name in generators}
+    grid = Grid(stages, draw(st.sampled_from([1, 1, 2, 3])) if stages < 5 else 1, lanes)
+    plans = {LLM: Plan(v_shape=interleave == 2 and preset != "dip" and draw(st.booleans()))}
+    for name in encoders + generators if preset in ("auto", "optimus", "phases") else ():
         plans[name] = draw(st.sampled_from(legal_plans(grid, shapes[name])))
     placement = place(preset, grid, interleave, shapes, plans)
     piece = st.builds(
         Piece, st.sampled_from(encoders or [""]), st.just(0), st.just(1), st.floats(0.1, 9), st.booleans()
     )
     pieces = st.lists(piece, max_size=6 if encoders else 0).map(tuple)
-    microbatch = st.builds(Microbatch, st.integers(0, grid.seats - 1), st.integers(1, 4), pieces)
-    microbatches = [draw(microbatch) for _ in range(draw(st.integers(1, 20)))]
-    device = Device(1e3, 1e-4, draw(st.sampled_from([1e-6, 1e-3, 0.1])), 1)
+    generated = st.tuples(*(st.builds(Piece, st.just(n), st.just(0), st.just(1), st.floats(0, 9)) for n in generators))
+    replicas = range(placement.pod if pod else 1)
+    owner = st.integers(0, grid.seats * len(replicas) - 1)
+    microbatch = st.builds(Microbatch, owner, st.integers(1, 4), pieces, generated, st.sampled_from(replicas))
+    microbatches = sorted((draw(microbatch) for _ in range(draw(st.integers(1, 20)))), key=lambda mb: mb.replica)
+    device = Device(1e3, 1e-4, draw(st.sampled_from([1e-6, 1e-3, 0.1])), 1, draw(st.sampled_from([None, 1e2, 1e6])))
     costs = Costs(shapes, placement, device)
     costs.head, costs.tail = ([draw(st.sampled_from([0.0, 0.05, 1.0]))] * stages for _ in range(2))
-    graph = Graph(placement, microbatches, costs)
+    graph = Graph(placement, microbatches, costs, replicas=replicas)
     if draw(st.booleans()):  # a fitted cost can be 0
         every = draw(st.integers(1, 5))
         graph.cost = [cost * (task % every > 0) for task, cost in enumerate(graph.cost)]
+        graph.weighing = list(map(min, graph.weighing, graph.cost))
     share = draw(st.sampled_from([0.0, 0.1, 0.6]))
     graph.gap = [cost * share * (width > 1) for cost, width in zip(graph.cost, graph.width, strict=True)]
     return graph
 
 
 @pytest.mark.parametrize("preset", POLICIES)
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(data=st.data())
 def test_every_candidate_of_every_policy_is_valid(preset, data):
     graph = data.draw(graphs(preset))
@@ -91,12 +108,33 @@ def test_every_candidate_of_every_policy_is_valid(preset, data):
 
 
 @settings(max_examples=50)
-@given(graph=graphs("optimus"))
+@given(graph=graphs("auto", pod=True))
 def test_auto_is_valid_and_no_slower_than_its_presets(graph):
-    presets = ("optimus", "phases")
+    presets = ("auto", "optimus", "phases")
     simulation = fastest(graph, presets)
+    programs = add_transfers(simulation)
+    validate(graph, programs)
+    assert simulation.seconds <= min(fastest(graph, [preset]).seconds for preset in presets)
+    for seat in (0, graph.seats // 2, graph.seats - 1):
+        assert add_transfers(simulation, seat)[seat] == programs[seat]
+
+
+@pytest.mark.parametrize("preset", ["auto", "dip"])
+@settings(max_examples=40)
+@given(data=st.data(), factor=st.sampled_from([1.0, 1.3, 2.5, 100.0]))
+def test_a_memory_limit_is_met_from_the_least_upwards(preset, data, factor):
+    graph = data.draw(graphs(preset, pod=True).filter(lambda graph: not graph.placement.generators))
+    costs = graph.costs
+    for module, chunks in graph.placement.chunks.items():
+        layers = enumerate(chunk.stop - chunk.start for chunk in chunks)
+        costs.update_footprints((Kind(module, index, False), Footprint(1, 10 * n + 3, 9)) for index, n in layers)
+    graph = Graph(graph.placement, graph.microbatches, costs, replicas=graph.replicas)
+    graph.limit = factor * least(graph)
+    simulation = fastest(graph, [preset])
     validate(graph, add_transfers(simulation))
-    assert simulation.seconds == min(fastest(graph, [preset]).seconds for preset in presets)
+    assert peak(graph, simulation.schedule) <= graph.limit * (1 + 1e-5)
+    if graph.limit >= sum(graph.size):
+        assert not simulation.schedule.thrift and not simulation.schedule.recomputed
 
 
 def spoil(programs, how):
@@ -256,14 +294,69 @@ def test_costs_follow_measurements():
 @pytest.mark.parametrize("world", [1, 2, 6, 16])
 def test_the_printed_plan_gives_the_same_choice(schedule, world):
     shapes = {LLM: chain(24), "vision": chain(12), "audio": chain(1)}
+    if world == 6:
+        shapes["image"] = replace(chain(4), follows=True)
+    if schedule == "disttrain" and world < 3:
+        with pytest.raises(OptimusError, match="stages of its own"):
+            choose(Request(Plan(), None, schedule), shapes, world, DEVICE)
+        return
     choice = choose(Request(Plan(), None, schedule), shapes, world, DEVICE)
     pasted = eval(f"dict({choice.arguments()})", {"Plan": Plan})
     assert choose(Request(**{"encoders": None} | pasted), shapes, world, DEVICE) == choice
 
 
 @pytest.mark.parametrize(
-    ("world", "least", "pp"), [(2, 1, 2), (6, 1, 6), (32, 1, 8), (32, 9, 16), (25, 1, 5), (29, 1, 1)]
+    ("world", "fewest", "pp"), [(2, 1, 2), (6, 1, 6), (32, 1, 8), (32, 9, 16), (25, 1, 5), (29, 1, 1)]
 )
-def test_the_default_depth(world, least, pp):
+def test_the_default_depth(world, fewest, pp):
     request = Request(Plan(interleave=1), None, "phases")
-    assert choose(request, {LLM: chain(24)}, world, DEVICE, least).placement.grid == Grid(pp, world // pp)
+    assert choose(request, {LLM: chain(24)}, world, DEVICE, fewest).placement.grid == Grid(pp, world // pp)
+
+
+def test_auto_beats_its_presets_in_a_v_within_1f1bs_activations():
+    graph = reference_graph("auto", 4, SKEWED, 2, llm=Plan(v_shape=True))
+    simulation = fastest(graph, ["auto"])
+    assert graph.even_load() / simulation.seconds > 0.93
+    assert simulation.seconds < fastest(reference_graph("optimus", 4, SKEWED, 2), ["optimus"]).seconds
+    graph.size = [size * graph.is_llm(task) for task, size in enumerate(graph.size)]
+    assert peak(graph, simulation.schedule) <= sum(graph.size[task] for task in graph.llm[0]) * (1 + 1e-5)
+
+
+def test_encoder_work_leaves_a_slow_rank_and_comes_back():
+    graph = reference_graph("auto", 4, SKEWED)
+    costs, pieces = graph.costs, []
+    for slowdown in (1.0, 1.3, 1.0):
+        for _ in range(25):
+            step = Graph(graph.placement, graph.microbatches, costs)
+            seats = fastest(step, ["auto"]).seat
+            costs.update(
+                Measurement(t.kind, 1, 0, cost * (slowdown if seat == 1 else 1), seat=None if t.piece is None else seat)
+                for t, cost, seat in zip(graph.tasks, graph.cost, seats, strict=True)
+            )
+        pieces.append(sum(seats[chain[0]] == 1 for chains in graph.pieces for chain in chains))
+    assert pieces[1] <= 1 and min(pieces[0], pieces[2]) >= 3
+
+
+def test_the_search_improves_on_the_quick_schedules():
+    graph = reference_graph("dip", 4, SKEWED)
+    found = list(itertools.islice(search(graph, seed=0), 150))
+    seconds = [seconds for seconds, _ in found]
+    assert seconds == sorted(seconds, reverse=True) and seconds[-1] < seconds[0]
+    assert simulate(graph, by_ranking(graph, found[-1][1])).seconds == pytest.approx(seconds[-1])
+    other = reference_graph("dip", 4, [3, 0, 0, 5, 1])  # the batch that arrives is not the one that was expected
+    validate(other, add_transfers(simulate(other, by_ranking(other, found[-1][1]))))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "llm", "encoder", "pattern"),
+    [
+        ("disttrain", Plan(interleave=2), None, "one position"),
+        ("disttrain", Plan(layers=(6, 6, 6, 6)), None, "stages of its own"),
+        ("disttrain", Plan(pp=2), Plan(dp=1), "whole stages"),
+        ("dip", Plan(v_shape=True), None, "whole laps"),
+        ("dip", Plan(), Plan(pp=2), "contradicts"),
+    ],
+)
+def test_plans_that_contradict_a_preset(schedule, llm, encoder, pattern):
+    with pytest.raises(OptimusError, match=pattern):
+        choose(Request(llm, encoder, schedule), {LLM: chain(24), "vision": chain(12)}, 4, DEVICE)

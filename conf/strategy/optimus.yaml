@@ -7,11 +7,14 @@ llm:
   dp: null
   layers: null
   interleave: null
+  v_shape: false
 encoders:
   _target_: optimus_lightning.Plan
   pp: null
   tp: 1
+  dp: null
 schedule: auto
+memory_limit: null
 microbatch_size: null
 batch_scope: rank
 shard_optimizer: true

@@ -111,6 +111,19 @@ class VisionEncoder(nn.Module):
         return self.projector(hidden)
 
 
+class Generator(nn.Module):
+    """Returns a loss on the LLM's last hidden state."""
+
+    def __init__(self, size: Dimensions) -> None:
+        super().__init__()
+        self.blocks = _layers(size, size.generator_layers, causal=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        for block in self.blocks:
+            hidden = block(hidden)
+        return hidden.square().mean()
+
+
 def merge(embeddings: Tensor, input_ids: Tensor, features: Tensor) -> Tensor:
     """Put image features in the place of the image tokens."""
     return embeddings.masked_scatter((input_ids == IMAGE_TOKEN).unsqueeze(-1), features)
@@ -135,6 +148,7 @@ class BenchModule(LightningModule):
             self.layers = _layers(size, size.llm_layers, causal=True)
             self.norm = nn.LayerNorm(size.width)
             self.head = _projection(size, size.width, size.vocabulary)
+            self.generator = Generator(size) if size.generator_layers else None
 
     def forward(self, batch: Batch) -> Tensor:
         # The encoder is called on an empty batch too. That costs no FLOPs, keeps FSDP2's collectives matched across
@@ -143,10 +157,12 @@ class BenchModule(LightningModule):
         hidden = merge(self.embed(batch["input_ids"]), batch["input_ids"], features)
         for layer in self.layers:
             hidden = layer(hidden)
-        return self.head(self.norm(hidden))
+        return self.norm(hidden)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return token_loss(self(batch), batch["labels"])
+        hidden = self(batch)
+        generated = 0.0 if self.generator is None else self.generator(hidden)
+        return token_loss(self.head(hidden), batch["labels"]) + generated
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return make_optimizer(self.parameters())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class PacedDevice:
-    """Kernels for `aten::mm` and `aten::addmm` that give the right result, at `flops_per_second`."""
+    """Kernels for `aten::mm`, `addmm` and `addmm_` that give the right result, at `flops_per_second`."""
 
     def __init__(self, flops_per_second: float) -> None:
         self.flops_per_second = flops_per_second
@@ -25,6 +25,7 @@ class PacedDevice:
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             library.impl("mm", self._mm, "CPU")
             library.impl("addmm", self._addmm, "CPU")
+            library.impl("addmm_", self._addmm_, "CPU")
         self._overslept = 0.0
         try:
             yield
@@ -43,6 +44,9 @@ class PacedDevice:
         result = torch.addmm(bias, left, right, beta=beta, alpha=alpha, out=left.new_empty(0))
         self._sleep(start, 2 * left.numel() * right.shape[1])
         return result
+
+    def _addmm_(self, total: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+        return total.copy_(self._addmm(total, left, right, beta=beta, alpha=alpha))
 
     def _sleep(self, start: float, flops: int) -> None:
         """Sleep out the product's time, less what earlier products overslept, so that the sum stays exact."""

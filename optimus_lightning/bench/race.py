@@ -27,7 +27,8 @@ ONE_PROCESS = "one process"
 def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress: Callable[[str], None]) -> Race:
     """Race on one kind of image counts. `control` is a gloo group that no contender uses."""
     workload = Workload(settings, kind)
-    paced = PacedDevice(workload.dimensions.paced_flops_per_second) if settings.mode == "paced" else None
+    rate, slowdown = workload.dimensions.paced_flops_per_second, settings.slowdown if dist.get_rank() == 1 else 1.0
+    paced = PacedDevice(rate / slowdown) if settings.mode == "paced" else None
     names = [ONE_PROCESS, *(name for name in settings.contenders if not settings.skip_reason(name))]
     records = {name: Record() for name in names}
     lanes: dict[str, Lane] = {}
@@ -58,12 +59,9 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
         lane.finish()
 
     alone = records.pop(ONE_PROCESS)
-    if paced:
-        work = [workload.dimensions.step_flops(counts) / paced.flops_per_second for counts in workload.counts]
-    else:
-        work = alone.seconds
+    work = [workload.dimensions.step_flops(counts) / rate for counts in workload.counts] if paced else alone.seconds
     llm = workload.dimensions.step_flops([0] * settings.microbatches)
-    devices = 1 if settings.shared_gpu else settings.ranks
+    devices = 1 if settings.shared_gpu else settings.ranks - 1 + 1 / settings.slowdown
     return Race(
         counts=kind,
         images=workload.counts.tolist(),
@@ -75,7 +73,7 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
 
 
 def _cut(name: str, workload: Workload) -> tuple[int, ...] | None:
-    if name == "balanced":
+    if name == "balanced" and not workload.settings.generator_layers:
         settings = workload.settings
         return best_cut(workload, one_f_one_b(settings.pp, settings.microbatches // settings.dp))
     return find_cut(name, workload) if name in TORCH_PIPELINES else None
@@ -97,14 +95,14 @@ def _step(lane: Lane, record: Record, paced: PacedDevice | None, control: dist.P
         start = time.monotonic()
         step = lane.step()
         end = time.monotonic()
-    flops = paced.flops - flops_before if paced else 0
-    starts, ends, losses, all_flops = zip(*_gather((start, end, float(step.loss), flops), control), strict=True)
+    due = (paced.flops - flops_before) / paced.flops_per_second if paced else 0.0
+    starts, ends, losses, dues = zip(*_gather((start, end, float(step.loss), due), control), strict=True)
     record.seconds.append(max(ends) - min(starts))
     record.losses.append(fmean(losses))
     record.bubble_ratios.append(None if step.bubble_ratio is None else float(step.bubble_ratio))
     record.hidden.append(None if step.hidden is None else float(step.hidden))
     if paced:
-        record.paced_seconds.append(sum(all_flops) / paced.flops_per_second)
+        record.paced_seconds.append(sum(dues))
 
 
 def _gather(value: Any, control: dist.ProcessGroup) -> list[Any]:

@@ -11,11 +11,11 @@ from optimus_lightning.bench.links import Link
 
 MODES = ("paced", "real", "gpu")
 COUNTS = ("uniform", "skewed")
-PRESETS = ("first_stage", "balanced", "phases", "optimus", "auto")
+PRESETS = ("first_stage", "balanced", "phases", "optimus", "disttrain", "dip", "auto")
 TORCH_PIPELINES = ("torch_1f1b", "torch_interleaved", "torch_zbv")
 CONTENDERS = (*PRESETS, *TORCH_PIPELINES, "ddp", "fsdp2")
-# `optimus` with only some kinds of gaps to fill, and with no images at all. They run only when they are named.
-ABLATIONS = {"optimus_coarse": (), "optimus_pp": ("pp",), "optimus_dp": ("pp", "dp")}
+# Presets with a part of their method, and `optimus` with no images at all. They run only when they are named.
+ABLATIONS = ("optimus_coarse", "optimus_pp", "optimus_dp", "dip_segments", "dip_unordered", "disttrain_unordered")
 LLM_ONLY = "llm_only"
 OURS = (*PRESETS, *ABLATIONS, LLM_ONLY)
 
@@ -49,7 +49,9 @@ class Settings:
     encoder_tp: int
     llm_layers: int
     encoder_layers: int
+    generator_layers: int
     product_ms: float
+    slowdown: float
     links: dict[str, Link]
 
     @property
@@ -73,6 +75,10 @@ class Settings:
         """Why a contender cannot run under these settings, if it cannot."""
         if self.pp < self.ranks and contender in TORCH_PIPELINES:
             return "it is raced as one pipeline over all ranks only"
+        if self.generator_layers and contender in TORCH_PIPELINES:
+            return "it is raced without a generator only"
+        if contender.startswith("disttrain") and self.pp <= self.encoder_pp + (self.generator_layers > 0):
+            return "it needs a stage for each module"
         if self.links and contender in ("ddp", "fsdp2"):
             return "its collectives would not use the paced links"
         if self.shared_gpu and contender in TORCH_PIPELINES:
@@ -100,7 +106,9 @@ def choose_settings(
     encoder_tp: int = 1,
     llm_layers: int | None = None,
     encoder_layers: int | None = None,
+    generator_layers: int = 0,
     product_ms: float | None = None,
+    slowdown: float | None = None,
     tp_link: Sequence[float] | None = None,
     dp_link: Sequence[float] | None = None,
 ) -> Settings:
@@ -131,11 +139,15 @@ def choose_settings(
     if interleave is not None:
         _check_integer("interleave", interleave, least=1)
     _check_integer("encoder_layers", encoder_layers, least=encoder_pp)
-    for option, value in (("product_ms", product_ms), ("tp_link", tp_link), ("dp_link", dp_link)):
+    _check_integer("generator_layers", generator_layers, least=0)
+    if generator_layers and tp > 1:
+        raise SettingsError(f"generator_layers={generator_layers} needs tp=1.")
+    paced = {"product_ms": product_ms, "slowdown": slowdown}
+    for option, value in (paced | {"tp_link": tp_link, "dp_link": dp_link}).items():
         if value is not None and mode != "paced":
             raise SettingsError(f"{option}={value} needs mode=paced.")
-    if product_ms is not None and not _is_positive(product_ms):
-        raise SettingsError(f"product_ms={product_ms!r} is invalid: give a positive number.")
+        if value is not None and option in paced and not _is_positive(value):
+            raise SettingsError(f"{option}={value!r} is invalid: give a positive number.")
     settings = Settings(
         mode=mode,
         ranks=ranks,
@@ -154,7 +166,9 @@ def choose_settings(
         encoder_tp=encoder_tp,
         llm_layers=llm_layers,
         encoder_layers=encoder_layers,
+        generator_layers=generator_layers,
         product_ms=product_ms or PRODUCT_MS,
+        slowdown=slowdown or 1.0,
         links={name: _link(name, link) for name, link in (("tp", tp_link), ("dp", dp_link)) if link is not None},
     )
     if all(settings.skip_reason(name) for name in settings.contenders):

@@ -15,10 +15,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 from optimus_lightning import BubbleRatio, Encoder, Layout, OptimusStrategy, Plan
+from optimus_lightning.bench.ablations import GAPS, swap_policy
 from optimus_lightning.bench.cuts import split_cut
 from optimus_lightning.bench.lane import Step, StepDone
 from optimus_lightning.bench.model import BenchModule, projections
-from optimus_lightning.bench.settings import ABLATIONS, LLM_ONLY, PRESETS
+from optimus_lightning.bench.settings import ABLATIONS, LLM_ONLY
 from optimus_lightning.bench.workload import Workload, collate
 
 
@@ -37,13 +38,14 @@ class _StartedRanks(LightningEnvironment):
 
 
 class _ReportStep(Callback):
-    def __init__(self, step_done: StepDone) -> None:
-        self.step_done = step_done
+    def __init__(self, step_done: StepDone, name: str = "") -> None:
+        self.step_done, self.name = step_done, name
         self._held: list[Callable[[], None]] = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Our updated weights must travel in our own turn, and not during those of the others."""
         if isinstance(trainer.strategy, OptimusStrategy):
+            swap_policy(self.name, trainer.strategy._engine.scheduler)
             overlap: Any = trainer.strategy._engine.overlap
             share = overlap.share_weights
             overlap.share_weights = lambda profiler: self._held.append(partial(share, profiler))
@@ -76,27 +78,32 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
     """Train with one of our schedules; `cut` is the chain's, for the preset that has a chain."""
     settings = workload.settings
     llm, split = Plan(pp=settings.pp, tp=settings.tp), projections(workload.dimensions)
-    encoders = None if name == "first_stage" else Plan(pp=settings.encoder_pp, tp=settings.encoder_tp)
-    if name not in ("first_stage", "balanced"):
+    preset = "optimus" if name == LLM_ONLY else name.partition("_")[0] if name in ABLATIONS else name
+    encoders: dict[str, Plan] = {}
+    if preset not in ("first_stage", "balanced", "dip"):
+        encoders["vision"] = Plan(pp=settings.encoder_pp, tp=settings.encoder_tp)
+    if preset in ("phases", "optimus", "auto"):
         llm = replace(llm, interleave=settings.interleave)
     if cut is not None:
         encoder_layers, llm_layers = split_cut(cut, workload.dimensions.encoder_layers)
-        llm, encoders = replace(llm, layers=llm_layers), Plan(layers=encoder_layers)
+        llm, encoders = replace(llm, layers=llm_layers), {"vision": Plan(layers=encoder_layers)}
     vision = Encoder(module="vision", layers="vision.blocks", inputs=("images",), counts="counts", **split)
+    generators = {"image": Encoder(module="generator", layers="generator.blocks")} if settings.generator_layers else {}
+    ends: dict[str, Any] = {"first": ("embed",), "last": ("norm", "head")}
     strategy = OptimusStrategy(
         llm=llm,
         encoders=encoders,
-        schedule=name if name in PRESETS else "optimus",
+        schedule=preset,
         microbatch_size=1,
-        layout=Layout(layers="layers", encoders={"vision": vision}, first=("embed",), last=("norm", "head"), **split),
+        layout=Layout(layers="layers", encoders={"vision": vision}, generators=generators, **ends, **split),
         process_group_backend=settings.backend,
         timeout=timedelta(seconds=settings.timeout),
     )
-    if name in ABLATIONS:
-        strategy._request = replace(strategy._request, gaps=ABLATIONS[name])
+    if name in GAPS:
+        strategy._request = replace(strategy._request, gaps=GAPS[name])
     if name == LLM_ONLY:
         workload = workload.without_images()
-    _fit(BenchModule, strategy, [BubbleRatio(), _ReportStep(step_done)], workload)
+    _fit(BenchModule, strategy, [BubbleRatio(), _ReportStep(step_done, name)], workload)
 
 
 def train_ddp(workload: Workload, step_done: StepDone) -> None:

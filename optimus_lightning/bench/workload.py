@@ -28,6 +28,7 @@ class Dimensions:
     product_seconds: float
     llm_layers: int
     encoder_layers: int
+    generator_layers: int
     width: int
     vocabulary: int
     tokens: int
@@ -49,6 +50,7 @@ class Dimensions:
             product_seconds=settings.product_ms / 1e3,
             llm_layers=settings.llm_layers,
             encoder_layers=settings.encoder_layers,
+            generator_layers=settings.generator_layers,
             width=width,
             vocabulary=vocabulary,
             tokens=tokens,
@@ -71,7 +73,8 @@ class Dimensions:
     def step_flops(self, counts: Sequence[int]) -> float:
         """FLOPs of the forward and backward passes over samples with these image counts."""
         per_image, per_sample = self.chain_flops()
-        return float(3 * (per_image.sum() * sum(counts) + per_sample.sum() * len(counts)))
+        generating = self.generator_layers * self._layer_flops(self.tokens, causal=False)
+        return float(3 * (per_image.sum() * sum(counts) + (per_sample.sum() + generating) * len(counts)))
 
     @property
     def paced_flops_per_second(self) -> float:

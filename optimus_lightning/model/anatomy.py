@@ -1,7 +1,7 @@
 """A layout, resolved against a model."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
 from typing import Any
@@ -107,13 +107,17 @@ class EncoderAnatomy:
 
 
 class Anatomy:
-    """The parts of one LightningModule."""
+    """The parts of one LightningModule. Its ``encoders`` include the generators, which ``following`` names."""
 
     def __init__(self, root: nn.Module, layout: Layout) -> None:
         assert layout.layers is not None
         self.root = root
-        self.encoders = {name: EncoderAnatomy(root, encoder) for name, encoder in layout.encoders.items()}
         self.layers = {LLM: _layers(root, layout.layers, "Layout(layers)")}
+        listings: dict[str, Any] = {**layout.encoders, **layout.generators}
+        self.encoders = {name: EncoderAnatomy(root, listing) for name, listing in listings.items()}
+        self.following = tuple(layout.generators)
+        for name in (name for name, encoder in layout.encoders.items() if encoder.cross_attention):
+            self.encoders[name].feeds = len(self.layers[LLM])
         self.layers |= {name: encoder.layers for name, encoder in self.encoders.items()}
         self.first = {path: _module(root, path, "Layout(first)") for path in layout.first}
         self.last = {path: _module(root, path, "Layout(last)") for path in layout.last}
@@ -125,8 +129,8 @@ class Anatomy:
         if "_orig_mod" in names or any(getattr(m, "_compiled_call_impl", None) for m in (root, *around)):
             raise OptimusError("A model that is compiled as a whole cannot be cut. Compile each of its layers instead.")
         # Hugging Face models that can generate also compute the loss, and shift the labels to do so.
-        self.generators = [module for module in around if hasattr(module, "generate") and hasattr(module, "config")]
-        self.shifts_labels = bool(self.generators)
+        self.talkers = [module for module in around if hasattr(module, "generate") and hasattr(module, "config")]
+        self.shifts_labels = bool(self.talkers)
         self.masks_labels = any(isinstance(e, KnownEncoder) and e.masks_labels for e in layout.encoders.values())
         self.sidelines = Sidelines(around)
         listed = {**self.first, **self.last, **{e.path: part for e in self.encoders.values() for part in e.parts}}
@@ -185,8 +189,10 @@ class Anatomy:
             ordered = [parameter for part in encoder.parts for parameter in part.parameters()]
             entry = next((index for index, parameter in enumerate(ordered) if parameter in inside), 0)
             before, after = ordered[:entry], [parameter for parameter in ordered[entry:] if parameter not in inside]
-            shapes[name] = _shape(
-                layers, any(p.requires_grad for p in before), after, encoder.last_cut, encoder.splitting
+            follows = name in self.following
+            upstream = follows or any(p.requires_grad for p in before)
+            shapes[name] = replace(
+                _shape(layers, upstream, after, encoder.last_cut, encoder.splitting), follows=follows
             )
         layers = self.layers[LLM]
         head = [parameter for module in self.last.values() for parameter in module.parameters()]

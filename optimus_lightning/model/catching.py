@@ -91,7 +91,7 @@ class Catcher:
 
     def catch(self, step: Callable[[], Any], microbatch: Fields, reseed: Callable[[int], None]) -> dict[str, Call]:
         expected = {name for name, encoder in self._anatomy.encoders.items() if encoder.items.expected(microbatch)}
-        if not expected:
+        if not (expected := expected.difference(self._anatomy.following)):
             return {}
         catch = _Catch(self._stand_ins, self._probe, expected, reseed)
         restore_statistics = self._anatomy.keep_statistics()

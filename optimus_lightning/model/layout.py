@@ -31,7 +31,7 @@ def _settle_projections(owner: "Encoder | Layout") -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder:
-    """One encoder. Paths are dotted attribute names, from the LightningModule.
+    """One encoder, or one generator. Paths are dotted attribute names, from the LightningModule.
 
     Args:
         module: The module or method that the step calls to encode its items.
@@ -39,6 +39,7 @@ class Encoder:
         inputs: Batch keys that hold items along dim 0, in sample order. Naming them promises that items are
             independent, and lets them travel only to the rank that encodes them.
         counts: The batch key that holds each sample's item count. By default, each sample has one item.
+        cross_attention: Whether every layer of the LLM reads the features, which then travel to all its stages.
         column, row, heads: How tensor parallelism splits each of its layers, as in :class:`Layout`.
     """
 
@@ -46,6 +47,7 @@ class Encoder:
     layers: str | None = None
     inputs: Sequence[str | int] = ()
     counts: str | int | None = None
+    cross_attention: bool = False
     column: Sequence[str] | Mapping[str, int] = field(default=(), hash=False)
     row: Sequence[str] = ()
     heads: Sequence[str] = ()
@@ -66,6 +68,8 @@ class Layout:
     Args:
         layers: The path of the LLM's ``ModuleList``. Leave it out to give a recognised model only a ``split``.
         encoders: The encoders, by name.
+        generators: By name, the modules that the step calls after the LLM, and that return a scalar loss. Each is a
+            path, or an :class:`Encoder` that also names its layers and inputs.
         split: A function from a batch to its microbatches, for batches that do not split along dim 0.
         first: Modules that only the first stage needs, such as the embedding.
         last: Modules that only the last stage needs, such as the head.
@@ -77,6 +81,7 @@ class Layout:
 
     layers: str | None = None
     encoders: Mapping[str, Encoder] = field(default_factory=dict)
+    generators: Mapping[str, Encoder | str] = field(default_factory=dict)
     split: Callable[[Any], Sequence[Any]] | None = None
     first: Sequence[str] = ()
     last: Sequence[str] = ()
@@ -92,10 +97,24 @@ class Layout:
         if not isinstance(self.encoders, Mapping) or not all(isinstance(e, Encoder) for e in self.encoders.values()):
             raise OptimusError("Layout(encoders=) maps names to Encoders, as in {'vision': Encoder(module='vision')}.")
         object.__setattr__(self, "encoders", dict(self.encoders))
-        if LLM in self.encoders:
-            raise OptimusError(f"Layout(encoders=): the name {LLM!r} is taken by the LLM. Choose another.")
-        if self.layers is None and (self.encoders or self.first or self.last):
-            raise OptimusError("Layout(encoders=, first=, last=) need layers=, the path of the LLM's ModuleList.")
+        self._settle_generators()
+        if LLM in self.encoders or LLM in self.generators:
+            raise OptimusError(f"Layout(encoders=, generators=): the name {LLM!r} is taken by the LLM. Choose another.")
+        if self.layers is None and (self.encoders or self.generators or self.first or self.last):
+            raise OptimusError(
+                "Layout(encoders=, generators=, first=, last=) need layers=, the path of the LLM's ModuleList."
+            )
         if self.split is not None and not callable(self.split):
             raise OptimusError(f"Layout(split=) takes a function from a batch to its microbatches, not {self.split!r}.")
         _settle_projections(self)
+
+    def _settle_generators(self) -> None:
+        given = self.generators
+        if not isinstance(given, Mapping) or not all(isinstance(one, Encoder | str) for one in given.values()):
+            raise OptimusError("Layout(generators=) maps names to paths or Encoders, as in {'image': 'diffuser'}.")
+        generators = {name: Encoder(module=one) if isinstance(one, str) else one for name, one in given.items()}
+        if both := generators.keys() & self.encoders.keys():
+            raise OptimusError(f"Layout uses the name {min(both)!r} in both encoders= and generators=.")
+        if any(generator.cross_attention for generator in generators.values()):
+            raise OptimusError("A generator has no features for the LLM to read. Leave cross_attention= out.")
+        object.__setattr__(self, "generators", generators)

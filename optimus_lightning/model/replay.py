@@ -23,8 +23,9 @@ from optimus_lightning.plan.placement import LLM, Chunk
 BYPASS = (
     "A value bypasses a stage boundary of the {}: the step uses an inner hidden state, an encoder's features or the "
     "output of a Layout(first=) module on a later stage. Only each layer's first argument crosses stages. Compute the "
-    "loss from the last layer's output alone, take the module out of first=, or use Plan(pp=1). With re-entrant "
-    "checkpointing of code before the LLM, pass use_reentrant=False."
+    "loss from the last layer's output alone, take the module out of first=, or use Plan(pp=1). If every layer reads "
+    "an encoder's features, set Encoder(cross_attention=True). With re-entrant checkpointing of code before the LLM, "
+    "pass use_reentrant=False."
 )
 
 
@@ -89,6 +90,7 @@ class Replay(Handler):
         self.last = chunk.stop >= len(stand_ins.anatomy.layers[module])
         self.placeholders = Placeholders(stand_ins.device)
         self.hidden_shape: tuple[int, ...] = ()
+        self.thrifty: Callable[[int, Function], Function] = lambda index, real: real
         self._on_entry: Callable[[], None] = lambda: None
         self._restore_statistics: Callable[[], None] = lambda: None
         self._skipped: Tensor | None = None
@@ -158,7 +160,7 @@ class Replay(Handler):
                 call = replace(hidden)
             # A seed per layer makes dropout masks differ between layers, and not depend on the cut.
             self.seeder.seed_torch(mix(self.seed, index, 0))
-            result = self._compute(index, real, call, hidden)
+            result = self._compute(index, real if self._recomputing else self.thrifty(index, real), call, hidden)
         self.seeder.seed_torch(mix(self.seed, index, 1))
         return result
 
@@ -260,6 +262,12 @@ class LLMReplay(Replay):
         if name in self.carried:
             return self._noted(name, lambda: self._features(name), real_here=True)
         return self._noted(name, lambda: self._unexpected(name, real, call), real_here=self.chunk.start == 0)
+
+    def generator(self, name: str, real: Function, call: Call) -> Any:
+        raise OptimusError(
+            f"The step calls the generator {name!r} before the LLM's last layer, but generators follow the LLM. Call "
+            "it later, or take it out of Layout(generators=)."
+        )
 
     def first(self, path: str, real: Function, call: Call) -> Any:
         real_here = self.chunk.start == 0

@@ -42,9 +42,21 @@ class Seeder:
     def state(self) -> tuple[Any, ...]:
         return random.getstate(), np.random.get_state(), [generator.get_state() for generator in self._generators]
 
+    def advance(self, before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
+        """Take each generator that moved between two states to ``after``. False if one was not at ``before``."""
+        olds, news, nows = ([python, numpy, *others] for python, numpy, others in (before, after, self.state()))
+        moved = [not _same(old, new) for old, new in zip(olds, news, strict=True)]
+        python, numpy, *others = (new if move else now for new, now, move in zip(news, nows, moved, strict=True))
+        self.restore((python, numpy, others))
+        return all(_same(old, now) for old, now, move in zip(olds, nows, moved, strict=True) if move)
+
     def restore(self, state: tuple[Any, ...]) -> None:
         python, numpy, states = state
         random.setstate(python)
         np.random.set_state(numpy)
         for generator, own in zip(self._generators, states, strict=True):
             generator.set_state(own)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return torch.equal(one, other) if isinstance(one, torch.Tensor) else all(map(np.array_equal, one, other))

@@ -39,6 +39,9 @@ class Handler:
     def encoder(self, name: str, real: Function, call: Call) -> Any:
         return real(*call.args, **call.kwargs)
 
+    def generator(self, name: str, real: Function, call: Call) -> Any:
+        return real(*call.args, **call.kwargs)
+
     def first(self, path: str, real: Function, call: Call) -> Any:
         return real(*call.args, **call.kwargs)
 
@@ -84,10 +87,10 @@ class StandIns:
             for index, layer in enumerate(layers):
                 yield self._patch(*entry_of(layer), "layer", module, index)
         for name, encoder in self.anatomy.encoders.items():
-            yield self._patch(*encoder.entry, "encoder", name)
+            yield self._patch(*encoder.entry, "generator" if name in self.anatomy.following else "encoder", name)
         for path, part in self.anatomy.first.items():
             yield self._patch(*entry_of(part), "first", path)
-        for model in self.anatomy.generators:
+        for model in self.anatomy.talkers:
             yield model, "generate", _refuse_generation
 
     def _patch(self, owner: Any, attribute: str, role: str, *key: Any) -> Patch:

@@ -86,7 +86,9 @@ class Groups:
     """Tensors travel on the Trainer's backend. Metadata travels on gloo, in the ``host_`` groups.
 
     Attributes:
-        peers: The ranks of this rank's replica, by seat. They make up the ``pipeline`` groups.
+        peers: The ranks of this rank's replica, by seat. They make up the ``pipeline`` group.
+        mates: The ranks of its pod, which make up the ``pod`` groups. It is number ``mate`` among them.
+        host_pods: The ranks that have its place in the other pods.
         lanes: For each module that is split, the ranks that this one splits it with.
         sharers: For each kind of weight that this rank holds, the ranks that have the same values, if any others do.
     """
@@ -101,8 +103,11 @@ class Groups:
             return next((group for ranks, group in made.items() if rank in ranks), None)
 
         self.host_world = host_world(timeout)
-        self.host_pipeline = own(map(grid.pipeline, range(grid.dp)), "gloo")
-        self.host_replicas = own((world[seat :: grid.seats] for seat in range(grid.seats)), "gloo")
+        size = grid.seats * placement.pod
+        pods = [world[first : first + size] for first in world[::size]]
+        self.mates, self.mate = pods[rank // size], rank % size
+        self.host_pod, self.pod = own(pods, "gloo"), own(pods, backend)
+        self.host_pods = own((world[mate::size] for mate in range(size)), "gloo")
         self.pipeline = own(map(grid.pipeline, range(grid.dp)), backend)
         # Collectives that are in flight together need groups of their own, or NCCL would run them one after another.
         self.lanes = {

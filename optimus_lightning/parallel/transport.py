@@ -1,11 +1,12 @@
-"""Point-to-point messages of any structure and shape, between the ranks of one replica.
+"""Point-to-point messages of any structure and shape, between the ranks of one pod.
 
 A message is a header and a payload. The header describes the tensors and goes from host to host, so shapes may
 change with every message and nobody waits for a device to learn them. Payloads are matched by order alone.
+On gloo a small payload rides in its header, which spares a round trip.
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +24,7 @@ from optimus_lightning.parallel.tree import combine
 
 _HEADER, _OVERFLOW, _PAYLOAD = range(3)  # tags, which only gloo needs: there, one group carries all three
 _ONE_HOP = 4  # seats up to which each sends to all others. More use a tree, whose messages grow linearly
+_INLINE = wire.FRAME // 2
 _HOST = torch.device("cpu")
 
 
@@ -41,9 +43,9 @@ class Transport:
     """``None`` in place of a message tells its receiver that the step has failed."""
 
     def __init__(self, groups: Groups, device: torch.device) -> None:
-        self._host, self._group, self._device = groups.host_pipeline, groups.pipeline, device
-        self.peers = groups.peers
-        self._seat, self._seats = groups.seat, groups.grid.seats
+        self._host, self._group, self._device = groups.host_pod, groups.pod, device
+        self.peers = groups.mates
+        self._seat, self._seats = groups.mate, len(groups.mates)
         # gloo sends host memory only, so device tensors are staged. NCCL needs the receive posted in program order.
         self._direct = device.type == "cuda" and "nccl" in str(dist.get_backend(self._group))
         self._stream = torch.cuda.Stream(device) if self._direct else None
@@ -54,8 +56,10 @@ class Transport:
     def send(self, key: Hashable, target: int, packed: Packed | None) -> None:
         structure, tensors = packed or (None, [])
         described = [wire.Described.of(tensor) for tensor in tensors]
-        sent = self._sent[key] = self._send_frames(wire.to_frames((structure, described)), target)
-        if wire.flat_size(described):
+        size = wire.flat_size(described)
+        inline = bytearray(wire.flatten(tensors, _HOST).numpy()) if 0 < size <= _INLINE and not self._direct else None
+        sent = self._sent[key] = self._send_frames(wire.to_frames((structure, described, inline)), target)
+        if size and inline is None:
             payload = wire.flatten(tensors, self._device if self._direct else _HOST)
             sent.append((payload, self._group.send([payload], target, _PAYLOAD)))
 
@@ -73,21 +77,21 @@ class Transport:
         """Wait for a message. On NCCL the stream waits and the host goes on."""
         incoming = self._incoming.pop(key)
         self._open_through(incoming)
-        payload = torch.empty(0, dtype=torch.uint8, device=self._device)
-        if incoming.payload is not None:
+        if (payload := incoming.payload) is None:
+            payload = torch.empty(0, dtype=torch.uint8, device=self._device)
+        elif incoming.work is not None:
             incoming.work.wait()
-            payload = incoming.payload
             if self._direct:
                 payload.record_stream(torch.cuda.current_stream(self._device))
         if incoming.structure is None:
             return None
         return Packed(incoming.structure, wire.unflatten(payload, incoming.described, self._device))
 
-    def exchange(self, value: Any, occasion: str) -> list[Any]:
-        """Every seat's ``value``. No message may be in flight."""
+    def exchange(self, value: Any, occasion: str, sift: Callable[[Iterable[Any]], list[Any]] = list) -> list[Any]:
+        """Every seat's ``value``, or those that ``sift`` keeps on the way. No message may be in flight."""
         if self._seats > _ONE_HOP:
             awaiting = partial(self.awaiting, what=lambda: occasion)
-            return combine([value], lambda lists: list(chain.from_iterable(lists)), self._host, awaiting)
+            return combine([value], lambda lists: sift(chain.from_iterable(lists)), self._host, awaiting)
         frames = wire.to_frames(value) if self._seats > 1 else []
         return self._all_to_all(lambda _: frames, value, occasion)
 
@@ -139,9 +143,11 @@ class Transport:
         """Read headers and post payloads in the sender's order. The earlier ones were sent first, so none blocks."""
         while not wanted.opened:
             incoming = self._unopened[wanted.source].popleft()
-            incoming.structure, incoming.described = self._read_frames(incoming)
-            incoming.opened = True
-            if size := wire.flat_size(incoming.described):
+            incoming.structure, incoming.described, inline = self._read_frames(incoming)
+            incoming.opened, incoming.work = True, None
+            if inline is not None:
+                incoming.payload = torch.frombuffer(inline, dtype=torch.uint8).clone()
+            elif size := wire.flat_size(incoming.described):
                 # NCCL starts a transfer once the posting stream is idle, so it is posted from one that does nothing.
                 with torch.cuda.stream(self._stream) if self._direct else nullcontext():
                     staged = self._device.type == "cuda" and not self._direct

@@ -10,7 +10,7 @@ from torch import Tensor
 
 _ALIGNMENT = 16
 _LENGTH = 8
-FRAME = 4096
+FRAME = 16384
 
 
 class Described(NamedTuple):
@@ -54,6 +54,8 @@ def flatten(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 def unflatten(flat: Tensor, described: Sequence[Described], device: torch.device) -> list[Tensor]:
     """The tensors again, each on the host or on ``device``, as it was for its sender."""
+    if len(described) == 1 and (only := described[0]).size and device.type == "cpu":
+        return [flat[: only.size].view(only.dtype).view(only.shape).detach().requires_grad_(only.requires_grad)]
     views = zip(_views(flat, described), described, strict=True)
     return [
         (view.cpu() if d.on_host else view.to(device, non_blocking=True)).detach().requires_grad_(d.requires_grad)
@@ -69,11 +71,11 @@ def _views(flat: Tensor, described: Sequence[Described]) -> list[Tensor]:
 
 
 def to_frames(value: Any) -> list[Tensor]:
-    """A frame of a fixed size, which a peer can wait for, and a second one for whatever did not fit."""
+    """A frame of at most ``FRAME`` bytes, which a peer can wait for, and a second one for whatever did not fit."""
     body = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    data = bytearray(len(body).to_bytes(_LENGTH, "little") + body).ljust(FRAME, b"\0")
+    data = bytearray(len(body).to_bytes(_LENGTH, "little") + body)
     whole = torch.frombuffer(data, dtype=torch.uint8)
-    return [whole] if len(data) == FRAME else [whole[:FRAME], whole[FRAME:]]
+    return [whole] if len(data) <= FRAME else [whole[:FRAME], whole[FRAME:]]
 
 
 def overflow(frame: Tensor) -> int:
@@ -82,4 +84,6 @@ def overflow(frame: Tensor) -> int:
 
 
 def from_frames(frames: Sequence[Tensor]) -> Any:
-    return pickle.loads(b"".join(frame.numpy().tobytes() for frame in frames)[_LENGTH:])
+    """Unpickling ends with the value, so the rest of a frame may hold anything."""
+    data = frames[0].numpy().data if len(frames) == 1 else b"".join(frame.numpy().data for frame in frames)
+    return pickle.loads(data[_LENGTH:])

@@ -6,6 +6,8 @@ bits, as the schedules that they derive have to agree.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from math import isclose
+from statistics import median
 from typing import NamedTuple
 
 from optimus_lightning.plan.placement import Placement
@@ -13,6 +15,8 @@ from optimus_lightning.plan.workload import ModuleShape
 
 _MEMORY = 0.7  # the weight that earlier measurements keep after each step
 _SWEEPS = 12
+_EFFICIENT = 0.95
+_FORGIVENESS = 0.9  # what remains of a rank's slowness after a step in which it was given nothing to show it on
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,11 @@ class Device:
     task_seconds: float
     transfer_seconds: float
     typical_tokens: int
+    offload_bytes: float | None = None  # a second, to or from the host, if the device has memory of its own
 
 
 CPU = Device(flops=5e10, task_seconds=1e-3, transfer_seconds=3e-4, typical_tokens=256)
-GPU = Device(flops=3e14, task_seconds=1e-3, transfer_seconds=3e-4, typical_tokens=2048)
+GPU = Device(flops=3e14, task_seconds=1e-3, transfer_seconds=3e-4, typical_tokens=2048, offload_bytes=2.5e10)
 
 
 class Kind(NamedTuple):
@@ -38,13 +43,29 @@ class Kind(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """A task's seconds of computing, and those that it waited for its collectives, if they were seen undisturbed."""
+    """A task's seconds of computing.
+
+    Attributes:
+        gap: Those that it waited for its collectives, if they were seen undisturbed.
+        weighing: Those of its weight gradients, if they were computed apart.
+        seat: Where it ran, if other seats could have run it.
+    """
 
     kind: Kind
     tokens: float
     items: int
     seconds: float
     gap: float | None = None
+    weighing: float | None = None
+    seat: int | None = None
+
+
+class Footprint(NamedTuple):
+    """The bytes that a forward over ``tokens`` keeps, and those that are spared by each layer that is recomputed."""
+
+    tokens: float
+    kept: float
+    spare: float
 
 
 class _Curve:
@@ -58,10 +79,10 @@ class _Curve:
         self.moment = [0.0] * 3
         self.weights = [0.0] * 3
 
-    def update(self, measurements: list[Measurement]) -> None:
+    def update(self, points: Iterable[tuple[float, int, float]]) -> None:
         gram = self.gram = [[value * _MEMORY for value in row] for row in self.gram]
         moment = self.moment = [value * _MEMORY for value in self.moment]
-        for _, tokens, items, seconds, _ in measurements:
+        for tokens, items, seconds in points:
             point = (tokens, 1.0, items)
             for i in range(3):
                 moment[i] += point[i] * seconds
@@ -70,10 +91,13 @@ class _Curve:
         # Coordinate descent starts at the token term, so tasks of one size are taken to scale with their size.
         weights = self.weights
         for _ in range(_SWEEPS):
+            before = list(weights)
             for i, row in enumerate(gram):
                 if row[i] > 0:
                     fitted = row[0] * weights[0] + row[1] * weights[1] + row[2] * weights[2]
                     weights[i] = max(0.0, weights[i] + (moment[i] - fitted) / row[i])
+            if all(map(isclose, before, weights)):
+                break
 
     def at(self, tokens: float, items: int) -> float:
         per_token, fixed, per_item = self.weights
@@ -87,6 +111,8 @@ class Costs:
         head: For each stage, the seconds that gathering the LLM's updated weights takes.
         tail: The same for summing its gradients.
         fill: The share of a tensor-parallel gap that whole encoder kernels fill.
+        footprints: For each forward that has been weighed, the largest bytes a token so far, at the most tokens.
+        slowness: For each seat of the pod, its time for an encoder task over the fastest seat's.
     """
 
     def __init__(self, shapes: Mapping[str, ModuleShape], placement: Placement, device: Device) -> None:
@@ -98,6 +124,14 @@ class Costs:
             for index, chunk in enumerate(chunks)
             for backward in (False, True)
         }
+        self._weight_share = {
+            kind: max(0.0, 1 - self._flops[kind._replace(backward=False)] / flops)
+            for kind, flops in self._flops.items()
+            if kind.backward and flops
+        }
+        self.slowness = [1.0] * (placement.grid.seats * placement.pod)
+        self.footprints: dict[Kind, Footprint] = {}
+        self._bytes = 1.0  # of activations, for each FLOP of the kinds that have not been weighed
         self.head, self.tail = [0.0] * placement.grid.pp, [0.0] * placement.grid.pp
         self.fill = 0.75
         self._curves: dict[Kind, _Curve] = {}
@@ -105,8 +139,28 @@ class Costs:
         self._scale = 1.0  # measured over analytic time, for the kinds that have not run yet
 
     def activations(self, kind: Kind, tokens: float) -> float:
-        """What a forward keeps for its backward, in a unit that is only good for comparing tasks."""
-        return max(1.0, self._flops[kind]) * tokens
+        """What a forward keeps for its backward: bytes once there are footprints, and FLOPs until then."""
+        if (known := self.footprints.get(kind)) is not None:
+            return known.kept * tokens / known.tokens
+        return self._bytes * max(1.0, self._flops[kind]) * tokens
+
+    def spare(self, kind: Kind, tokens: float) -> float:
+        known = self.footprints.get(kind)
+        return 0.0 if known is None else known.spare * tokens / known.tokens
+
+    def update_footprints(self, found: Iterable[tuple[Kind, Footprint]]) -> None:
+        for kind, new in found:
+            both = (self.footprints.get(kind, new), new)
+            tokens, dearest = max(one.tokens for one in both), max(both, key=lambda one: one.kept / one.tokens)
+            self.footprints[kind] = Footprint(*(value * tokens / dearest.tokens for value in dearest))
+        if flops := sum(self.flops(kind, known.tokens) for kind, known in self.footprints.items()):
+            self._bytes = sum(known.kept for known in self.footprints.values()) / flops
+
+    def efficient_tokens(self, module: str, most: float) -> float:
+        """The smallest call of a module that reaches 95% of the throughput of one of ``most`` tokens."""
+        kinds = [kind for kind in self._flops if kind.module == module]
+        fixed, whole = (sum(self.seconds(kind, tokens, 0) for kind in kinds) for tokens in (0.0, most))
+        return most * fixed / (whole / _EFFICIENT - whole + fixed) if whole > 0 else most
 
     def flops(self, kind: Kind, tokens: float) -> float:
         """Those of one lane's matrix products."""
@@ -123,6 +177,10 @@ class Costs:
         """Seconds in tensor-parallel collectives. Nothing is scheduled into them before they have been measured."""
         return self._gaps[kind].at(tokens, items) if kind in self._gaps else 0.0
 
+    def weight_share(self, kind: Kind) -> float:
+        """The part of a backward that computes weight gradients, for which no other task waits."""
+        return self._weight_share.get(kind, 0.0)
+
     def update_fill(self, used: float, offered: float) -> None:
         """Take in how many seconds of gaps one step's guests used, of those in which they had work left."""
         if offered > 0:
@@ -130,6 +188,8 @@ class Costs:
 
     def update(self, measurements: Iterable[Measurement]) -> None:
         """Take in one step's measurements."""
+        measurements = list(measurements)
+        self._update_slowness([one for one in measurements if one.seat is not None])
         by_kind: dict[Kind, list[Measurement]] = {}
         measured = analytic = 0.0
         for measurement in measurements:
@@ -137,8 +197,30 @@ class Costs:
             measured += measurement.seconds
             analytic += self.analytic(measurement.kind, measurement.tokens)
         for kind, found in by_kind.items():
-            self._curves.setdefault(kind, _Curve()).update(found)
-            if gaps := [one._replace(seconds=one.gap) for one in found if one.gap is not None]:
+            self._curves.setdefault(kind, _Curve()).update(
+                (one.tokens, one.items, one.seconds / (1.0 if one.seat is None else self.slowness[one.seat]))
+                for one in found
+            )
+            if gaps := [(one.tokens, one.items, one.gap) for one in found if one.gap is not None]:
                 self._gaps.setdefault(kind, _Curve()).update(gaps)
+            if split := [(one.weighing, one.seconds) for one in found if one.weighing is not None and one.seconds]:
+                weighing, whole = map(sum, zip(*split, strict=True))
+                self._weight_share[kind] = _MEMORY * self.weight_share(kind) + (1 - _MEMORY) * weighing / whole
         if analytic:
             self._scale = measured / analytic
+
+    def _update_slowness(self, measurements: list[Measurement]) -> None:
+        """A seat's ratio is the median over its tasks, as a single late one says little."""
+        ratios: dict[int | None, list[float]] = {}
+        for one in measurements:
+            if (expected := self.seconds(one.kind, one.tokens, one.items)) > 0 and one.kind in self._curves:
+                ratios.setdefault(one.seat, []).append(one.seconds / expected)
+        medians = {seat: median(found) for seat, found in ratios.items()}
+        if len(medians) < 2 or min(medians.values()) <= 0:
+            medians = {}
+        usual = min((ratio / self.slowness[seat or 0] for seat, ratio in medians.items()), default=1.0)
+        slowness = [
+            (old + medians[seat] / usual) / 2 if seat in medians else 1 + (old - 1) * _FORGIVENESS
+            for seat, old in enumerate(self.slowness)
+        ]
+        self.slowness = [value / min(slowness) for value in slowness]

@@ -13,7 +13,7 @@ class Chunk:
     """Layers ``start`` to ``stop`` of a module, at one pipeline position.
 
     With no position, the chunk is stage ``part`` of an encoder's own pipeline of ``parts`` stages, whose copies lie
-    side by side on the LLM's stages.
+    side by side on the stages of ``span``, or on all.
     """
 
     start: int
@@ -21,6 +21,7 @@ class Chunk:
     position: int | None
     part: int = 0
     parts: int = 1
+    span: range | None = None
 
 
 def chunks_of(counts: Sequence[int]) -> tuple[Chunk, ...]:
@@ -32,13 +33,20 @@ def chunks_of(counts: Sequence[int]) -> tuple[Chunk, ...]:
 class Placement:
     """The chunks of the LLM and of each encoder, over ``pp * interleave`` positions that wrap around the stages.
 
-    ``widths`` holds the tensor-parallel degrees above 1. A narrower module has copies side by side on the lanes.
+    Attributes:
+        widths: The tensor-parallel degrees above 1. A narrower module has copies side by side on the lanes.
+        v_shape: Whether every second lap runs back up the stages.
+        generators: The modules that follow the LLM. It then ends with a chunk of no layers, which finishes the step.
+        pod: How many neighbouring replicas share their microbatches.
     """
 
     grid: Grid
     interleave: int
     chunks: Mapping[str, tuple[Chunk, ...]]
     widths: Mapping[str, int] = field(default_factory=dict)
+    v_shape: bool = False
+    generators: tuple[str, ...] = ()
+    pod: int = 1
 
     @property
     def positions(self) -> int:
@@ -46,13 +54,20 @@ class Placement:
 
     @property
     def encoders(self) -> list[str]:
-        return [name for name in self.chunks if name != LLM]
+        return [name for name in self.chunks if name != LLM and name not in self.generators]
 
     def width(self, module: str) -> int:
         return self.widths.get(module, 1)
 
+    def stage_of(self, position: int) -> int:
+        lap, stage = divmod(position, self.grid.pp)
+        return self.grid.pp - 1 - stage if self.v_shape and lap % 2 else stage
+
     def holds(self, stage: int, chunk: Chunk) -> bool:
-        return stage % chunk.parts == chunk.part if chunk.position is None else chunk.position % self.grid.pp == stage
+        if chunk.position is not None:
+            return self.stage_of(chunk.position) == stage
+        span = chunk.span or range(self.grid.pp)
+        return stage in span and (stage - span.start) % chunk.parts == chunk.part
 
     def stages(self, *chunks: Chunk) -> frozenset[int]:
         """The stages that hold any of these chunks."""
@@ -62,5 +77,5 @@ class Placement:
         """The module's layer count at each position, or at each stage of its own pipeline."""
         if self.chunks[module][0].position is None:
             return tuple(chunk.stop - chunk.start for chunk in self.chunks[module])
-        sizes = {chunk.position: chunk.stop - chunk.start for chunk in self.chunks[module]}
+        sizes = {chunk.position: chunk.stop - chunk.start for chunk in reversed(self.chunks[module])}
         return tuple(sizes.get(position, 0) for position in range(self.positions))

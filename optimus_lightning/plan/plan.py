@@ -21,6 +21,7 @@ class Plan:
         dp: Replicas of the pipeline. By default, the remaining devices.
         layers: The number of layers at each pipeline position. Position ``i`` runs on stage ``i % pp``.
         interleave: Positions per stage. More of them shrink the bubbles and add transfers.
+        v_shape: Two positions per stage, of which the second lap runs back up: ``0, 1, ..., pp-1, pp-1, ..., 0``.
     """
 
     pp: int | None = None
@@ -28,12 +29,17 @@ class Plan:
     dp: int | None = None
     layers: Sequence[int] | None = None
     interleave: int | None = None
+    v_shape: bool = False
 
     def __post_init__(self) -> None:
         check_count("Plan(tp=)", self.tp)
         for name in ("pp", "dp", "interleave"):
             if getattr(self, name) is not None:
                 check_count(f"Plan({name}=)", getattr(self, name))
+        if not isinstance(self.v_shape, bool):
+            raise OptimusError(f"Plan(v_shape=) takes True or False, not {self.v_shape!r}.")
+        if self.v_shape and self.interleave not in (None, 2):
+            raise OptimusError(f"Plan(v_shape=True) has two positions a stage. Leave interleave={self.interleave} out.")
         if self.layers is None:
             return
         if not isinstance(self.layers, Sequence) or isinstance(self.layers, str) or not self.layers:
@@ -41,6 +47,11 @@ class Plan:
         object.__setattr__(self, "layers", tuple(self.layers))
         for count in self.layers:
             check_count("Each entry of Plan(layers=)", count, least=0)
+
+    @property
+    def laps(self) -> int | None:
+        """The positions per stage, if the plan says."""
+        return 2 if self.v_shape else self.interleave
 
     def __repr__(self) -> str:
         given = [f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if getattr(self, f.name) != f.default]

@@ -25,12 +25,14 @@ class ModuleShape:
         last_cut: The greatest layer index at which a chunk may start.
         divided: The counts that a tensor-parallel degree must divide, each with what it counts.
         unsplittable: Why the module has no tensor-parallel form, if it has none.
+        follows: Whether it is a generator, which follows the LLM.
     """
 
     layers: tuple[Work, ...]
     last_cut: int
     divided: tuple[tuple[str, int], ...] = ()
     unsplittable: str | None = None
+    follows: bool = False
 
     def why_not_split(self, degree: int) -> str | None:
         if degree > 1 and self.unsplittable:
@@ -41,9 +43,14 @@ class ModuleShape:
     def forward_only(self) -> "ModuleShape":
         return replace(self, layers=tuple(Work(layer.forward, 0.0) for layer in self.layers))
 
-    def work(self, start: int, stop: int) -> Work:
+    def work(self, start: int, stop: int | None) -> Work:
         part = self.layers[start:stop]
         return Work(sum(layer.forward for layer in part), sum(layer.backward for layer in part))
+
+
+def in_turn(shapes: Mapping[str, ModuleShape]) -> list[str]:
+    """The modules in the order that a microbatch meets them."""
+    return sorted(shapes, key=lambda name: 1 if name == LLM else 2 * shapes[name].follows)
 
 
 class Piece(NamedTuple):
@@ -61,11 +68,22 @@ class Piece(NamedTuple):
 
 
 class Microbatch(NamedTuple):
-    """The size of one microbatch, and the seat that loaded it."""
+    """The size of one microbatch.
+
+    Attributes:
+        owner: The seat that loaded it, counted over its pod.
+        generated: One piece for each generator.
+        replica: The replica of the pod that runs it.
+    """
 
     owner: int
     tokens: int
     pieces: tuple[Piece, ...] = ()
+    generated: tuple[Piece, ...] = ()
+    replica: int = 0
+
+    def piece(self, number: int) -> Piece:
+        return (*self.pieces, *self.generated)[number]
 
     @property
     def items(self) -> int:
@@ -81,11 +99,11 @@ def piece_count(
     depends on measurements, so neither do the results of a rerun.
     """
     grid, chunks, width = placement.grid, placement.chunks[encoder], placement.width(encoder)
-    pipelines = grid.tp // width * (grid.pp // len(chunks) if chunks[0].position is None else 1)
-    if chunks[0].position is not None or grid.seats == 1:
+    pipelines = grid.tp // width * len(placement.stages(chunks[0]))
+    if chunks[0].position is not None or grid.seats * placement.pod == 1:
         return pipelines
     llm, own = (shapes[name].work(0, len(shapes[name].layers)).forward for name in (LLM, encoder))
     if not (llm and own and llm_tokens):
         return pipelines
-    task = llm * llm_tokens / (placement.positions * grid.tp) / (_SLICED if grid.tp > 1 else 1)
+    task = llm * llm_tokens / (sum(map(bool, placement.counts(LLM))) * grid.tp) / (_SLICED if grid.tp > 1 else 1)
     return max(1, round(own * tokens / (len(chunks) * width) / task))

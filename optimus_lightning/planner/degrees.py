@@ -37,12 +37,12 @@ def llm_grid(plan: Plan, world: int, shape: ModuleShape, least_devices: int) -> 
         )
     if plan.layers is not None:
         count = len(plan.layers)
-        fitting = [pp for pp in fitting if count % pp == 0 and plan.interleave in (None, count // pp)]
+        fitting = [pp for pp in fitting if count % pp == 0 and plan.laps in (None, count // pp)]
         if not fitting:
             raise OptimusError(f"llm={plan}: layers= needs pp x interleave entries, and has {count}.")
         pp = fitting[-1]
     else:
-        possible = [pp for pp in fitting if pp * (plan.interleave or 1) <= len(shape.layers)] or fitting[:1]
+        possible = [pp for pp in fitting if pp * (plan.laps or 1) <= len(shape.layers)] or fitting[:1]
         usual = max((pp for pp in possible if pp <= _USUAL_DEPTH), default=possible[0])
         pp = min((pp for pp in possible if pp >= usual and pp * plan.tp >= least_devices), default=possible[-1])
     return Grid(pp, teams // pp, plan.tp)
@@ -60,13 +60,13 @@ def encoder_grid(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> Plan:
     legal, depth = legal_plans(grid, shape), plan.pp
     for candidate in legal:
         same = depth in (None, candidate.pp) and plan.tp == candidate.tp and plan.dp in (None, candidate.dp)
-        if same and plan.interleave in (None, 1):
+        if same and plan.laps in (None, 1):
             return candidate
     if grid.pp % (depth or 1) or grid.tp % plan.tp:
         cause = "its pp must divide the LLM's pp, and its tp the LLM's tp."
     elif (depth or 1) > shape.last_cut + 1:
         cause = f"it can be cut into at most {shape.last_cut + 1} parts (an Encoder without layers= into one)."
-    elif plan.interleave not in (None, 1):
+    elif plan.laps not in (None, 1):
         cause = "an encoder is not interleaved."
     else:
         cause = shape.why_not_split(plan.tp) or f"pp x tp x dp must equal {grid.seats * grid.dp}."

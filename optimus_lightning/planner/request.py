@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import inf
 
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.schedule.graph import GAPS
 from optimus_lightning.schedule.policies import POLICIES
 
-SCHEDULES = ("auto", *POLICIES)
+SCHEDULES = tuple(POLICIES)
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,16 @@ class Request:
     encoders: Plan | Mapping[str, Plan] | None
     schedule: str
     gaps: tuple[str, ...] = GAPS  # the benchmark's ablation takes some away
+    memory_limit: float | None = None
 
     def __post_init__(self) -> None:
         if self.schedule not in SCHEDULES:
             raise OptimusError(f"schedule={self.schedule!r} is not available. Use one of {', '.join(SCHEDULES)}.")
+        if (limit := self.memory_limit) is not None:
+            if isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit < inf:
+                raise OptimusError(f"memory_limit= takes a positive number of bytes, such as 8 * 2**30, not {limit!r}.")
+            if self.schedule not in ("auto", "dip"):
+                raise OptimusError(f"schedule={self.schedule!r} cannot follow a memory_limit=. Use 'auto' or 'dip'.")
         plans = {"llm": self.llm}
         if isinstance(self.encoders, Mapping):
             plans |= {f"encoders[{name!r}]": plan for name, plan in self.encoders.items()}

@@ -1,7 +1,7 @@
 """One optimizer step, from the batches of an accumulation window to summed gradients."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
@@ -10,14 +10,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
-from optimus_lightning.model.batches import count_tokens, fields_of
-from optimus_lightning.model.catching import Catcher
-from optimus_lightning.model.items import Call
 from optimus_lightning.model.outline import Outliner
-from optimus_lightning.model.packing import Packed, pack
+from optimus_lightning.model.packing import Packed
+from optimus_lightning.model.patching import patched
 from optimus_lightning.model.probe import Probe
-from optimus_lightning.model.seeding import Seeder, mix
+from optimus_lightning.model.seeding import Seeder
 from optimus_lightning.model.standins import StandIns
+from optimus_lightning.model.weighing import Weighing
 from optimus_lightning.parallel.consensus import Attempt, Failure, gather_objects
 from optimus_lightning.parallel.gradients import Gradients
 from optimus_lightning.parallel.residency import Residency
@@ -26,19 +25,19 @@ from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.parallel.tree import combine
 from optimus_lightning.plan.costs import Costs, Device
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, piece_count
+from optimus_lightning.plan.workload import ModuleShape
 from optimus_lightning.planner.choose import Choice
+from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.executor import Executor, Mailbox
-from optimus_lightning.runtime.first_batch import FirstBatch
+from optimus_lightning.runtime.intake import Intake, Prepared
 from optimus_lightning.runtime.overlap import Overlap
 from optimus_lightning.runtime.profiler import Profiler
-from optimus_lightning.runtime.window import Loaded, Shared, Skeleton
-from optimus_lightning.runtime.worker import Step, Tools, Worker
-from optimus_lightning.schedule.graph import Graph
-from optimus_lightning.schedule.policies import fastest
+from optimus_lightning.runtime.scheduler import Scheduler
+from optimus_lightning.runtime.tools import Step, Tools
+from optimus_lightning.runtime.window import Loaded
+from optimus_lightning.runtime.worker import Worker
 from optimus_lightning.schedule.simulator import Simulation
-from optimus_lightning.schedule.transfers import INPUTS, add_transfers
-from optimus_lightning.schedule.validator import validate
+from optimus_lightning.schedule.transfers import INPUTS
 
 _WARY_STEPS = 3
 
@@ -54,9 +53,6 @@ class ReportingStep(Step, Protocol):
 class ReturningStep(Step, Protocol):
     def effects(self, seat: int) -> list[Any]:
         """What the step did here that belongs on the seat which loaded the batch."""
-
-
-_Prepared = tuple[Shared, list[Packed]]
 
 
 class _Report(NamedTuple):
@@ -87,31 +83,34 @@ class Engine:
         choice: Choice,
         shapes: Mapping[str, ModuleShape],
         kind: Device,
-        gaps: Sequence[str],
+        request: Request,
     ) -> None:
         self.residency, self.choice, self.anatomy = residency, choice, stand_ins.anatomy
         self.groups, device = residency.groups, residency.device
         self.gradients = Gradients(residency.weights, self.groups, device)
         probe, seeder = Probe(stand_ins.anatomy.root), Seeder(device)
         stream = torch.cuda.Stream(device) if device.type == "cuda" and self.groups.grid.tp > 1 else None
-        self.tools = Tools(stand_ins, seeder, probe, Outliner(stand_ins, probe), stream)
-        self.overlap = Overlap(self.gradients, enabled="dp" in gaps)
-        self._tensor = TensorParallel(stand_ins, residency, seeder)
-        self._catcher = Catcher(stand_ins, self.tools.probe)
-        self._first_batch = FirstBatch(self.tools)
+        self.tools = Tools(stand_ins, seeder, probe, Outliner(stand_ins, probe), Weighing(self.anatomy.root), stream)
+        self.overlap = Overlap(self.gradients, enabled="dp" in request.gaps)
+        self._tensor = TensorParallel(stand_ins, residency, seeder, choice.schedule == "disttrain")
         self._transport = Transport(self.groups, device)
         forwards = {name: shape.forward_only() for name, shape in shapes.items()}
         self._costs, self._forward_costs = (Costs(work, choice.placement, kind) for work in (shapes, forwards))
-        self._shapes, self._gaps = shapes, gaps
+        self.scheduler = Scheduler(choice, request, shapes, self.groups, self._transport)
+        self._limited, self._unweighed = request.memory_limit is not None, False
+        self._intake = Intake(self.tools, self.groups.mate, partial(self.scheduler.pieces, self._costs))
         self._trainable: list[bool] = []
         self._steps = 0
 
     def agree(self, attempt: Attempt, progress: Progress, weight: float = 0.0) -> float:
         """Check that no rank has failed or run out of data, and return the sum of their ``weight``."""
         world, (batches, last_batch) = self.groups.host_world, progress
-        totals = torch.tensor([attempt.error is not None, last_batch, weight], dtype=torch.float64, device="cpu")
-        dist.all_reduce(totals, group=world)
-        failed, ended, total = totals.tolist()
+        own = [attempt.error is not None, last_batch, weight, self._unweighed]
+        dist.all_reduce(totals := torch.tensor(own, dtype=torch.float64, device="cpu"), group=world)
+        failed, ended, total, unweighed = totals.tolist()
+        if unweighed:
+            self._unweighed = True
+            self._costs.footprints.clear()
         if failed:
             attempt.settle(world)
         if 0 < ended < world.size():
@@ -123,14 +122,28 @@ class Engine:
         return total
 
     def run(
-        self, loaded: list[Loaded], step: ReportingStep, seed: int, progress: Progress, profiler: Profiler
+        self,
+        loaded: list[Loaded],
+        step: ReportingStep,
+        seed: int,
+        progress: Progress,
+        profiler: Profiler,
+        coming: list[Loaded] | None = None,
     ) -> Outcome:
-        """Leave the window's gradient on the parameters. An error on any rank is raised on all of them."""
+        """Leave the window's gradient on the parameters. An error on any rank is raised on all of them.
+
+        ``coming`` is a guess at the next window, for a scheduler that searches.
+        """
         self._notice_freezing()
-        with self.gradients.accumulating(), self._replaying():
+        splitting = "auto" in self.choice.presets and self.groups.grid.tp == 1
+        with (
+            self.gradients.accumulating(),
+            self._replaying(),
+            patched(self.tools.weighing.patches() if splitting else ()),
+        ):
             own, weight = self._prepare_all(loaded, step, seed, progress, sum(mb.weight for mb in loaded))
             attempt = Attempt()
-            worker, simulation = self._execute(own, step, weight, self._costs, self.tools, profiler, attempt)
+            worker, simulation = self._execute(own, step, weight, self._costs, self.tools, profiler, attempt, coming)
             reached, recorded = 0, step.merge([])
             with attempt.guard():
                 reached, recorded = self.gradients.reached(), step.report()
@@ -139,7 +152,12 @@ class Engine:
             profiler.add("pipeline", worker.started, profiler.mark())
         with profiler.span("dp_reduce"):
             self.gradients.finish(report.reached)
-        return Outcome(report.recorded, weight, worker.flops(), simulation)
+        if self._unweighed:  # only now is it known what the step needed
+            self._unweighed = False
+            with attempt.guard():
+                self.scheduler.check_memory(simulation)
+            attempt.settle(self.groups.host_world)
+        return Outcome(report.recorded, weight, worker.count.total(), simulation)
 
     def evaluate(self, loaded: list[Loaded], step: ReturningStep, seed: int) -> tuple[int, list[Any]]:
         """Run forwards only. Return the number of batches that all ranks brought, and the effects of this rank's."""
@@ -152,7 +170,7 @@ class Engine:
                 own, step, 0.0, self._forward_costs, tools, Profiler(self.residency.device), attempt
             )
             self._conclude(attempt, _Report(attempt.failure, 0, None), lambda _: None, worker)
-        effects = [step.effects(seat) for seat in range(self.groups.grid.seats)]
+        effects = [step.effects(seat) for seat in range(len(self.groups.mates))]
         return int(count), [one for part in self._transport.deliver(effects, "return its results") for one in part]
 
     @contextmanager
@@ -162,38 +180,40 @@ class Engine:
 
     def _prepare_all(
         self, loaded: list[Loaded], step: Step, seed: int, progress: Progress, amount: float
-    ) -> tuple[list[_Prepared], float]:
+    ) -> tuple[list[Prepared], float]:
         attempt, own = Attempt(), []
         with attempt.guard():
-            self._catcher.refresh()
-            self._first_batch.check(loaded, step)
-            own = [self._prepare(mb, step, mix(seed, dist.get_rank(), index)) for index, mb in enumerate(loaded)]
+            own = self._intake.prepare(loaded, step, seed)
         return own, self.agree(attempt, progress, amount)
 
     def _execute(
         self,
-        own: list[_Prepared],
+        own: list[Prepared],
         step: Step,
         weight: float,
         costs: Costs,
         tools: Tools,
         profiler: Profiler,
         attempt: Attempt,
+        coming: list[Loaded] | None = None,
     ) -> tuple[Worker, Simulation]:
         """Share the microbatches, schedule them, and run this rank's part."""
-        by_seat = self._transport.exchange([shared for shared, _ in own], "share its microbatches")
-        window = [shared for microbatches in by_seat for shared in microbatches]
-        gaps = self._gaps if torch.is_grad_enabled() else ("pp",)
-        graph = Graph(self.choice.placement, [shared.size for shared in window], costs, gaps)
-        simulation = fastest(graph, self.choice.presets)
-        programs = add_transfers(simulation)
-        validate(graph, programs)
-
-        first = sum(map(len, by_seat[: self.groups.seat]))
+        guesses = []
+        with suppress(Exception):  # the transfer hooks have not seen these batches yet
+            guesses = [self._intake.guess(microbatch) for microbatch in coming or ()]
+        by_seat = self._transport.exchange(([shared for shared, _ in own], guesses), "share its microbatches")
+        window = [shared for microbatches, _ in by_seat for shared in microbatches]
+        order, simulation, program = self.scheduler.plan([shared.size for shared in window], costs)
+        if coming is not None:
+            self.scheduler.foresee([size for _, sizes in by_seat for size in sizes], costs, simulation.seconds)
+        window, graph = [window[index] for index in order], simulation.graph
+        with attempt.guard():
+            self.scheduler.check_memory(simulation)
+        first = sum(len(microbatches) for microbatches, _ in by_seat[: self.groups.mate])
         arguments = {
             chain[0]: call
             for index, (_, calls) in enumerate(own, first)
-            for chain, call in zip(graph.pieces[index], calls, strict=True)
+            for chain, call in zip(graph.pieces[order.index(index)], calls, strict=True)
         }
         mailbox: Mailbox = {(INPUTS, task): call for task, call in arguments.items()}
         await_weights = partial(self.overlap.await_weights, profiler)
@@ -205,7 +225,7 @@ class Engine:
             self.gradients.start(llm=True)
 
         try:
-            Executor(graph, self._transport, mailbox, attempt).execute(programs[self.groups.seat], worker, start_sums)
+            Executor(graph, self._transport, mailbox, attempt).execute(program, worker, start_sums)
         finally:
             worker.abandon()
         await_weights(True)
@@ -214,35 +234,17 @@ class Engine:
         return worker, simulation
 
     def _notice_freezing(self) -> None:
-        if self.tools.ledgers is not None:
+        """A task's FLOPs and activations depend on what trains."""
+        if self.tools.ledgers is not None or self._limited:
             trainable = [weight.parameter.requires_grad for weight in self.residency.weights]
             if trainable != self._trainable:
-                self._trainable = trainable
-                self.tools.ledgers.clear()
-
-    def _prepare(self, loaded: Loaded, step: Step, seed: int) -> _Prepared:
-        """What the other stages need of a microbatch, and the encoder call for each of its pieces."""
-        fields, seeder = dict(fields_of(loaded.data)), self.tools.seeder
-        withheld = [key for encoder in self.anatomy.encoders.values() for key in encoder.items.withheld(fields)]
-        skeleton, tokens = Skeleton.of(loaded.data, withheld), count_tokens(loaded.data, loaded.samples)
-
-        def replay() -> None:
-            seeder.seed_all(seed)
-            with step.precision(), self.tools.stand_ins.without_collectives():
-                step.loss(pack(loaded.data).unpack(), loaded.arguments, None)
-
-        pieces: list[tuple[Piece, Call]] = []
-        for name, call in self._catcher.catch(replay, fields, lambda n: seeder.seed_torch(mix(seed, n, 2))).items():
-            wanted = partial(piece_count, self.choice.placement, self._shapes, name, tokens)
-            pieces += self._catcher.divide(name, call, fields, wanted)
-        size = Microbatch(self.groups.seat, tokens, tuple(piece for piece, _ in pieces))
-        shared = Shared(size, skeleton, loaded.arguments, loaded.samples, loaded.weight, seed, self._catcher.autocasts)
-        return shared, [pack(call) for _, call in pieces]
+                self._trainable, self._unweighed = trainable, self._limited
+                (self.tools.ledgers or {}).clear()
 
     def _conclude(
         self, attempt: Attempt, own: _Report, merge_records: Callable[[list[Any]], Any], worker: Worker
     ) -> _Report:
-        """Share errors, records and measurements: first along the pipeline, then across its replicas."""
+        """Share errors, records and measurements: first within the pod, then across the pods."""
 
         def merge(reports: list[_Report]) -> _Report:
             failures, bits, records = zip(*reports, strict=True)
@@ -250,17 +252,19 @@ class Engine:
 
         # The first step's times include one-off costs, such as lazy initialisation.
         measuring = self._steps and not torch.are_deterministic_algorithms_enabled()
-        measured = (
-            (worker.measurements(), worker.filling(), self.overlap.seconds) if measuring else ([], (0, 0), (0, 0))
-        )
-        seats = self._transport.exchange((own, *measured), "finish its tasks")
-        reports, tasks, fillings, collectives = zip(*seats, strict=True)
-        report = combine(merge(list(reports)), merge, self.groups.host_replicas)
+        measured: tuple[Any, ...] = [], (0, 0), (0, 0)
+        if measuring:
+            measured = worker.measurements(self.groups.mate), worker.filling(), self.overlap.seconds
+        seats = self._transport.exchange((own, worker.footprints, *measured), "finish its tasks")
+        reports, footprints, tasks, fillings, collectives = zip(*seats, strict=True)
+        report = combine(merge(list(reports)), merge, self.groups.host_pods)
         attempt.raise_any([report.failure])
         costs = worker.graph.costs
         costs.update(measurement for found in tasks for measurement in found)
         costs.update_fill(*map(sum, zip(*fillings, strict=True)))
-        costs.head, costs.tail = map(list, zip(*collectives[:: self.groups.grid.tp], strict=True))
+        costs.update_footprints(footprint for found in footprints for footprint in found)
+        grid = self.groups.grid
+        costs.head, costs.tail = map(list, zip(*collectives[: grid.seats : grid.tp], strict=True))
         self._steps += 1
         self.tools.stand_ins.wary = self._steps < _WARY_STEPS
         return report

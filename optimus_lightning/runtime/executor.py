@@ -26,6 +26,9 @@ class Computer(Protocol):
     def run(self, number: int, inputs: list[Packed]) -> list[Packed]:
         """Run a task, or the rest of a guest."""
 
+    def weigh(self, number: int, slices: int) -> None:
+        """Compute one of so many slices of a backward's weight gradients."""
+
 
 class Executor:
     """``mailbox`` holds this rank's values: the encoders' arguments before, and their gradients after.
@@ -40,7 +43,7 @@ class Executor:
         self._transport, self._mailbox, self._attempt = transport, mailbox, attempt
         self._remote: dict[Key, list[int]] = {}  # the seats from which a value, or a term of it, is on its way
         self._uses: Counter[Key] = Counter()
-        self._failed = False
+        self._failed = attempt.error is not None
 
     def execute(self, program: Program, computer: Computer, start_sums: Callable[[], None]) -> None:
         for action in program:
@@ -50,17 +53,23 @@ class Executor:
                 self._uses[action.message[:2]] += 1
         guests = set()
         for action in program:
-            if isinstance(action, Begin):
-                guests.add(action.task)
-                computer.begin(action.task, self._inputs(action.task))  # type: ignore[arg-type]
-            elif isinstance(action, int):
+            if isinstance(action, int):
                 self._compute(action, computer, [] if action in guests else self._inputs(action))
-            elif isinstance(action, Advance):
-                computer.advance(*action)
+            elif isinstance(action, Transfer):
+                self._transfer(action.verb, action.message[:2], *action.message[2:])
             elif isinstance(action, Reduce):
                 start_sums()
+            elif self._failed:
+                continue
+            elif isinstance(action, Begin):
+                guests.add(action.task)
+                computer.begin(action.task, self._inputs(action.task))  # type: ignore[arg-type]
+            elif isinstance(action, Advance):
+                computer.advance(*action)
             else:
-                self._transfer(action.verb, action.message[:2], *action.message[2:])
+                with self._attempt.guard():
+                    computer.weigh(*action)
+                self._failed = self._attempt.error is not None
 
     def _inputs(self, task: int) -> list[Packed | None]:
         return [self._take((producer, task)) for producer in producers(self._graph, task)]

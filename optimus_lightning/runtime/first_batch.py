@@ -25,8 +25,8 @@ from optimus_lightning.model.placeholders import tensors_in
 from optimus_lightning.model.standins import Function, Handler, Stop
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
+from optimus_lightning.runtime.tools import Step, Tools
 from optimus_lightning.runtime.window import Loaded
-from optimus_lightning.runtime.worker import Step, Tools
 
 
 class _Hollow(Handler):

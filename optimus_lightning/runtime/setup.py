@@ -63,7 +63,7 @@ def build_engine(
     residency = Residency(root, weights, holders, groups, device)
     residency.cut()
     pin_kernel_device(root, device)
-    return Engine(StandIns(anatomy, device), residency, choice, shapes, kind, request.gaps)
+    return Engine(StandIns(anatomy, device), residency, choice, shapes, kind, request)
 
 
 def _typical_device(device: torch.device, world: dist.ProcessGroup) -> Device:

@@ -1,70 +1,41 @@
 """Computes this rank's tasks."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from math import prod
-from typing import Any, Protocol
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from math import ceil
 
 import torch
 from torch import Tensor
 
-from optimus_lightning.model.flops import FlopCounter, FlopLedger
-from optimus_lightning.model.items import Call
-from optimus_lightning.model.outline import Outline, Outliner
+from optimus_lightning.model.flops import FlopCounter
+from optimus_lightning.model.generating import Opening
 from optimus_lightning.model.packing import Packed, pack
-from optimus_lightning.model.probe import Probe
-from optimus_lightning.model.replay import Handover, LLMReplay, Notes, Replay
-from optimus_lightning.model.seeding import Seeder, mix
-from optimus_lightning.model.standins import StandIns
+from optimus_lightning.model.replay import Replay
+from optimus_lightning.model.thrift import Thrifty
+from optimus_lightning.model.weighing import Postponed
 from optimus_lightning.parallel.tensor.lanes import running
-from optimus_lightning.plan.costs import Kind, Measurement
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.runtime.guests import Guest, guest_threads
-from optimus_lightning.runtime.profiler import Profiler
+from optimus_lightning.plan.costs import Footprint, Kind, Measurement
+from optimus_lightning.runtime.calls import llm_call, piece_call
+from optimus_lightning.runtime.counting import Count
+from optimus_lightning.runtime.guests import Guest
+from optimus_lightning.runtime.profiler import Mark, Profiler
 from optimus_lightning.runtime.stopwatch import Stopwatch
+from optimus_lightning.runtime.tools import Step, Tools
 from optimus_lightning.runtime.window import Shared
 from optimus_lightning.schedule.graph import Graph, Schedule
 
 
-class Step(Protocol):
-    """The user's side of a step."""
-
-    def precision(self) -> AbstractContextManager[Any]:
-        """What each forward runs in, such as autocast."""
-
-    def loss(self, batch: Any, arguments: tuple[Any, ...], microbatch: Shared | None) -> Tensor:
-        """Run the step. ``microbatch`` is None where the call only serves to catch the encoders' arguments."""
-
-
-@dataclass
-class Tools:
-    """What a rank keeps from step to step. FLOPs are counted only if there are ``ledgers``.
-
-    Attributes:
-        collectives: How many the latest task of each kind made.
-        stream: The second CUDA stream, on which guests run.
-    """
-
-    stand_ins: StandIns
-    seeder: Seeder
-    probe: Probe
-    outliner: Outliner
-    stream: Any = None
-    ledgers: dict[Any, FlopLedger] | None = None
-    collectives: dict[Kind, int] = field(default_factory=dict)
-    threads: ThreadPoolExecutor = field(default_factory=guest_threads)
-
-
 @dataclass
 class _Pending:
-    """A forward that waits for its backward."""
+    """A forward that waits for its backward. The two are ``typical`` if nothing slows them on purpose."""
 
     inputs: list[Packed]
     outputs: Sequence[Tensor]
     replay: Replay | None
     counter: FlopCounter | None
+    typical: bool
 
 
 class Worker:
@@ -79,15 +50,18 @@ class Worker:
         profiler: Profiler,
         await_weights: Callable[[bool], None],
     ) -> None:
-        self._tools, self._step, self.graph, self._recomputed = tools, step, graph, schedule.recomputed
+        self._tools, self._step, self.graph, self._schedule = tools, step, graph, schedule
         self._await_weights, self._hosts = await_weights, _hosts(graph, schedule)
         self._window, self._total_weight, self._profiler = window, total_weight, profiler
         self.started = profiler.mark()
-        self._anatomy = tools.stand_ins.anatomy
+        self.count = Count(tools, window)
+        self.footprints: list[tuple[Kind, Footprint]] = []
+        self._split = schedule.slices()
+        self._queues: dict[int, deque[Postponed]] = {}
+        self._slices: dict[int, list[tuple[Mark, Mark]]] = {}
         self._pending: dict[int, _Pending] = {}
         self._guests: dict[int, Guest] = {}
         self._timed: list[tuple[int, Stopwatch]] = []
-        self._to_count: list[tuple[FlopLedger, Any, tuple[float, ...]]] = []
 
     def begin(self, number: int, inputs: list[Packed]) -> None:
         graph, tools, task = self.graph, self._tools, self.graph.tasks[number]
@@ -122,6 +96,14 @@ class Worker:
         gap = self.graph.gap[number] / max(1, self._tools.collectives.get(task.kind, 0))
         return self._compute(number, inputs, Stopwatch(self._profiler, task, list(self._guests.values()), gap))
 
+    def weigh(self, number: int, slices: int) -> None:
+        if (queue := self._queues.get(number)) is not None:
+            start = self._profiler.mark()
+            for _ in range(ceil(len(queue) / slices)):
+                queue.popleft().compute()
+            self._slices.setdefault(number, []).append(ends := (start, self._profiler.mark()))
+            self._profiler.add(self.graph.tasks[number], *ends)
+
     def abandon(self) -> None:
         while self._guests:
             self._guests.popitem()[1].abandon()
@@ -136,19 +118,21 @@ class Worker:
                 pending, results = self._forward(number, inputs, watch)
                 self._pending[number] = pending
         weighted = self._window[task.microbatch].weight > 0
-        if not task.kind.backward or (weighted and number - 1 not in self._recomputed):
+        if not task.kind.backward or (weighted and number - 1 not in self._schedule.recomputed):
             self._tools.collectives[task.kind] = watch.collectives
-            if pending.counter is None:
+            if pending.typical:
                 self._timed.append((number, watch))
         return results
 
-    def measurements(self) -> list[Measurement]:
+    def measurements(self, seat: int) -> list[Measurement]:
         found = []
         for number, watch in self._timed:
             (seconds, gap), task = watch.seconds(), watch.task
-            found.append(
-                Measurement(task.kind, task.tokens, task.items, seconds, None if number in self._hosts else gap)
-            )
+            slices = self._slices.get(number)
+            weighing = None if slices is None else sum(self._profiler.between(*ends) for ends in slices)
+            movable = self.graph.homes[number] is None and self.graph.lanes == 1
+            seen = (None if number in self._hosts else gap, weighing, seat if movable else None)
+            found.append(Measurement(task.kind, task.tokens, task.items, seconds + (weighing or 0.0), *seen))
         return found
 
     def filling(self) -> tuple[float, float]:
@@ -156,71 +140,68 @@ class Worker:
         guests = [watch for _, watch in self._timed if isinstance(watch, Guest)]
         return sum(guest.used for guest in guests), sum(guest.offered for guest in guests)
 
-    def flops(self) -> float:
-        return sum(ledger.flops(shapes, features) for ledger, shapes, features in self._to_count)
-
     def _forward(self, number: int, inputs: list[Packed], watch: Stopwatch) -> tuple[_Pending, list[Packed]]:
-        inputs = [packed.map(_as_leaf) for packed in inputs]
-        ledger, shapes = self._ledger(number, inputs)
-        lanes = self._tools.stand_ins.lanes.get(watch.task.kind.module)
-        counter = watch.counter = FlopCounter(not lanes or not lanes.lane) if ledger and ledger.wants(shapes) else None
+        inputs, task = [packed.map(_as_leaf) for packed in inputs], watch.task
+        counter = watch.counter = self.count.counter(task, inputs)
 
         def on_entry() -> None:
             watch.enter()
             if counter is not None:
                 counter.counting = True
 
-        recomputed = number in self._recomputed
-        with counter or nullcontext():
-            replay, result = self._replay(number, inputs, on_entry, watch.leave)
-        if recomputed:
-            result = result.map(_as_leaf)
-        return _Pending(inputs, result.tensors, None if recomputed else replay, counter), [result]
+        known = self.graph.costs.footprints.get(task.kind)
+        weighed = self.graph.limit is not None and task.tokens > (known.tokens if known else 0)
+        thrifty = self._thrifty(number, weighed)
+        with ExitStack() as stack:
+            if counter is not None:
+                stack.enter_context(counter)
+            elif number + 1 in self._split and thrifty is None:
+                self._queues[number + 1] = deque()
+                stack.enter_context(self._tools.weighing.postponing(self._queues[number + 1]))
+            if thrifty is not None and weighed:
+                stack.enter_context(thrifty.weighing())
+            replay, results = self._replay(number, inputs, on_entry, watch.leave, thrifty)
+        if thrifty is not None and weighed and replay is not None:
+            spare = sum(thrifty.spared) / max(1, self.graph.layers[number])
+            self.footprints.append((task.kind, Footprint(task.tokens, thrifty.kept, spare)))
+        if number in self._schedule.recomputed:
+            replay, results = None, [result.map(_as_leaf) for result in results]
+        typical = counter is None and thrifty is None
+        return _Pending(inputs, [t for result in results for t in result.tensors], replay, counter, typical), results
+
+    def _thrifty(self, number: int, weighed: bool) -> Thrifty | None:
+        """A task with a position is weighed with all its layers recomputed, which shows what each one spares."""
+        graph, (module, index, _) = self.graph, self.graph.tasks[number].kind
+        count, offloaded = self._schedule.thrift.get(number, (0, False))
+        if weighed:
+            count, offloaded = graph.layers[number] * (graph.homes[number] is not None), False
+        layers, start = self._tools.stand_ins.anatomy.layers[module], graph.placement.chunks[module][index].start
+        return Thrifty(layers, range(start, start + count), offloaded, self._tools.seeder) if count or weighed else None
 
     def _replay(
-        self, number: int, inputs: list[Packed], on_entry: Callable[[], None], on_exit: Callable[[], None]
-    ) -> tuple[Replay, Packed]:
-        task, tools = self.graph.tasks[number], self._tools
-        module, index, _ = task.kind
-        chunk, microbatch = self.graph.placement.chunks[module][index], self._window[task.microbatch]
-        values = [packed.unpack() for packed in inputs]
-        replay: Replay
-        if task.piece is None:
-            received = values[0] if index else Handover(None, _by_encoder(microbatch, values), Notes())
-            replay = LLMReplay(tools.stand_ins, tools.seeder, chunk, microbatch.seed, received, tools.probe)
-            batch = microbatch.skeleton.build(tools.stand_ins.device)
-
-            def call() -> Any:
-                return self._step.loss(batch, microbatch.arguments, microbatch)
-        else:
-            received, given = values[0], values[0].carried if index else values[0]
-            if not index:
-                cut = len(self.graph.placement.chunks[module]) > 1
-                with self._step.precision():
-                    received = Handover(None, tools.outliner.outline(module, given) if cut else None, Notes())
-            encoder, start = self._anatomy.encoders[module], microbatch.size.pieces[task.piece].start
-            seed = mix(microbatch.seed, list(self._anatomy.encoders).index(module), start, 3)
-            replay = Replay(tools.stand_ins, tools.seeder, module, chunk, seed, received)
-            # An encoder may edit its arguments in place, and they may be passed on or share a storage.
-            device = tools.stand_ins.device
-            arguments: Call = (
-                given.call(device) if isinstance(given, Outline) else pack(given).map(Tensor.clone).unpack()
-            )
-
-            def call() -> Any:
-                dtype = microbatch.autocasts.get(module)
-                with torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False):
-                    return encoder.items.trim(encoder.function()(*arguments.args, **arguments.kwargs))
-
+        self,
+        number: int,
+        inputs: list[Packed],
+        on_entry: Callable[[], None] = lambda: None,
+        on_exit: Callable[[], None] = lambda: None,
+        thrifty: Thrifty | None = None,
+    ) -> tuple[Replay | None, list[Packed]]:
+        task, tools, values = self.graph.tasks[number], self._tools, [packed.unpack() for packed in inputs]
+        context = (tools, self._step, self.graph.placement, task, self._window[task.microbatch])
+        if task.piece is not None and values[0] is None:  # a generator that the step has not called
+            return None, [pack(None)]
+        replay, call = llm_call(*context, values) if task.piece is None else piece_call(*context, values[0])
+        if thrifty is not None:
+            replay.thrifty = thrifty
         with self._step.precision(), tools.stand_ins.without_collectives():
             result = replay.forward(call, on_entry)
             on_exit()
-        return replay, pack(result)
+        return replay, [pack(each) for each in result] if isinstance(replay, Opening) else [pack(result)]
 
     def _backward(self, forward: int, pending: _Pending, inputs: list[Packed], watch: Stopwatch) -> list[Packed]:
         task = self.graph.tasks[forward]
         if inputs:
-            gradients = inputs[0].unpack()
+            gradients = [gradient for packed in inputs for gradient in packed.unpack()]
         else:  # the loss: a microbatch of weight 0 adds nothing, even if its loss is NaN
             weight = self._window[task.microbatch].weight
             share = weight / self._total_weight / self.graph.lanes if weight else 0.0  # each lane has the loss
@@ -230,43 +211,17 @@ class Worker:
         replay, outputs = pending.replay, pending.outputs
         if wanted:
             watch.enter()
-            watch.counter = pending.counter
+            watch.counter, queue = pending.counter, self._queues.get(forward + 1)
             if replay is None:
-                replay, (_, outputs) = self._replay(forward, pending.inputs, lambda: None, lambda: None)
+                replay, ((_, outputs),) = self._replay(forward, pending.inputs)
+            assert replay is not None
             if pending.counter is not None:
                 pending.counter.start_backward()
-            with pending.counter or nullcontext():
+            with pending.counter or (nullcontext() if queue is None else self._tools.weighing.postponing(queue)):
                 replay.backward([outputs[index] for index in wanted], [gradients[index] for index in wanted])
             watch.leave()
-        self._count(forward, pending)
+        self.count.add(task, pending.inputs, replay.hidden_shape if replay else (), pending.counter)
         return [pack([tensor.grad for tensor in packed.tensors]) for packed in pending.inputs]
-
-    def _ledger(self, forward: int, inputs: list[Packed]) -> tuple[FlopLedger | None, Any]:
-        """The ledger of the tasks that run the same operations as this one, and this one's shapes."""
-        if self._tools.ledgers is None:
-            return None, None
-        task = self.graph.tasks[forward]
-        microbatch, tensors = self._window[task.microbatch], [t for packed in inputs for t in packed.tensors]
-        key = (task.kind, microbatch.weight > 0, any(tensor.requires_grad for tensor in tensors))
-        shapes = (*(tensor.shape for tensor in tensors), *(microbatch.skeleton.shapes() if task.piece is None else ()))
-        return self._tools.ledgers.setdefault(key, FlopLedger()), shapes
-
-    def _count(self, forward: int, pending: _Pending) -> None:
-        ledger, shapes = self._ledger(forward, pending.inputs)
-        if ledger is None:
-            return
-        task = self.graph.tasks[forward]
-        features: tuple[float, ...]
-        if task.kind.module == LLM and pending.replay is not None:
-            *rows, length = pending.replay.hidden_shape[:-1] or (1,)
-            given = sum(tensor.numel() for packed in pending.inputs for tensor in packed.tensors)
-            features = (1.0, prod(rows) * length, prod(rows) * length**2, given)
-        else:
-            piece = self._window[task.microbatch].size.pieces[task.piece or 0]
-            features = (1.0, piece.tokens, piece.tokens**2 / (piece.stop - piece.start), piece.stop - piece.start)
-        if pending.counter is not None:
-            ledger.record(shapes, features, pending.counter.flops)
-        self._to_count.append((ledger, shapes, features))
 
 
 def _hosts(graph: Graph, schedule: Schedule) -> set[int]:
@@ -282,10 +237,3 @@ def _hosts(graph: Graph, schedule: Schedule) -> set[int]:
 
 def _as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
-
-
-def _by_encoder(microbatch: Shared, results: list[Any]) -> dict[str, list[Any]]:
-    grouped: dict[str, list[Any]] = {}
-    for piece, result in zip(microbatch.size.pieces, results, strict=True):
-        grouped.setdefault(piece.encoder, []).append(result)
-    return grouped

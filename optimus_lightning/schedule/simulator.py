@@ -2,6 +2,7 @@
 
 from copy import copy
 from dataclasses import dataclass
+from operator import add
 
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.hosting import Turn, host
@@ -21,6 +22,7 @@ class Simulation:
         sequence: The entries of the orders, with each one after all that it waits for.
         begun: When each guest began.
         turns: For each LLM task, what guests did in the wait before it and in its gaps.
+        weighed: For each task, the slices of weight gradients that follow it, each with its start and end.
         seconds: Until the last task has ended and the LLM's gradients are summed.
     """
 
@@ -32,6 +34,7 @@ class Simulation:
     sequence: list[int]
     begun: dict[int, float]
     turns: dict[int, list[Turn]]
+    weighed: dict[int, list[tuple[int, float, float]]]
     seconds: float
 
     def team(self, task: int) -> range:
@@ -43,17 +46,20 @@ class Simulation:
         spans = {seat: [whole, Span("dp_gather", 0.0, graph.head[seat // graph.lanes])] for seat in range(graph.seats)}
         last: dict[int, float] = {}
 
-        def add(task: int, start: float, end: float, with_gaps: bool) -> None:
+        def show(task: int, start: float, end: float, with_gaps: bool) -> None:
             middle = end - (end - start) * graph.gap[task] / (graph.cost[task] or 1.0) * with_gaps
             for seat in self.team(task):
                 spans[seat] += [Span(graph.tasks[task], start, middle), Span("tp", middle, end)]
 
         for task in (task for task in self.sequence if task >= 0):
-            add(task, self.start[task], self.end[task], True)
+            show(task, self.start[task], self.end[task], True)
             for guest, start, seconds, in_gaps in self.turns.get(task, ()):
-                add(guest, start, start + seconds, not in_gaps)
+                show(guest, start, start + seconds, not in_gaps)
             if graph.tasks[task].piece is None:
                 last |= dict.fromkeys(self.team(task), self.end[task])
+            for backward, start, end in self.weighed.get(task, ()):
+                show(backward, start, end, False)
+                last |= dict.fromkeys(self.team(task) if graph.tasks[backward].piece is None else (), end)
         for seat, end in last.items():
             spans[seat].append(Span("dp_reduce", end, end + graph.tail[seat // graph.lanes]))
         return Timeline(spans, self.seconds)
@@ -65,6 +71,12 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
     left = list(graph.cost)
     for task in schedule.recomputed:
         left[task + 1] += left[task]
+    for task, thrift in schedule.thrift.items():
+        left[task : task + 2] = map(add, left[task : task + 2], graph.delays(task, thrift))
+    slices, weights, homes, slowness = schedule.slices(), schedule.weights, graph.homes, graph.slowness
+    for task in slices:
+        left[task] -= graph.weighing[task]
+    weighed: dict[int, list[tuple[int, float, float]]] = {}
     seat_of, start, end = [-1] * size, [0.0] * size, [0.0] * size
     sequence: list[int] = []
     begun: dict[int, float] = {}
@@ -97,10 +109,21 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
                 for lane in range(low, high):
                     guests[stage][lane].remove(task)
             seat_of[task], start[task] = seat, ready
-            end[task] = ready = ready + left[task]
+            end[task] = ready = ready + (left[task] * slowness[seat] if homes[task] is None else left[task])
+            if task in weights:
+                ready = weigh(task, stage, seat, ready)
         clock[low:high] = [ready] * (high - low)
         sequence.append(entry)
         return True
+
+    def weigh(task: int, stage: int, seat: int, now: float) -> float:
+        weighed[task] = []
+        for backward in weights[task]:
+            seconds = graph.weighing[backward] / slices[backward] * (slowness[seat] if homes[backward] is None else 1)
+            weighed[task].append((backward, now, now := now + seconds))
+            if graph.tasks[backward].piece is None:
+                summed[stage] = now + graph.tail[stage]
+        return now
 
     total = sum(map(len, orders))
     while len(sequence) < total:
@@ -112,7 +135,8 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
             heads = {stage: order[cursor[stage]] for stage, order in enumerate(orders) if cursor[stage] < len(order)}
             stuck = [f"stage {stage} at {graph.tasks[max(entry, ~entry)]}" for stage, entry in heads.items()]
             raise InvalidSchedule(f"the stages wait for each other: {'; '.join(stuck)}")
-    return Simulation(graph, schedule, seat_of, start, end, sequence, begun, turns, max(end + summed))
+    seconds = max(*summed, *map(max, clocks))
+    return Simulation(graph, schedule, seat_of, start, end, sequence, begun, turns, weighed, seconds)
 
 
 def encoder_seconds(simulation: Simulation) -> tuple[float, float]:
@@ -131,5 +155,11 @@ def encoder_seconds(simulation: Simulation) -> tuple[float, float]:
     alone = copy(graph)
     alone.needs = [[need for need in needs if graph.tasks[need].piece is None] for needs in graph.needs]
     orders = [[t for t in order if t >= 0 and graph.tasks[t].piece is None] for order in simulation.schedule.orders]
-    exposed = simulation.seconds - simulate(alone, Schedule(orders)).seconds
+    weights: dict[int, list[int]] = {}
+    for order in simulation.schedule.orders if simulation.weighed else ():
+        slices: list[int] = []
+        for task in order:
+            slices = weights.setdefault(task, []) if graph.tasks[task].piece is None else slices
+            slices += [each for each in simulation.schedule.weights.get(task, ()) if graph.tasks[each].piece is None]
+    exposed = simulation.seconds - simulate(alone, Schedule(orders, weights=weights)).seconds
     return min(total, max(0.0, total - exposed)), total

@@ -39,29 +39,37 @@ class Advance(NamedTuple):
     seconds: float
 
 
+class Weigh(NamedTuple):
+    """Computes the next slice of the weight gradients that a backward has put off, of ``slices`` that are left."""
+
+    task: int
+    slices: int
+
+
 class Reduce(NamedTuple):
     """Starts to sum the LLM's gradients over its replicas."""
 
 
-Program = list[int | Transfer | Begin | Advance | Reduce]
+Program = list[int | Transfer | Begin | Advance | Weigh | Reduce]
 
 
-def add_transfers(simulation: Simulation) -> list[Program]:
-    """One program per seat.
+def add_transfers(simulation: Simulation, only: int | None = None) -> list[Program]:
+    """One program per seat. With ``only``, just that seat's is complete.
 
     All ranks issue their transfers and shared tasks in one global order, that of the simulated times. So the programs
     finish even where a send blocks until its receive, and operations are matched by order alone.
     """
-    graph = simulation.graph
-    outgoing, incoming = _messages(simulation)
+    graph, seats = simulation.graph, simulation.seat
+    outgoing, incoming = _messages(simulation, only)
     programs: list[Program] = [[] for _ in range(graph.seats)]
     started = [0] * graph.seats
     used: list[deque[tuple[int, Message]]] = [deque() for _ in range(graph.seats)]
-    llm = (
-        [task for task in order if task >= 0 and graph.tasks[task].piece is None]
+    slices, weights = simulation.schedule.slices(), simulation.schedule.weights
+    closing = {
+        next((t for t in reversed(order) if t >= 0 and any(map(graph.is_llm, (t, *weights.get(t, ()))))), None)
         for order in simulation.schedule.orders
-    )
-    closing = {tasks[-1] for tasks in llm if tasks and "dp" in graph.gaps}
+        if "dp" in graph.gaps
+    }
 
     def send(messages: list[Message]) -> None:
         for message in messages:
@@ -71,25 +79,33 @@ def add_transfers(simulation: Simulation) -> list[Program]:
     def is_relay(message: Message) -> bool:
         return message.producer == INPUTS and message.target != simulation.seat[message.consumer]
 
-    events: list[tuple[float, float, int, Advance | None]] = []
+    events: list[tuple[float, float, int, Advance | Weigh | Reduce | None]] = []
     for index, entry in enumerate(simulation.sequence):
+        task = max(entry, ~entry)
+        if not (only is None or task in outgoing or task in incoming or 0 <= only - seats[task] < graph.lanes):
+            continue
         events.append((simulation.begun[~entry] if entry < 0 else simulation.start[entry], 2 * index, entry, None))
         if entry >= 0:
             events.append((simulation.end[entry], 2 * index + 1, entry, None))
+        for number, (backward, start, _) in enumerate(simulation.weighed.get(entry, ()), 1):
+            events.append((start, 2 * index + 1.25 - 0.25 / (number + 1), entry, Weigh(backward, slices[backward])))
+            slices[backward] -= 1
+            if entry in closing and number == len(weights[entry]):
+                events.append((start, 2 * index + 1.25, entry, Reduce()))
         for guest, start, seconds, in_gaps in simulation.turns.get(entry, ()):
             events += [] if in_gaps else [(start, 2 * index - 0.5, guest, Advance(guest, seconds))]
     send([message for message in outgoing.get(INPUTS, ()) if not is_relay(message)])
-    for _, event, entry, advance in sorted(events):
+    for _, event, entry, action in sorted(events):
         task = max(entry, ~entry)
-        if advance is not None:
+        if action is not None:
             for seat in simulation.team(task):
-                programs[seat].append(advance)
+                programs[seat].append(action)
             continue
         if event % 2:
             send(outgoing.get(task, []))
             for message in incoming.get(task, ()):
                 used[message.source].append((started[message.source] + _RELEASE_LAG, message))
-            for seat in simulation.team(task) if task in closing else ():
+            for seat in simulation.team(task) if task in closing and task not in weights else ():
                 programs[seat].append(Reduce())
             continue
         if entry < 0 or task not in simulation.begun:
@@ -119,13 +135,15 @@ def input_routes(owner: int, team: range) -> list[tuple[int, int]]:
     return [(owner if seat == team[0] else team[0], seat) for seat in team if seat != owner]
 
 
-def _messages(simulation: Simulation) -> tuple[dict[int, list[Message]], dict[int, list[Message]]]:
+def _messages(simulation: Simulation, only: int | None) -> tuple[dict[int, list[Message]], dict[int, list[Message]]]:
     """The results that cross ranks, by producer and by consumer, in the order that they are needed."""
     graph, team = simulation.graph, simulation.team
+    near = [only is None or 0 <= only - seat < graph.lanes for seat in simulation.seat]
     messages = [
         Message(need, task, *pair)
         for task, needs in enumerate(graph.needs)
         for need in needs
+        if near[task] or near[need]
         for pair in routes(team(need), team(task))
     ]
     for microbatch, chains in zip(graph.microbatches, graph.pieces, strict=True):
@@ -136,7 +154,7 @@ def _messages(simulation: Simulation) -> tuple[dict[int, list[Message]], dict[in
     outgoing: dict[int, list[Message]] = {}
     incoming: dict[int, list[Message]] = {}
     for message in sorted(messages, key=lambda m: simulation.begun.get(m.consumer, simulation.start[m.consumer])):
-        if message.source != message.target:
+        if message.source != message.target and only in (None, message.source, message.target):
             outgoing.setdefault(message.producer, []).append(message)
             incoming.setdefault(message.consumer, []).append(message)
     return outgoing, incoming
@@ -144,5 +162,4 @@ def _messages(simulation: Simulation) -> tuple[dict[int, list[Message]], dict[in
 
 def producers(graph: Graph, task: int) -> list[int]:
     """Where a task's inputs come from, in the order that it takes them."""
-    kind, _, piece, *_ = graph.tasks[task]
-    return [INPUTS] if piece is not None and kind.chunk == 0 and not kind.backward else graph.needs[task]
+    return graph.needs[task] or ([] if graph.is_llm(task) else [INPUTS])

@@ -18,6 +18,7 @@ from optimus_lightning.schedule.transfers import (
     Program,
     Reduce,
     Transfer,
+    Weigh,
     input_routes,
     producers,
     routes,
@@ -30,6 +31,7 @@ def validate(graph: Graph, programs: Sequence[Program]) -> None:
     for seat, program in enumerate(programs):
         _check_data_flow(graph, seat, program, teams)
         _check_collectives(graph, seat, program)
+        _check_weights(graph, seat, program)
     _check_progress(programs, teams)
 
 
@@ -40,13 +42,11 @@ def _check_tasks(graph: Graph, programs: Sequence[Program]) -> list[range]:
             if isinstance(action, int):
                 seats[action].append(seat)
     teams = []
-    for task, found, width in zip(graph.tasks, seats, graph.width, strict=True):
+    for number, (task, found, width) in enumerate(zip(graph.tasks, seats, graph.width, strict=True)):
         if len(found) != width:
             raise InvalidSchedule(f"{task} runs {len(found)} times, and not {width}")
         teams.append(range(found[0], found[0] + width))
-        placement = graph.placement
-        held = placement.holds(found[0] // graph.lanes, placement.chunks[task.kind.module][task.kind.chunk])
-        if not held or found[0] % width or found != list(teams[-1]):
+        if not graph.holds(found[0] // graph.lanes, number) or found[0] % width or found != list(teams[-1]):
             raise InvalidSchedule(f"{task} runs on seats {found}, one of which lacks its weights")
     return teams
 
@@ -119,8 +119,26 @@ def _check_collectives(graph: Graph, seat: int, program: Program) -> None:
         raise InvalidSchedule(f"seat {seat} never finishes its guest {graph.tasks[guests[0]]}")
 
 
+def _check_weights(graph: Graph, seat: int, program: Program) -> None:
+    """Slices follow their backward and count down to the last, and the LLM's come before its gradients are summed."""
+    left: dict[int, int | None] = {}
+    reducing = False
+    for action in program:
+        reducing = reducing or isinstance(action, Reduce)
+        if isinstance(action, int) and action % 2:
+            left[action] = None
+        elif isinstance(action, Weigh):
+            if left.get(action.task, 0) not in (None, action.slices) or (reducing and graph.is_llm(action.task)):
+                raise InvalidSchedule(
+                    f"seat {seat} computes weight gradients of {graph.tasks[action.task]} out of turn"
+                )
+            left[action.task] = action.slices - 1
+    for task in (task for task, slices in left.items() if slices):
+        raise InvalidSchedule(f"seat {seat} never finishes the weight gradients of {graph.tasks[task]}")
+
+
 def _check_progress(programs: Sequence[Program], teams: list[range]) -> None:
-    pending = [[action for action in reversed(program) if not isinstance(action, Reduce)] for program in programs]
+    pending = [[action for action in each[::-1] if not isinstance(action, Reduce | Weigh)] for each in programs]
     ran = {INPUTS}
     moved = True
     while moved:

@@ -20,6 +20,8 @@ from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
+from optimus_lightning.strategy.lookahead import Lookahead
+
 _EPOCHS, _BATCHES, _STAGES = "epoch_progress", "epoch_loop.batch_progress", ("ready", "started", "processed")
 _TORCHDATA_SHUFFLE = "torchdata.stateful_dataloader.sampler.RandomSampler"
 
@@ -58,7 +60,10 @@ class Position:
             ended = list(self._states)[-1:] if loop._data_fetcher.length is None else []
             self._states = deque([(0, states) for _, states in ended], maxlen=2)
         self._mark = mark
-        self._states.append((loop._data_fetcher.fetched, [deepcopy(each.state_dict()) for each in _stateful(trainer)]))
+        iterator: object = loop._data_fetcher.iterator
+        early = iterator.states if isinstance(iterator, Lookahead) else None
+        states = early or [deepcopy(each.state_dict()) for each in _stateful(trainer)]
+        self._states.append((loop._data_fetcher.fetched, states))
         self._random = _random_state(trainer.strategy.root_device)
 
     def shared(self, trainer: pl.Trainer) -> dict[str, Any] | None:

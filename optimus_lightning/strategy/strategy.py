@@ -19,6 +19,7 @@ from typing_extensions import override
 from optimus_lightning.model.batches import LossWeight
 from optimus_lightning.model.families import recognise
 from optimus_lightning.model.layout import Layout
+from optimus_lightning.model.packing import pack
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.replay import BYPASS
 from optimus_lightning.model.seeding import mix
@@ -39,6 +40,7 @@ from optimus_lightning.strategy import refusals
 from optimus_lightning.strategy.checkpoints import Checkpointing
 from optimus_lightning.strategy.cluster import check_launch
 from optimus_lightning.strategy.evaluation import Evaluating
+from optimus_lightning.strategy.lookahead import Lookahead
 from optimus_lightning.strategy.signals import Signals
 from optimus_lightning.strategy.step import TrainingStep
 from optimus_lightning.strategy.updating import Updating
@@ -57,8 +59,12 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
 
     Args:
         llm: The LLM's parallel degrees and cut. What it leaves out is picked at set-up.
-        encoders: One plan for all encoders, or one for each by name. By default each rank holds a whole copy.
-        schedule: ``"auto"``, or a preset: ``"first_stage"``, ``"balanced"``, ``"phases"`` or ``"optimus"``.
+        encoders: One plan for all encoders and generators, or one for each by name. By default each rank holds a
+            whole copy.
+        schedule: ``"auto"``, or a preset: ``"first_stage"``, ``"balanced"``, ``"phases"``, ``"optimus"``,
+            ``"disttrain"`` or ``"dip"``.
+        memory_limit: The bytes of activations that a rank may keep, under ``"auto"`` or ``"dip"``. Layers are
+            recomputed as far as that needs.
         microbatch_size: Samples in a microbatch. By default a quarter of the loader's batch, rounded up.
         batch_scope: ``"rank"`` gives every rank training batches of its own, as DDP does. With ``"replica"``, the
             loader's batch is that of a whole pipeline, so a global batch may be smaller than the device count.
@@ -83,6 +89,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         llm: Plan | None = None,
         encoders: Plan | Mapping[str, Plan] | None = None,
         schedule: str = "auto",
+        memory_limit: float | None = None,
         microbatch_size: int | None = None,
         batch_scope: str = "rank",
         shard_optimizer: bool = True,
@@ -109,7 +116,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         )
         refusals.check_arguments(evaluation, layout, weights, timeout, batch_scope, shard_optimizer)
         self._by_replica, self._shard_optimizer = batch_scope == "replica", shard_optimizer
-        self._request = Request(Plan() if llm is None else llm, encoders, schedule)
+        self._request = Request(Plan() if llm is None else llm, encoders, schedule, memory_limit=memory_limit)
         self._batching = Batching(microbatch_size, loss_weight, layout.split if layout else None, schedule == "auto")
         self._layout, self._weights, self._pipelined = layout, weights, evaluation == "pipelined"
         self._watchdog: Watchdog | None = None
@@ -162,6 +169,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         sources, self._built = self._weights if unloaded else None, None
         self._built = build_engine(self._module, layout, self._request, sources, self.root_device, self._timeout)
         self._signals, self._awaited = Signals(trainer) if fitting else None, not fitting
+        self._lookahead = Lookahead(self._built.tools.seeder)
         self._seed = self.broadcast(torch.initial_seed())
         self._window, self._output, self._profiler, self._finished = [], None, None, None
         described = f"Optimus runs {title} on {self.world_size} devices with {self._engine.choice.arguments()}"
@@ -190,6 +198,8 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
     def on_exception(self, exception: BaseException) -> None:
         self._awaited = False
         self._return_weights()
+        if self._built is not None:
+            self._built.scheduler.close()
         if isinstance(exception, SIGTERMException) and self._signals is not None and self._signals.agreed:
             path = self._signals.save()
             self._finish_saving()
@@ -208,6 +218,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         self._until_teardown.close()
         self._window, self._gradients = [], None
         if self._built is not None:
+            self._built.scheduler.close()
             # The weights' last gather fails if a rank has, which must not hide that rank's error.
             with suppress(RuntimeError) if self._module.trainer.interrupted else nullcontext():
                 self._built.gradients.disband()
@@ -255,7 +266,9 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         with attempt.guard():
             loader_size = getattr(trainer.train_dataloader, "batch_size", None)
             if not (self._by_replica and engine.groups.seat):
-                self._window += self._batching.load(args[0], args[1:], engine.anatomy, loader_size)
+                # Reading ahead would overwrite the batch of a loader that reuses its buffers.
+                batch = pack(args[0]).map(Tensor.clone).unpack() if engine.scheduler.searches else args[0]
+                self._window += self._batching.load(batch, args[1:], engine.anatomy, loader_size)
         batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         progress = Progress(batches, trainer.is_last_batch or batches == trainer.num_training_batches)
         if self._accumulating or attempt.error is not None:
@@ -265,10 +278,11 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         assert self._profiler is not None and self._signals is not None
         window, self._window = self._window, []
         step = TrainingStep(self._module, self.precision_plugin, engine.tools.stand_ins, self._signals)
+        coming = self._foresee(args[1:], loader_size) if engine.scheduler.searches else None
         with step.recording():
             seed = mix(self._seed, trainer.global_step)
             window = self._batching.trim(window, step.loss, engine.tools.stand_ins, engine.tools.seeder)
-            outcome = engine.run(window, step, seed, progress, self._profiler)
+            outcome = engine.run(window, step, seed, progress, self._profiler, coming)
         # Lightning zeroes the gradients between this call and `backward`, so they wait here.
         self._gradients, self._outcome = list(engine.gradients.take()), outcome
         self._check_loss(outcome.recorded.loss, outcome.weight)
@@ -276,6 +290,15 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         if outcome.recorded.signal:
             self._signals.stop(outcome.recorded.signal)
         return self._output
+
+    def _foresee(self, arguments: tuple[Any, ...], loader_size: int | None) -> list[Loaded]:
+        """The next window, as far as it can be told. Whatever is wrong with it is raised in its own step."""
+        engine, coming = self._engine, []
+        if self._batching.split is None and not (self._by_replica and engine.groups.seat):
+            batches = self._lookahead.peek(self._module.trainer)
+            with suppress(Exception), engine.tools.seeder.preserved():
+                coming = [mb for b in batches for mb in self._batching.load(b, arguments, engine.anatomy, loader_size)]
+        return coming
 
     def _check_loss(self, loss: float, weight: float) -> None:
         if not weight:

@@ -45,14 +45,17 @@ class SmolVLMDigits(DigitsDataModule):
         max_images: int = 3,
         val_questions: int = 48,
         seed: int = 0,
+        image_size: int = _IMAGE_SIZE,
     ) -> None:
+        if not isinstance(image_size, int) or image_size < 1 or image_size % _PIXELS_PER_TOKEN:
+            raise ValueError(f"image_size must be a positive multiple of {_PIXELS_PER_TOKEN}, not {image_size!r}.")
         super().__init__(batch_size=batch_size, max_images=max_images, val_questions=val_questions, seed=seed)
         self.processor = AutoProcessor.from_pretrained(
             pretrained,
             do_image_splitting=False,
-            size={"longest_edge": _IMAGE_SIZE},
-            max_image_size={"longest_edge": _IMAGE_SIZE},
-            image_seq_len=(_IMAGE_SIZE // _PIXELS_PER_TOKEN) ** 2,
+            size={"longest_edge": image_size},
+            max_image_size={"longest_edge": image_size},
+            image_seq_len=(image_size // _PIXELS_PER_TOKEN) ** 2,
         )
 
     def collate(self, questions: list[Question]) -> dict[str, Tensor]:

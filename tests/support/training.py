@@ -7,8 +7,11 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from optimus_lightning import OptimusStrategy
+from optimus_lightning import OptimusStrategy, Plan
 from optimus_lightning.model.parts import part_of
+
+# For models as small as these, auto would settle on a baseline. This plan contradicts both.
+OWN_SCHEDULE = {"encoders": Plan(pp=1)}
 
 
 class Observer(pl.Callback):

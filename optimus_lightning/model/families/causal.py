@@ -22,9 +22,9 @@ def padding_blind_model(anatomy: Anatomy, with_positions: bool) -> nn.Module | N
     """The model that computes the loss, if it is of a listed family and its language side is as shipped."""
     encoders = list(anatomy.encoders.values())
     listed = [isinstance(encoder.items, Media) and not encoder.items.guessed for encoder in encoders]
-    if listed != [True] or not anatomy.generators or nn.modules.module._global_forward_hooks:
+    if listed != [True] or not anatomy.talkers or nn.modules.module._global_forward_hooks:
         return None
-    model = anatomy.generators[-1]
+    model = anatomy.talkers[-1]
     if "_loss_function" in vars(model) or not _is_causal(model.config.get_text_config(), with_positions):
         return None
     encoding = {module for part in encoders[0].parts for module in part.modules()}

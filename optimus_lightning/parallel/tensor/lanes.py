@@ -56,12 +56,28 @@ class TeamLanes:
         self.team, self.lane, self.degree = team, team.index, team.size
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
-        return _Pair.apply(part, lambda t: self._gather(t, dim, length), lambda t: self._scatter(t, dim))
+        return _Pair.apply(part, lambda t: self._gathering(t, dim, length)(), lambda t: self._scattering(t, dim)())
 
     def scatter(self, partial: Tensor, dim: int) -> Tensor:
         """This lane's part of the lanes' sum."""
         length = partial.shape[dim]
-        return _Pair.apply(partial, lambda t: self._scatter(t, dim), lambda t: self._gather(t, dim, length))
+        return _Pair.apply(partial, lambda t: self._scattering(t, dim)(), lambda t: self._gathering(t, dim, length)())
+
+    def scatter_product(self, product: Callable[[Tensor], Tensor], inputs: Tensor, dim: int, rounds: int) -> Tensor:
+        """``scatter`` of a ``product`` that treats each token by itself. One round travels while the next is computed.
+
+        The backward does the same with its all-gathers.
+        """
+        parts, flights = inputs.split(self._sizes(inputs.shape[dim]), dim), []
+        for pieces in zip(*(part.tensor_split(rounds, dim) for part in parts), strict=True):
+            partial = product(torch.cat(pieces, dim))
+            length = partial.shape[dim]
+            flight = _Flight(
+                lambda t: self._scattering(t, dim, early=True),
+                lambda t, length=length: self._gathering(t, dim, length, early=True),  # type: ignore[misc]
+            )
+            flights.append((_Depart.apply(partial, flight), flight))
+        return torch.cat([_Arrive.apply(*flight) for flight in flights], dim)
 
     def sum(self, partial: Tensor) -> Tensor:
         return _Pair.apply(partial, self._sum, self._sum)
@@ -79,8 +95,8 @@ class TeamLanes:
         shape[dim] = size
         return like.new_empty(self.degree, *shape)
 
-    def _gather(self, part: Tensor, dim: int, length: int) -> Tensor:
-        """``dim`` is negative."""
+    def _gathering(self, part: Tensor, dim: int, length: int, early: bool = False) -> Wait:
+        """``dim`` is negative. The collective starts when its result is asked for, or at once if ``early``."""
         sizes = self._sizes(length)
         if part.shape[dim] != sizes[self.lane]:
             raise OptimusError(
@@ -89,11 +105,15 @@ class TeamLanes:
             )
         rows = self._rows(part, dim, sizes[0])
         rows[self.lane].narrow(dim, 0, sizes[self.lane]).copy_(part)
-        if rows.numel():
-            rows = runner().collective(lambda: self.team.all_gather(rows), gathers=True)
-        return torch.cat([row.narrow(dim, 0, size) for row, size in zip(rows, sizes, strict=True)], dim)
+        wait = self.team.all_gather(rows) if early and rows.numel() else None
 
-    def _scatter(self, partial: Tensor, dim: int) -> Tensor:
+        def finish() -> Tensor:
+            full = runner().collective(lambda: wait or self.team.all_gather(rows), True) if rows.numel() else rows
+            return torch.cat([row.narrow(dim, 0, size) for row, size in zip(full, sizes, strict=True)], dim)
+
+        return finish
+
+    def _scattering(self, partial: Tensor, dim: int, early: bool = False) -> Wait:
         sizes = self._sizes(partial.shape[dim])
         parts = partial.split(sizes, dim)
         if sizes[0] == sizes[-1]:
@@ -102,8 +122,49 @@ class TeamLanes:
             rows = self._rows(partial, dim, sizes[0]).zero_()
             for row, part in zip(rows, parts, strict=True):
                 row.narrow(dim, 0, part.shape[dim]).copy_(part)
-        own = runner().collective(lambda: self.team.reduce_scatter(rows)) if rows.numel() else rows[0].clone()
-        return own if sizes[self.lane] == sizes[0] else own.narrow(dim, 0, sizes[self.lane]).clone()
+        wait = self.team.reduce_scatter(rows) if early and rows.numel() else None
+
+        def finish() -> Tensor:
+            if not rows.numel():
+                return rows[0].clone()
+            own = runner().collective(lambda: wait or self.team.reduce_scatter(rows))
+            return own if sizes[self.lane] == sizes[0] else own.narrow(dim, 0, sizes[self.lane]).clone()
+
+        return finish
+
+
+class _Flight:
+    """A collective and its transpose, each started by one node of the autograd graph and finished by another."""
+
+    def __init__(self, there: Callable[[Tensor], Wait], back: Callable[[Tensor], Wait]) -> None:
+        self.there, self.back = there, back
+        self.waits: list[Wait] = []
+
+
+class _Depart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, flight: _Flight) -> Tensor:
+        ctx.flight = flight
+        with torch.autocast(tensor.device.type, enabled=False):
+            flight.waits.append(flight.there(tensor))
+        return tensor.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.flight.waits.pop()(), None
+
+
+class _Arrive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ticket: Tensor, flight: _Flight) -> Tensor:
+        ctx.flight = flight
+        with torch.autocast(ticket.device.type, enabled=False):
+            return flight.waits.pop()()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        ctx.flight.waits.append(ctx.flight.back(gradient))
+        return gradient.new_empty(0), None
 
 
 class _Pair(torch.autograd.Function):

@@ -37,10 +37,12 @@ class _Layer(threading.local):
 class SplitModule:
     """Between the layers, a hidden state is a :class:`Shard`. It is made whole where the model's own code is sure
     to need that, and may use custom kernels: after the first ``feeds`` layers, and after the last.
+
+    With several ``rounds``, a row takes its tokens in as many parts, and each part travels while the next is computed.
     """
 
-    def __init__(self, splitting: Splitting, lanes: TeamLanes, seeder: Seeder, feeds: int) -> None:
-        self.splitting, self.lanes, self._seeder = splitting, lanes, seeder
+    def __init__(self, splitting: Splitting, lanes: TeamLanes, seeder: Seeder, feeds: int, rounds: int) -> None:
+        self.splitting, self.lanes, self._seeder, self._rounds = splitting, lanes, seeder, rounds
         self._made_whole = {*splitting.layers[:feeds], *splitting.layers[-1:]}
         # The layers of other stages keep their whole shapes, on the meta device.
         held = {
@@ -144,12 +146,21 @@ class SplitModule:
         return result
 
     def _row(self, module: nn.Module, real: Function, call: Call) -> Any:
-        with _unwatched():
-            partial = real(*call.args, **call.kwargs)
+        given, replace = hidden_argument(real, call)
+
+        def product(inputs: Tensor) -> Tensor:
+            args, kwargs = replace(inputs)
+            with _unwatched():
+                return real(*args, **kwargs)
+
         if self._now.unsplit:
-            return partial
-        self._now.gathered, part = None, self.lanes.scatter(partial, SEQUENCE)
-        return Shard.of(part, self.lanes, SEQUENCE, partial.shape[SEQUENCE]) if module in self._inside else part
+            return product(given)
+        self._now.gathered, length = None, given.shape[SEQUENCE]
+        if 1 < self._rounds <= length // self.lanes.degree:
+            part = self.lanes.scatter_product(product, given, SEQUENCE, self._rounds)
+        else:
+            part = self.lanes.scatter(product(given), SEQUENCE)
+        return Shard.of(part, self.lanes, SEQUENCE, length) if module in self._inside else part
 
     def _bias_once(self, linear: nn.Linear, input: Tensor) -> Tensor:
         """A zero keeps the graph the same on all lanes, whose backward passes must make the same collectives."""

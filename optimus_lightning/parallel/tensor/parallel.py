@@ -12,14 +12,18 @@ from optimus_lightning.parallel.tensor.lanes import TeamLanes
 from optimus_lightning.parallel.tensor.modules import SplitModule
 from optimus_lightning.plan.placement import LLM
 
+_ROUNDS = 4
+
 
 class TensorParallel:
-    def __init__(self, stand_ins: StandIns, residency: Residency, seeder: Seeder) -> None:
+    def __init__(self, stand_ins: StandIns, residency: Residency, seeder: Seeder, overlapped: bool) -> None:
+        """``overlapped`` hides traffic behind the module's own products, where no encoder work would fill its gaps."""
         anatomy, self._modules = stand_ins.anatomy, []
         feeds = max((encoder.feeds for encoder in anatomy.encoders.values()), default=0)
         for name, team in residency.groups.lanes.items():
             lanes = stand_ins.lanes[name] = TeamLanes(team)
-            self._modules.append(SplitModule(anatomy.splittings[name], lanes, seeder, feeds if name == LLM else 0))
+            whole_after, rounds = feeds if name == LLM else 0, _ROUNDS if overlapped else 1
+            self._modules.append(SplitModule(anatomy.splittings[name], lanes, seeder, whole_after, rounds))
         self._split = [(w.name, w.parameter) for w in residency.weights if w.part.split and not w.parameter.is_meta]
 
     @contextmanager

@@ -1,6 +1,44 @@
-"""How many encoder activations a rank may keep."""
+"""How many activations a rank may keep."""
+
+from typing import NamedTuple
 
 from optimus_lightning.schedule.graph import Graph, Schedule
+
+
+class Room(NamedTuple):
+    """The activations that each stage may keep. One microbatch always gets what it needs of the ``fixed`` room.
+
+    Attributes:
+        fixed: For tasks with a position, their postponed weight gradients included.
+        movable: For the others.
+        strict: Whether a piece that the LLM waits for is recomputed if it does not fit, rather than kept anyway.
+    """
+
+    fixed: float
+    movable: float
+    strict: bool = False
+
+
+def usual_room(graph: Graph) -> Room:
+    """What 1F1B keeps of the LLM, which is one microbatch's worth, and a stage's share of a window of pieces."""
+    count, homes = len(graph.microbatches), graph.homes
+    fixed = sum(size for size, home in zip(graph.size[::2], homes[::2], strict=True) if home is not None) / count
+    if graph.placement.interleave > 1 and not graph.placement.v_shape:
+        fixed *= 1 + (graph.pp - 1) / graph.pp
+    pieces = [[task for chain in chains for task in chain if homes[task] is None] for chains in graph.pieces]
+    sizes = [sum(graph.size[task] for task in tasks) for tasks in pieces]
+    hosts = graph.placement.stages(*(c for name in graph.placement.encoders for c in graph.placement.chunks[name]))
+    largest = max((graph.size[task] for tasks in pieces for task in tasks), default=0.0)
+    return Room(fixed, largest + (max(sizes) + (2 * graph.pp - 1) * sum(sizes) / count) / max(1, len(hosts)))
+
+
+def deep_room(graph: Graph) -> Room:
+    """For a pipeline that is longer than the LLM's part of it: as many microbatches in flight as it has stages."""
+    room, sizes = usual_room(graph), [0.0] * graph.stages
+    for size, home in zip(graph.size[::2], graph.homes[::2], strict=True):
+        sizes[home or 0] += size * (home is not None)
+    depth = graph.pp + len(graph.placement.generators)
+    return room._replace(fixed=max(room.fixed, depth * max(sizes) / len(graph.microbatches)))
 
 
 def encoder_budgets(graph: Graph) -> list[float]:
@@ -31,7 +69,7 @@ def llm_loads(graph: Graph) -> list[float]:
     loads = [0.0] * graph.stages
     for chain in graph.llm:
         for task in chain:
-            loads[graph.home(task) or 0] += graph.cost[task] + graph.cost[task + 1]
+            loads[graph.homes[task] or 0] += graph.cost[task] + graph.cost[task + 1]
     return [load for load in loads for _ in range(graph.lanes)]
 
 

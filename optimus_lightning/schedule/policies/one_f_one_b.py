@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import product
 
 from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.policies.greedy import with_generators
 from optimus_lightning.schedule.policies.sharing import Shares
 
 
@@ -23,7 +25,11 @@ def one_f_one_b(graph: Graph, order: Sequence[int], long_warmup: bool, movable: 
                 if position is not None or movable:
                     forwards[slot][position or 0].append(task)
     orders: list[list[int]] = []
-    for steps in _pattern(graph.stages, graph.placement.interleave, len(order), long_warmup):
+    if graph.placement.v_shape:
+        pattern = _v_pattern(graph.stages, len(order))
+    else:
+        pattern = _pattern(graph.stages, graph.placement.interleave, len(order), long_warmup)
+    for steps in pattern:
         orders.append([])
         for slot, position, backward in steps:
             tasks = forwards[slot][position]
@@ -33,11 +39,14 @@ def one_f_one_b(graph: Graph, order: Sequence[int], long_warmup: bool, movable: 
 
 def warmups(graph: Graph) -> tuple[bool, ...]:
     """The values of ``long_warmup`` worth trying. Without interleaving, a long one would outgrow 1F1B's memory."""
-    return (False, True) if graph.placement.interleave > 1 else (False,)
+    return (False, True) if graph.placement.interleave > 1 and not graph.placement.v_shape else (False,)
 
 
 def chained(graph: Graph) -> Iterator[Schedule]:
     """The baselines, whose encoders are links of the pipeline: microbatches run in the order that they came."""
+    if graph.placement.generators:
+        yield with_generators(graph, range(len(graph.microbatches)))
+        return
     lanes: dict[int, int] = {}
     for chains in graph.pieces if graph.lanes > 1 else ():
         shares = Shares(graph)  # an encoder that is narrower than the LLM has a copy on several lanes
@@ -46,6 +55,26 @@ def chained(graph: Graph) -> Iterator[Schedule]:
         lanes |= shares.lanes()
     for long_warmup in warmups(graph):
         yield Schedule(one_f_one_b(graph, range(len(graph.microbatches)), long_warmup, movable=True), lanes=lanes)
+
+
+def v_beat(stages: int, position: int, backward: bool) -> int:
+    """When a microbatch reaches a task of a V, if one enters every 6 beats.
+
+    Passes that take 4 beats a stage on the way down and 2 on the way up keep as many activations as 1F1B.
+    """
+    hops = 2 * stages - 1 - position if backward else position
+    return (6 * stages - 4) * backward + (4 * hops if hops < stages else 2 * (stages + hops) - 3)
+
+
+@lru_cache(maxsize=32)
+def _v_pattern(stages: int, slots: int) -> list[list[tuple[int, int, bool]]]:
+    return [
+        sorted(
+            product(range(slots), (stage, 2 * stages - 1 - stage), (False, True)),
+            key=lambda step: 6 * step[0] + v_beat(stages, *step[1:]),
+        )
+        for stage in range(stages)
+    ]
 
 
 @lru_cache(maxsize=32)

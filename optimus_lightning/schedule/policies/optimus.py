@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.filling import Habits, fill
+from optimus_lightning.schedule.policies.greedy import with_generators
 from optimus_lightning.schedule.policies.memory import encoder_budgets, encoder_peaks, llm_loads
 from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b, warmups
 from optimus_lightning.schedule.policies.ordering import heavy_first, light_ends
@@ -15,19 +16,23 @@ def optimus(graph: Graph) -> Iterator[Schedule]:
     budgets = encoder_budgets(graph)
     deep = max(1, graph.stages - 1)
     both, short, tail = light_ends(graph, deep, deep), light_ends(graph, 1, 1), light_ends(graph, 1, deep)
+    if graph.placement.generators:
+        yield from (with_generators(graph, order) for order in (both, short, tail))
+        return
     shares, finishing = coarse(graph, both)
     early = [
         (heavy_first(graph, *ends), Habits(1.0, 1.0, 0.0)) for ends in ((deep, 1), (deep + 1, 0), (0, 1), (deep + 1, 1))
     ]
-    for order, habits in (
+    ways = (
         *(early if any(graph.gap) or any(graph.head) else ()),
-        (both, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.5)),
-        (both, Habits(forward_fit=1.0, backward_fit=0.5, modesty=0.0)),
         (short, Habits(forward_fit=0.0, backward_fit=0.5, modesty=0.0)),
         (tail, Habits(forward_fit=0.5, backward_fit=0.0, modesty=0.0)),
+        (both, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.5)),
+        (both, Habits(forward_fit=1.0, backward_fit=0.5, modesty=0.0)),
         (finishing, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.0)),
-    ):
-        for long_warmup in warmups(graph) if "pp" in graph.gaps else ():
+    )
+    for long_warmup in sorted(warmups(graph), reverse=graph.pp > 2) if "pp" in graph.gaps else ():
+        for order, habits in ways:
             yield fill(graph, order, one_f_one_b(graph, order, long_warmup), budgets, habits)
     chains = [chain for microbatch in both for chain in graph.pieces[microbatch]]
     schedule = shares.around(chains, one_f_one_b(graph, finishing, long_warmup=False))

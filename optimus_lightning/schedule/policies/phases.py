@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.policies.greedy import with_generators
 from optimus_lightning.schedule.policies.memory import encoder_budgets
 from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b, warmups
 from optimus_lightning.schedule.policies.sharing import Shares
@@ -19,6 +20,10 @@ def phases(graph: Graph) -> Iterator[Schedule]:
             forwards[seat].append(task)
     budgets = zip(forwards, encoder_budgets(graph), strict=True)
     recomputed = frozenset(task for tasks, budget in budgets for task in _beyond(graph, tasks, budget))
+    if graph.placement.generators:
+        llm = with_generators(graph.without_pieces(), range(len(graph.microbatches))).orders
+        yield shares.around(chains, llm, recomputed)
+        return
     for long_warmup in warmups(graph):
         yield shares.around(chains, one_f_one_b(graph, range(len(graph.microbatches)), long_warmup), recomputed)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from optimus_lightning.plan.costs import Kind
 from optimus_lightning.schedule.graph import Graph, Schedule
 
 
@@ -32,7 +33,7 @@ class Shares:
 
     def _options(self, chain: Sequence[int], stage: int | None) -> Iterator[list[int]]:
         graph = self.graph
-        homes = [graph.home(task) for task in chain]
+        homes = [graph.homes[task] for task in chain]
         for first in range(0, graph.stages, len(chain)) if homes[0] is None and stage is None else (stage or 0,):
             for lane in range(0, graph.lanes, graph.width[chain[0]]):
                 stages = (first + index if home is None else home for index, home in enumerate(homes))
@@ -50,3 +51,45 @@ class Shares:
             ahead[self.seats[task] // self.graph.lanes].append(task)
         orders = [[*first, *middle, *(task + 1 for task in first)] for first, middle in zip(ahead, llm, strict=True)]
         return Schedule(orders, recomputed, self.lanes())
+
+
+class Quotas:
+    """Lets a stage take a piece while its load stays within the best that sharing all pieces can reach."""
+
+    def __init__(self, graph: Graph, waits: Sequence[float]) -> None:
+        self.graph, self.slowness = graph, graph.slowness[:: graph.lanes]
+        self._holders: dict[Kind, list[int]] = {}
+        self._loads = [wait * graph.lanes for wait in waits] or [0.0] * graph.stages
+        for task, home in enumerate(graph.homes):
+            if home is not None:
+                self._loads[home] += graph.cost[task] * graph.width[task]
+        fixed = list(self._loads)
+        chains = (chain for chains in (*graph.pieces, *graph.generators) for chain in chains)
+        for chain in sorted((chain for chain in chains if graph.homes[chain[0]] is None), key=graph.load)[::-1]:
+            self.give(chain, self._idlest(chain))
+        self._target, self._loads = max(self._loads) * (1 + 1e-9), fixed
+
+    def allows(self, chain: Sequence[int], stage: int) -> bool:
+        if stage not in self._holding(chain):
+            return False
+        return (load := self._with(chain, stage)) <= self._target or load <= self._with(chain, self._idlest(chain))
+
+    def hosts(self, chain: Sequence[int]) -> list[int]:
+        return [stage for stage in self._holding(chain) if self.allows(chain, stage)]
+
+    def give(self, chain: Sequence[int], stage: int) -> None:
+        for home, task in enumerate(chain, stage):
+            self._loads[home] += self.graph.load((task,)) * self.slowness[home]
+
+    def _holding(self, chain: Sequence[int]) -> list[int]:
+        graph, kind = self.graph, self.graph.tasks[chain[0]].kind
+        if kind not in self._holders:
+            self._holders[kind] = [stage for stage in range(graph.stages) if graph.holds(stage, chain[0])]
+        return self._holders[kind]
+
+    def _with(self, chain: Sequence[int], stage: int) -> float:
+        return self._loads[stage] + self.graph.load(chain[:1]) * self.slowness[stage]
+
+    def _idlest(self, chain: Sequence[int]) -> int:
+        load, loads, slowness = self.graph.load(chain[:1]), self._loads, self.slowness
+        return min(self._holding(chain), key=lambda stage: loads[stage] + load * slowness[stage])

@@ -1,0 +1,136 @@
+"""Runs layers so that they keep no activations on the device, and weighs what a forward keeps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from optimus_lightning.model.placeholders import tensors_in
+from optimus_lightning.model.seeding import Seeder
+from optimus_lightning.plan.errors import OptimusError
+
+Function = Callable[..., Any]
+# A Hugging Face layer fills a cache even in training. That keeps activations, and a second run would add to it.
+_CACHES = ("past_key_values", "past_key_value", "layer_past")
+
+
+class Thrifty:
+    """Recomputes or offloads the ``chosen`` ones of a module's ``layers``, in one forward.
+
+    Attributes:
+        kept: After ``weighing``, the bytes that autograd would save if no layer were thrifty, other than weights.
+        spared: Those that each thrifty layer did not keep.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module], chosen: range, offloaded: bool, seeder: Seeder) -> None:
+        self._layers, self._chosen, self._offloaded, self._seeder = layers, chosen, offloaded, seeder
+        self.kept = 0
+        self.spared: list[int] = []
+        self._seen: set[int] | None = None
+
+    @contextmanager
+    def weighing(self) -> Iterator[None]:
+        self._seen = set()
+        with saved_tensors_hooks(self._keep, lambda tensor: tensor):
+            yield
+        self._seen = None
+
+    def __call__(self, index: int, real: Function) -> Function:
+        """A layer that the model checkpoints itself is left alone, as is one that would update statistics twice."""
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        if index not in self._chosen or not torch.is_grad_enabled() or (hooks and hooks[0] != self._keep):
+            return real
+        if any(getattr(m, "track_running_stats", False) and m.training for m in self._layers[index].modules()):
+            return real
+        return partial(self._run, index, real)
+
+    def _run(self, index: int, real: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if caches := [key for key in _CACHES if kwargs.get(key) is not None]:
+            if not all(
+                hasattr(kwargs[key], "get_seq_length") and not kwargs[key].get_seq_length(index) for key in caches
+            ):
+                return real(*args, **kwargs)  # it holds something that the layer reads, such as a learned prefix
+            kwargs |= dict.fromkeys(caches) | ({"use_cache": False} if "use_cache" in kwargs else {})
+        real = real if self._seen is None else partial(self._weigh, real)
+        if self._offloaded:
+            with saved_tensors_hooks(_to_host, lambda saved: saved[0].to(saved[1], non_blocking=True)):
+                return real(*args, **kwargs)
+        tensors, layer = list(tensors_in((args, kwargs))), self._layers[index]
+        before = [(tensor, tensor._version) for tensor in (*tensors, *layer.buffers())]
+        contexts = nullcontext(), _AsNow(self._seeder)
+        # The tensors only show their devices and versions. Those that checkpoint() gives back may lose their class.
+        result = checkpoint(
+            lambda *_: real(*args, **kwargs), *tensors, use_reentrant=False, context_fn=lambda: contexts
+        )
+        after = [(id(tensor), tensor._version) for tensor in (*tensors, *layer.buffers())]
+        if after != [(id(tensor), version) for tensor, version in before]:
+            raise OptimusError(
+                f"A {type(layer).__name__} changes its arguments or its buffers, so it cannot be recomputed. Make it "
+                "leave them as they are, or leave memory_limit= out."
+            )
+        return result
+
+    def _weigh(self, real: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """See what the layer saves, on its way to the hooks that drop it."""
+        if self._seen is None:  # this is the second run
+            return real(*args, **kwargs)
+        for tensor in tensors_in((args, kwargs)):
+            self._keep(tensor)
+        drop, fetch = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        saved: list[Tensor] = []
+
+        def note(tensor: Tensor) -> Any:
+            saved.append(tensor)
+            return drop(tensor)
+
+        with saved_tensors_hooks(note, fetch):
+            result = real(*args, **kwargs)
+        self.spared.append(sum(size for at, size in dict(map(_storage, saved)).items() if at not in self._seen))
+        self.kept += self.spared[-1]
+        saved.clear()
+        return result
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        address, size = _storage(tensor)
+        if self._seen is not None and address not in self._seen:
+            self._seen.add(address)
+            self.kept += size
+        return tensor.detach()
+
+
+class _AsNow:
+    """Gives a second run the default dtype and all the random states that the first one had."""
+
+    def __init__(self, seeder: Seeder) -> None:
+        self._seeder, self._then = seeder, (seeder.state(), torch.get_default_dtype())
+
+    def __enter__(self) -> None:
+        self._now = self._seeder.state(), torch.get_default_dtype()
+        self._set(*self._then)
+
+    def __exit__(self, *_: object) -> None:
+        self._set(*self._now)
+
+    def _set(self, state: tuple[Any, ...], dtype: torch.dtype) -> None:
+        self._seeder.restore(state)
+        torch.set_default_dtype(dtype)
+
+
+def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    if not _storage(tensor)[1]:
+        return tensor.detach(), tensor.device
+    host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+    return host.copy_(tensor.detach(), non_blocking=True), tensor.device
+
+
+def _storage(tensor: Tensor) -> tuple[int, int]:
+    """The address and size of an activation's memory. A weight has none."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.layout != torch.strided or any(isinstance(one, nn.Parameter) for one in (tensor, tensor._base)):
+            return 0, 0
+        return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()

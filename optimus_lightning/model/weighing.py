@@ -1,0 +1,129 @@
+"""Split backward: linear modules pass the gradient on at once, and compute that of their weight when told to."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from optimus_lightning.model.patching import Patch
+from optimus_lightning.plan.errors import OptimusError
+
+
+class Postponed(NamedTuple):
+    """What one weight's gradient is made from. ``versions`` show whether anything has edited the two since."""
+
+    weight: Tensor
+    inputs: Tensor
+    gradient: Tensor
+    versions: tuple[int, int]
+
+    @torch.no_grad()
+    def compute(self) -> None:
+        weight, inputs, gradient, versions = self
+        if versions != (inputs._version, gradient._version):
+            raise OptimusError(
+                "A backward edits a linear module's input or gradient in place, so the gradient of its weight cannot "
+                "be put off. Use schedule='optimus'."
+            )
+        if weight.grad is None:
+            weight.grad = gradient.t().mm(inputs).to(weight.grad_dtype or weight.dtype)
+        elif weight.grad.dtype == inputs.dtype and not weight.grad.is_sparse:
+            weight.grad.addmm_(gradient.t(), inputs)  # which also spares a temporary of the weight's size
+        else:
+            weight.grad.add_(gradient.t().mm(inputs))
+
+
+class Weighing:
+    """It changes only plain, trained ``nn.Linear`` modules. All other weights get their gradients as usual."""
+
+    def __init__(self, root: nn.Module) -> None:
+        compiled = (m for m in root.modules() if m._compiled_call_impl is not None or "_orig_mod" in m._modules)
+        skipped = {inner for module in compiled for inner in module.modules()}
+        linears = (module for module in root.modules() if type(module) is nn.Linear and module not in skipped)
+        # The same functions in every step, or code that is compiled around them would be compiled again.
+        self._forwards = {linear: partial(self._forward, linear) for linear in linears}
+        self._others = [p for m in root.modules() if m not in self._forwards for p in m.parameters(recurse=False)]
+        self._unreached: list[nn.Parameter] = []
+        self.queue: deque[Postponed] | None = None
+
+    def patches(self) -> list[Patch]:
+        """For one step. Weights may still be on their way from other replicas, and looking at them must not wait."""
+        with torch._C.DisableTorchFunctionSubclass():
+            self._unreached = [p for p in self._others if p.requires_grad and not p.is_meta]
+            return [(linear, "forward", forward) for linear, forward in self._forwards.items() if _can_wait(linear)]
+
+    @contextmanager
+    def postponing(self, queue: deque[Postponed]) -> Iterator[None]:
+        """Enter it for a forward, and again for its backward, which then fills ``queue``."""
+        self.queue = queue
+        try:
+            yield
+        finally:
+            self.queue = None
+        if queue:
+            with torch._C.DisableTorchFunctionSubclass():
+                self._separate(queue)
+
+    def _separate(self, queue: deque[Postponed]) -> None:
+        """Autograd may make a view of a queued gradient a parameter's first ``grad``, and would then add to it."""
+        if reached := [p for p in self._unreached if p.grad is not None]:
+            self._unreached = [p for p in self._unreached if p.grad is None]
+            queued = {entry.gradient.untyped_storage().data_ptr() for entry in queue}
+            for parameter, gradient in ((p, p.grad) for p in reached):
+                if gradient is not None and not gradient.is_sparse and gradient.untyped_storage().data_ptr() in queued:
+                    parameter.grad = gradient.clone()
+
+    def _forward(self, linear: nn.Linear, input: Tensor) -> Tensor:
+        weight, bias = linear.weight, linear.bias
+        if torch.compiler.is_compiling() or self.queue is None or not _is_plain(input, weight):
+            return F.linear(input, weight, bias)
+        if torch.is_autocast_enabled(input.device.type) and weight.dtype != torch.float64:
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        return _Linear.apply(input, weight, bias, self)
+
+
+def _can_wait(linear: nn.Linear) -> bool:
+    weight: Any = linear._parameters.get("weight")
+    if weight is None or weight.is_meta or not (weight.requires_grad and weight.is_floating_point()):
+        return False
+    return not (weight._backward_hooks or weight._post_accumulate_grad_hooks or "forward" in vars(linear))
+
+
+def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
+    """Checkpointed code is left alone: a queue would hold on to the very activations that it is meant to drop."""
+    return (
+        type(inputs) is Tensor
+        and type(weight) is nn.Parameter
+        and inputs.layout == torch.strided
+        and not (inputs.is_nested or inputs.is_meta)
+        and torch.is_grad_enabled()
+        and torch._C._current_graph_task_id() < 0
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, weighing: Weighing) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.weighing = weighing
+        # The result may be a view, which a custom function's caller could not edit in place.
+        return F.linear(inputs, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), queue = ctx.saved_tensors, ctx.weighing.queue
+        rows, flat = gradient.reshape(-1, weight.shape[0]), inputs.reshape(-1, weight.shape[1])
+        to_inputs = rows.mm(weight.to(rows.dtype)).view(inputs.shape) if ctx.needs_input_grad[0] else None
+        to_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
+        # A step may take gradients of its own, with autograd.grad().
+        if queue is None or torch.is_grad_enabled() or not torch.autograd._is_checkpoint_valid():
+            return to_inputs, rows.t().mm(flat), to_bias, None
+        queue.append(Postponed(weight, flat.detach(), rows, (flat._version, rows._version)))
+        return to_inputs, None, to_bias, None

@@ -1,0 +1,114 @@
+"""Turns the microbatches of a pod into this rank's program, together with the pod's other ranks."""
+
+from collections.abc import Mapping, Sequence
+from math import ceil
+from typing import NamedTuple
+
+import torch
+
+from optimus_lightning.parallel.groups import Groups
+from optimus_lightning.parallel.transport import Transport
+from optimus_lightning.plan.costs import Costs
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.workload import Microbatch, ModuleShape, piece_count
+from optimus_lightning.planner.choose import Choice
+from optimus_lightning.planner.request import Request
+from optimus_lightning.runtime.searcher import Searcher
+from optimus_lightning.schedule.contest import decide, enter, winners
+from optimus_lightning.schedule.graph import Graph
+from optimus_lightning.schedule.policies.ordering import across_replicas
+from optimus_lightning.schedule.policies.thrift import least, peak
+from optimus_lightning.schedule.simulator import Simulation
+from optimus_lightning.schedule.transfers import Program, add_transfers
+from optimus_lightning.schedule.validator import validate
+
+_FIRST, _EVERY = 3, 64  # the schedules that are validated
+_SEARCH_SHARE, _SHORTEST_SEARCH = 0.9, 0.01  # of the step, and in seconds
+
+
+class Planned(NamedTuple):
+    """``order`` gives, for each of the graph's microbatches, its index among those that were passed in."""
+
+    order: list[int]
+    simulation: Simulation
+    program: Program
+
+
+class Scheduler:
+    def __init__(
+        self, choice: Choice, request: Request, shapes: Mapping[str, ModuleShape], groups: Groups, transport: Transport
+    ) -> None:
+        self._choice, self._request, self._shapes = choice, request, shapes
+        self._groups, self._transport = groups, transport
+        self._placement = choice.placement
+        self._searcher: Searcher | None = None
+        self._planned = 0
+        self._largest: dict[str, float] = {}
+
+    @property
+    def searches(self) -> bool:
+        """Whether it has a use for the next window's sizes. What a search finds in time differs from run to run."""
+        return self._choice.presets == ("dip",) and not torch.are_deterministic_algorithms_enabled()
+
+    def pieces(self, costs: Costs, encoder: str, llm_tokens: int, tokens: float) -> int:
+        """Into how many pieces to divide an encoder call."""
+        count = piece_count(self._placement, self._shapes, encoder, llm_tokens, tokens)
+        if self._choice.schedule != "dip" or self._placement.grid.pp == 1:
+            return count
+        largest = tokens
+        if not torch.are_deterministic_algorithms_enabled():  # or a resumed run would divide its calls otherwise
+            largest = self._largest[encoder] = max(tokens, self._largest.get(encoder, 0.0))
+        return max(count, ceil(tokens / max(1.0, costs.efficient_tokens(encoder, largest))))
+
+    def plan(self, sizes: Sequence[Microbatch], costs: Costs) -> Planned:
+        order, graph = self._graph(sizes, costs)
+        ranking = self._searcher.take() if self._searcher is not None and torch.is_grad_enabled() else None
+        presets = self._choice.presets[: 1 if graph.limit == 0 else None]  # the rivals have no lean schedule
+        own = enter(graph, presets, self._groups.mate, ranking)
+        entries = self._transport.exchange(own, "offer its schedules", lambda lists: [winners(lists)])
+        simulation, checked = decide(graph, entries), self._planned < _FIRST or self._planned % _EVERY == 0
+        self._planned += 1
+        programs = add_transfers(simulation, None if checked else self._groups.mate)
+        if checked:
+            validate(graph, programs)
+        return Planned(order, simulation, programs[self._groups.mate])
+
+    def foresee(self, sizes: Sequence[Microbatch], costs: Costs, seconds: float) -> None:
+        """Search for the next step, whose sizes are only a guess, during this one of about ``seconds``."""
+        if not sizes:
+            return
+        graph, _ = self._graph(sizes, costs)[1].part(self._groups.replica % self._placement.pod)
+        if graph.tasks and graph.even_load():
+            self._searcher = self._searcher or Searcher()
+            seed = self._planned * len(self._groups.mates) + self._groups.mate
+            self._searcher.start(graph, seed, max(_SHORTEST_SEARCH, _SEARCH_SHARE * seconds))
+
+    def check_memory(self, simulation: Simulation) -> None:
+        """Refuse a limit that the step cannot meet, by the footprints as they are now."""
+        graph = simulation.graph
+        if graph.limit is None or not graph.costs.footprints:
+            return
+        if not graph.limit:
+            graph = Graph(self._placement, graph.microbatches, graph.costs, graph.gaps, graph.replicas)
+        needed = max(least(graph), peak(graph, simulation.schedule) / (1 + 1e-5))
+        if needed > (limit := self._request.memory_limit or 0):
+            raise OptimusError(
+                f"No schedule keeps this step's activations within memory_limit={limit:.0f} bytes. The least that "
+                f"would do is memory_limit={ceil(needed)}. Raise it, or lower microbatch_size=."
+            )
+
+    def close(self) -> None:
+        if self._searcher is not None:
+            self._searcher.close()
+        self._searcher = None
+
+    def _graph(self, sizes: Sequence[Microbatch], costs: Costs) -> tuple[list[int], Graph]:
+        request, training = self._request, torch.is_grad_enabled()
+        replicas = across_replicas(sizes, self._placement, costs)
+        order = sorted(range(len(sizes)), key=replicas.__getitem__)
+        microbatches = [sizes[index]._replace(replica=replicas[index]) for index in order]
+        limit = request.memory_limit if training else None
+        if limit is not None and not costs.footprints:
+            limit = 0.0  # the leanest schedule weighs the tasks
+        gaps = request.gaps if training else ("pp",)
+        return order, Graph(self._placement, microbatches, costs, gaps, range(self._placement.pod), limit)

@@ -1,0 +1,73 @@
+"""DIP's search: a Monte Carlo tree over the rankings of a batch's segments."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import log, sqrt
+
+from optimus_lightning.schedule.graph import Graph
+from optimus_lightning.schedule.policies.dip import Group, interleave, quick_rankings
+from optimus_lightning.schedule.simulator import simulate
+
+_COMPLETIONS = 10  # that score a new node
+_EXPLORATION = 0.02  # in shares of the work bound
+_SWAPS = 2
+
+
+@dataclass
+class _Node:
+    """The rankings that start with some groups. It keeps its best one, as only the best will ever run."""
+
+    best: list[Group]
+    score: float
+    visits: int = 1
+    children: dict[Group, "_Node"] = field(default_factory=dict)
+
+
+def search(graph: Graph, seed: int) -> Iterator[tuple[float, list[Group]]]:
+    """Yield the best ranking so far and its simulated seconds, after each one that is tried. The caller stops it."""
+    draw, bound = random.Random(seed), graph.even_load()
+
+    def scored(ranking: list[Group]) -> _Node:
+        return _Node(ranking, bound / simulate(graph, interleave(graph, ranking)).seconds)
+
+    root = max(map(scored, quick_rankings(graph)), key=lambda node: node.score)
+    yield bound / root.score, root.best
+    while len(root.best) > 1:
+        path = _descend(root)
+        depth, parent = len(path) - 1, path[-1]
+        group = next((group for group in parent.best[depth:] if group not in parent.children), None)
+        if group is not None:
+            start = [*parent.best[:depth], group, *(other for other in parent.best[depth:] if other != group)]
+            path.append(parent.children.setdefault(group, _Node(start, 0.0, 0)))
+        for node in path:
+            node.visits += 1
+        for _ in range(_COMPLETIONS):
+            tried = scored(_varied(path[-1].best, len(path) - 1, draw))
+            for node in (node for node in path if tried.score >= node.score):
+                node.best, node.score = tried.best, tried.score
+            yield bound / root.score, root.best
+
+
+def _descend(root: _Node) -> list[_Node]:
+    """Down to a node that may have another child. One with more visits may have more."""
+    path = [root]
+    while (left := len(root.best) - len(path) + 1) and len(path[-1].children) >= min(left, sqrt(path[-1].visits)):
+        spread = log(path[-1].visits)
+        path.append(max(path[-1].children.values(), key=lambda c: c.score + _EXPLORATION * sqrt(spread / c.visits)))
+    return path
+
+
+def _varied(ranking: list[Group], fixed: int, draw: random.Random) -> list[Group]:
+    """A random completion of the first ``fixed`` groups. One near a good ranking is far more often good itself."""
+    head, rest = ranking[:fixed], ranking[fixed:]
+    for _ in range(_SWAPS if len(rest) > 1 else 0):
+        one, other = draw.sample(rest, 2)
+        if draw.random() < 0.5:
+            rest.remove(one)
+            rest.insert(draw.randrange(len(rest) + 1), one)
+        else:  # two microbatches trade places, in every module that both have
+            trade = {one[1]: other[1], other[1]: one[1]}
+            swapped = ((module, trade.get(microbatch, microbatch)) for module, microbatch in rest)
+            rest = [new if new in rest else old for old, new in zip(rest, swapped, strict=True)]
+    return head + rest

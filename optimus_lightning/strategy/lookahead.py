@@ -1,0 +1,67 @@
+"""Reads the next window's batches one step early, for a schedule search, without the run noticing."""
+
+from collections import deque
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.fabric.utilities.types import _Stateful
+
+from optimus_lightning.model.seeding import Seeder
+
+
+class Lookahead:
+    """Stands in for the iterator of Lightning's data fetcher, until the epoch ends.
+
+    Random numbers that loading draws are put back, and drawn for good when the batch is handed out. If something else
+    has drawn some in between, the two cannot both be right, so it stops looking ahead.
+
+    Attributes:
+        states: Those of the stateful loaders, from before the batches that wait here.
+    """
+
+    def __init__(self, seeder: Seeder) -> None:
+        self._seeder, self._enabled = seeder, True
+        self._iterator: Iterator[Any] = iter(())
+        self._waiting: deque[tuple[Any, Any, Any]] = deque()  # a result or an error, and the random states around it
+        self.states: list[Any] | None = None
+
+    def peek(self, trainer: pl.Trainer) -> list[Any]:
+        """The batches of the next window, as the loader made them."""
+        fetcher: Any = trainer.fit_loop._data_fetcher
+        count = trainer.accumulate_grad_batches
+        if fetcher.length is None:  # Lightning has read one ahead itself
+            return [batch for batch, *_ in fetcher.batches] if count == 1 else []
+        if fetcher.iterator is not self:
+            self._iterator, fetcher.iterator, self.states = fetcher.iterator, self, None
+            self._waiting.clear()
+        count = int(min(count, trainer.num_training_batches - fetcher.fetched))
+        if not self._enabled or self._waiting or count < 1 or trainer.global_step + 1 == trainer.max_steps:
+            return []
+        if trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher):  # its loader would draw a seed in between
+            return []
+        loaders = fetcher.combined_loader.flattened
+        self.states = [deepcopy(loader.state_dict()) for loader in loaders if isinstance(loader, _Stateful)]
+        with self._seeder.preserved():
+            for _ in range(count):
+                before = self._seeder.state()
+                try:
+                    result = next(self._iterator)
+                except Exception as error:  # it belongs to the step that asks for this batch
+                    self._waiting.append((error, before, before))
+                    return []
+                self._waiting.append((result, before, self._seeder.state()))
+        return [result[0] for result, *_ in self._waiting]
+
+    def __iter__(self) -> "Lookahead":
+        return self
+
+    def __next__(self) -> Any:
+        if not self._waiting:
+            return next(self._iterator)
+        (result, before, after), self.states = self._waiting.popleft(), None
+        if isinstance(result, Exception):
+            raise result
+        self._enabled &= self._seeder.advance(before, after)
+        return result
