@@ -1,0 +1,41 @@
+"""Time how long one core takes to schedule a step under ``auto``, at two sizes.
+
+    python recipes/planning_time.py
+
+It covers all that the ranks of a pipeline otherwise divide among them: the graph, every policy's candidate and its
+simulation, and one rank's transfers.
+"""
+
+import random
+import time
+
+from optimus_lightning.plan.costs import GPU, Costs
+from optimus_lightning.plan.plan import Plan
+from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, Work
+from optimus_lightning.planner.choose import choose
+from optimus_lightning.planner.request import Request
+from optimus_lightning.schedule.contest import fastest
+from optimus_lightning.schedule.graph import Graph
+from optimus_lightning.schedule.transfers import add_transfers
+
+STAGES = 16
+SHAPES = {"llm": ModuleShape((Work(2e9, 4e9),) * 64, 63), "vision": ModuleShape((Work(1e8, 2e8),) * 32, 31)}
+
+
+def seconds(count: int) -> float:
+    choice = choose(Request(Plan(pp=STAGES, v_shape=True), None, "auto"), SHAPES, STAGES, GPU)
+    draw, microbatches = random.Random(0), []
+    for index in range(count):
+        pieces = (Piece("vision", item, item + 1, 1024) for item in range(draw.choice([0, 4, 12, 20, 42])))
+        microbatches.append(Microbatch(index % STAGES, 2048, tuple(pieces)))
+    began = time.perf_counter()
+    graph = Graph(choice.placement, microbatches, Costs(SHAPES, choice.placement, GPU))
+    add_transfers(fastest(graph, choice.presets), only=1)
+    spent = time.perf_counter() - began
+    print(f"{STAGES} stages, {count} microbatches, {sum(mb.items for mb in microbatches)} images: {spent:.2f} s")
+    return spent
+
+
+if __name__ == "__main__":
+    small, large = seconds(64), seconds(640)
+    print(f"Ten times the microbatches take {large / small:.1f} times as long.")

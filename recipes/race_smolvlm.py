@@ -1,0 +1,110 @@
+"""Race strategy="optimus" against DDP on SmolVLM, with every weight trained and 0 to 8 images a sample.
+
+    python recipes/race_smolvlm.py --steps 10
+
+Each contender has two CPU ranks of one thread. They take turns on the same batches, a step at a time, so a machine
+whose speed drifts slows both alike. It needs two cores, Linux, and about 18 GB of memory.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import resource
+import socket
+import time
+from multiprocessing.connection import Connection
+from statistics import fmean, geometric_mean, stdev
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader, DistributedSampler
+
+from optimus_lightning import OptimusStrategy
+from optimus_lightning.zoo import SmolVLM, SmolVLMDigits
+from optimus_lightning.zoo.digits import Question
+
+RANKS, BATCH, WARMUP = 2, 4, 3
+
+
+class Racer(SmolVLM):
+    def __init__(self, pipe: Connection) -> None:
+        super().__init__(lr=1e-5)
+        self.requires_grad_(True)
+        self.pipe = pipe
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.pause()
+
+    def on_train_end(self) -> None:
+        self.pause()
+
+    def pause(self) -> None:
+        for parameter in self.parameters():
+            parameter.detach()  # using a weight waits for its update to arrive, so that counts in this turn
+        self.pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10)
+        self.pipe.recv()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=self.lr, fused=True)
+
+
+def train(name: str, rank: int, port: int, args: argparse.Namespace, pipe: Connection) -> None:
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    torch.set_num_threads(1)
+    data, draw = SmolVLMDigits(image_size=128), random.Random(args.seed)
+    pool, questions = data.train_set, []
+    for count in draw.choices([0, 1, 2, 4, 8], [25, 30, 20, 15, 10], k=RANKS * BATCH * (WARMUP + args.steps)):
+        rows = draw.sample(range(len(pool.digits)), count)
+        questions.append(Question(pool.images[rows], pool.digits[rows].tolist()))
+    sampler: Any = DistributedSampler(questions, RANKS, rank, shuffle=False)
+    strategy: Any = OptimusStrategy(microbatch_size=args.microbatch_size)
+    if name == "ddp":
+        strategy = DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=RANKS, max_epochs=1, limit_val_batches=0, **quiet)
+    trainer.fit(Racer(pipe), DataLoader(questions, BATCH, sampler=sampler, collate_fn=data.collate))
+
+
+def start(name: str, args: argparse.Namespace) -> list[Connection]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    context, pipes = multiprocessing.get_context("spawn"), []
+    for rank in range(RANKS):
+        ours, theirs = context.Pipe()
+        context.Process(target=train, args=(name, rank, port, args, theirs), daemon=True).start()
+        theirs.close()
+        pipes.append(ours)
+    for pipe in pipes:
+        pipe.recv()
+    return pipes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Race the strategy against DDP on SmolVLM.")
+    parser.add_argument("--steps", type=int, default=10, choices=range(2, 1000), metavar="N", help="timed steps")
+    parser.add_argument("--microbatch-size", type=int, default=None)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    pipes = {name: start(name, args) for name in ("ddp", "optimus")}
+    seconds: dict[str, list[float]] = {name: [] for name in pipes}
+    peaks = {}
+    for step in range(WARMUP + args.steps):
+        for name in sorted(pipes, reverse=step % 2 == 1):
+            began = time.monotonic()
+            for pipe in pipes[name]:
+                pipe.send(None)
+            peaks[name] = max(pipe.recv() for pipe in pipes[name])
+            seconds[name] += [time.monotonic() - began] * (step >= WARMUP)
+    for name in pipes:
+        print(f"{name}: {fmean(seconds[name]):.2f} s a step, at most {peaks[name]:.0f} MiB resident on a rank")
+    ratios = [ddp / ours for ddp, ours in zip(seconds["ddp"], seconds["optimus"], strict=True)]
+    speed, error = geometric_mean(ratios), stdev(ratios) / len(ratios) ** 0.5
+    memory = peaks["optimus"] / peaks["ddp"]
+    print(f"Real compute: {speed:.2f} ±{error:.2f} times DDP's speed, in {memory:.2f} of its memory")
+
+
+if __name__ == "__main__":
+    main()
