@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable
+# On all cores, where pip would take one. Some packages ship files for a newer Python, which do not compile.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 
 .PHONY: run test
 
@@ -12,15 +14,17 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml constraints.txt .venv/pyvenv.cfg
 	$(INSTALL) .
+	$(COMPILE)
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt .venv/pyvenv.cfg
 	$(INSTALL) '.[dev]'
+	$(COMPILE)
 	touch $@ .venv/.installed

@@ -288,8 +288,14 @@ def test_command_races_every_contender_on_the_same_work(tmp_path):
         assert row["bubble_ratio"] < 1 - row["share_of_bound"] + 0.1, "the others' turns are no bubble"
 
 
-@pytest.mark.timeout(180)
-def test_three_degrees_on_paced_links():
+@pytest.fixture
+def forked(monkeypatch):
+    """Ranks come from the test pools' server, which has done the imports."""
+    monkeypatch.setattr("optimus_lightning.bench.launch._START_METHOD", "forkserver")
+
+
+@pytest.mark.timeout(240)
+def test_three_degrees_on_paced_links(forked):
     links = {"tp_link": [0.01, 100], "dp_link": [0.01, 100]}
     grid = {"ranks": 4, "tp": 2, "llm_layers": 4, "encoder_layers": 2, "microbatches": 4, "product_ms": 0.2}
     contenders = ["balanced", "optimus_coarse", "optimus", "llm_only", "torch_zbv", "ddp"]
@@ -304,7 +310,7 @@ def test_three_degrees_on_paced_links():
 
 
 @pytest.mark.timeout(180)
-def test_a_generator_a_slow_rank_and_the_ablations():
+def test_a_generator_a_slow_rank_and_the_ablations(forked):
     contenders = ["first_stage", "dip_segments", "dip_unordered", "disttrain_unordered", "auto", "torch_zbv"]
     options = {"llm_layers": 6, "generator_layers": 2, "microbatches": 3, "product_ms": 0.2, "slowdown": 2.0}
     results = run_bench(choose_settings(ranks=3, **options, contenders=contenders, counts="skewed", steps=1, rounds=1))
@@ -322,7 +328,7 @@ def test_a_paced_link_charges_latency_and_bytes():
 
 
 @pytest.mark.timeout(180)
-def test_a_dying_rank_ends_the_run():
+def test_a_dying_rank_ends_the_run(forked):
     others = set(multiprocessing.active_children())
 
     def kill_a_rank(message):

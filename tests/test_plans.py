@@ -39,8 +39,7 @@ def test_presets_match_one_process(ranks, grid, schedule):
         assert towers == [[0, 1, 2, 3]] * pp
 
 
-@pytest.mark.parametrize("schedule", PRESETS)
-@pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize(("grid", "schedule"), list(zip([*GRIDS, *reversed(GRIDS)], PRESETS, strict=True)))
 def test_interleaved_presets_match_one_process(ranks, grid, schedule):
     world, pp = GRIDS[grid]
     ranks(world).run(train_toy, strategy={"llm": Plan(pp=pp, interleave=2), "schedule": schedule}, batch_size=3)

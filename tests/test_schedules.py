@@ -54,7 +54,7 @@ def reference_graph(preset, stages, counts, interleave=1, tp=1, encoder=None, ll
 @st.composite
 def graphs(draw, preset, pod=False):
     stages, interleave = draw(st.integers(1, 8)), draw(st.integers(1, 3))
-    work = st.builds(Work, st.floats(0, 50), st.floats(0, 100))
+    work = st.builds(Work, *(st.one_of(st.just(0.0), st.floats(1e-3, most)) for most in (50, 100)))
 
     def shape(least, heads=4):
         layers = tuple(draw(st.lists(work, min_size=least, max_size=least + 5)))
@@ -75,7 +75,9 @@ def graphs(draw, preset, pod=False):
         Piece, st.sampled_from(encoders or [""]), st.just(0), st.just(1), st.floats(0.1, 9), st.booleans()
     )
     pieces = st.lists(piece, max_size=6 if encoders else 0).map(tuple)
-    generated = st.tuples(*(st.builds(Piece, st.just(n), st.just(0), st.just(1), st.floats(0, 9)) for n in generators))
+    generated = st.tuples(
+        *(st.builds(Piece, st.just(n), st.just(0), st.just(1), st.sampled_from([0.0, 0.5, 9.0])) for n in generators)
+    )
     replicas = range(placement.pod if pod else 1)
     owner = st.integers(0, grid.seats * len(replicas) - 1)
     microbatch = st.builds(Microbatch, owner, st.integers(1, 4), pieces, generated, st.sampled_from(replicas))

@@ -22,6 +22,8 @@ from optimus_lightning.bench.race import run_race
 from optimus_lightning.bench.results import Results
 from optimus_lightning.bench.settings import Settings, usable_cores
 
+_START_METHOD = "spawn"
+
 
 class BenchError(RuntimeError):
     """A rank failed or stalled."""
@@ -32,10 +34,11 @@ def run_bench(settings: Settings, progress: Callable[[str], None] | None = None)
 
     The processes are spawned, so a script that calls this needs an `if __name__ == "__main__":` guard.
     """
-    messages: SimpleQueue[str] = mp.get_context("spawn").SimpleQueue()
+    messages: SimpleQueue[str] = mp.get_context(_START_METHOD).SimpleQueue()
     with tempfile.TemporaryDirectory(prefix="optimus-bench-") as name:
         folder = Path(name)
-        ranks = mp.start_processes(_rank, (settings, folder, messages), nprocs=settings.ranks, join=False)
+        arguments = (settings, folder, messages)
+        ranks = mp.start_processes(_rank, arguments, settings.ranks, join=False, start_method=_START_METHOD)
         doing, since = "starting the ranks", time.monotonic()
         try:
             while not ranks.join(timeout=0.2, grace_period=1):

@@ -22,5 +22,5 @@ def segments(stages: int, shapes: Mapping[str, ModuleShape], plans: Mapping[str,
                 f"{option(name)}={plan}. Leave v_shape= out, and give layers= a multiple of {stages} entries."
             )
         most = min(_MOST, (shapes[name].last_cut + 1) // stages) if stages > 1 else 1
-        found[name] = len(plan.layers or ()) // stages or plan.interleave or max(1, min(most, int(work[name] / least)))
+        found[name] = len(plan.layers or ()) // stages or plan.interleave or max(1, int(min(most, work[name] / least)))
     return found
