@@ -98,6 +98,10 @@ def main() -> None:
                 pipe.send(None)
             peaks[name] = max(pipe.recv() for pipe in pipes[name])
             seconds[name] += [time.monotonic() - began] * (step >= WARMUP)
+    for pipe in (pipe for own in pipes.values() for pipe in own):
+        pipe.send(None)
+    for process in multiprocessing.active_children():
+        process.join()
     for name in pipes:
         print(f"{name}: {fmean(seconds[name]):.2f} s a step, at most {peaks[name]:.0f} MiB resident on a rank")
     ratios = [ddp / ours for ddp, ours in zip(seconds["ddp"], seconds["optimus"], strict=True)]
