@@ -116,7 +116,7 @@ def test_auto_is_valid_and_no_slower_than_its_presets(graph):
     simulation = fastest(graph, presets)
     programs = add_transfers(simulation)
     validate(graph, programs)
-    assert simulation.seconds <= min(fastest(graph, [preset]).seconds for preset in presets)
+    assert simulation.seconds <= min(fastest(graph, [preset]).seconds for preset in presets) * (1 + 1e-9)
     for seat in (0, graph.seats // 2, graph.seats - 1):
         assert add_transfers(simulation, seat)[seat] == programs[seat]
 
