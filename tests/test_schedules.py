@@ -86,6 +86,8 @@ def graphs(draw, preset, pod=False):
     costs = Costs(shapes, placement, device)
     costs.head, costs.tail = ([draw(st.sampled_from([0.0, 0.05, 1.0]))] * stages for _ in range(2))
     graph = Graph(placement, microbatches, costs, replicas=replicas)
+    if len(replicas) > 1:  # each replica's graph is built anew from the costs, so it would not see the changes below
+        return graph
     if draw(st.booleans()):  # a fitted cost can be 0
         every = draw(st.integers(1, 5))
         graph.cost = [cost * (task % every > 0) for task, cost in enumerate(graph.cost)]
