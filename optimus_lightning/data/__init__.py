@@ -1,0 +1,1 @@
+"""Manifests, media and the DataModule."""
