@@ -16,7 +16,7 @@ from optimus_lightning.plan.errors import OptimusError
 
 Function = Callable[..., Any]
 # A Hugging Face layer fills a cache even in training. That keeps activations, and a second run would add to it.
-_CACHES = ("past_key_values", "past_key_value", "layer_past")
+_CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 
 class Thrifty:
