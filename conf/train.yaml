@@ -38,7 +38,7 @@ hydra:
         data:       tiny_llava_digits, smolvlm_digits, two_encoders_digits (follows the model)
         strategy:   optimus, ddp
         trainer:    default, kubeflow
-        callbacks:  optimus, ddp, none (follows the strategy)
+        callbacks:  optimus, timeline, ddp, none (follows the strategy)
         logger:     csv, none
         experiment: smolvlm_digits, two_encoders_digits
 

@@ -5,9 +5,10 @@ from optimus_lightning.callbacks.mfu import MFU
 from optimus_lightning.export.checkpoint import export_checkpoint
 from optimus_lightning.model.layout import Encoder, Layout
 from optimus_lightning.plan.plan import Plan
+from optimus_lightning.report.callback import Timeline
 from optimus_lightning.strategy import registry as _registry
 from optimus_lightning.strategy.strategy import OptimusStrategy
 
-__all__ = ["MFU", "BubbleRatio", "Encoder", "Layout", "OptimusStrategy", "Plan", "export_checkpoint"]
+__all__ = ["MFU", "BubbleRatio", "Encoder", "Layout", "OptimusStrategy", "Plan", "Timeline", "export_checkpoint"]
 
 _registry.register()

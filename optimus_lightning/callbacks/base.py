@@ -43,7 +43,19 @@ def _sum_over_ranks(state: Tensor, group: Any) -> list[Tensor]:
     return [total]
 
 
-class StepCallback(pl.Callback):
+class StrategyCallback(pl.Callback):
+    """A callback that only works under our strategy."""
+
+    def _strategy(self, trainer: pl.Trainer) -> OptimusStrategy:
+        if not isinstance(trainer.strategy, OptimusStrategy):
+            raise OptimusError(
+                f"{type(self).__name__} reads the timeline of strategy='optimus', but the Trainer has "
+                f"{type(trainer.strategy).__name__}. Remove it from Trainer(callbacks=)."
+            )
+        return trainer.strategy
+
+
+class StepCallback(StrategyCallback):
     """Logs shares after each optimizer step, and prints those of the whole fit at its end."""
 
     def _amounts(self, step: FinishedStep, rank: int) -> Sequence[float]:
@@ -56,14 +68,6 @@ class StepCallback(pl.Callback):
 
     def _summary(self, shares: list[float]) -> str:
         raise NotImplementedError
-
-    def _strategy(self, trainer: pl.Trainer) -> OptimusStrategy:
-        if not isinstance(trainer.strategy, OptimusStrategy):
-            raise OptimusError(
-                f"{type(self).__name__} reads the timeline of strategy='optimus', but the Trainer has "
-                f"{type(trainer.strategy).__name__}. Remove it from Trainer(callbacks=)."
-            )
-        return trainer.strategy
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

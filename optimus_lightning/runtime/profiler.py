@@ -17,7 +17,7 @@ class Profiler:
         self._device = device
         self._origin = self.mark()
         self._pauses: list[tuple[Mark, Mark]] = []
-        self._spans: list[tuple[Any, Mark, Mark]] = []
+        self._spans: list[tuple[Any, Mark, Mark, bool]] = []
 
     def mark(self) -> Mark:
         """The moment at which the device gets to whatever is issued next. It does not wait for the device."""
@@ -33,8 +33,8 @@ class Profiler:
         end.synchronize()
         return start.elapsed_time(end) / 1e3
 
-    def add(self, what: Any, start: Mark, end: Mark) -> None:
-        self._spans.append((what, start, end))
+    def add(self, what: Any, start: Mark, end: Mark, weighing: bool = False) -> None:
+        self._spans.append((what, start, end, weighing))
 
     @contextmanager
     def span(self, what: Any) -> Iterator[None]:
@@ -49,11 +49,18 @@ class Profiler:
         yield
         self._pauses.append((start, self.mark()))
 
+    def now(self) -> float:
+        """The present on the clock of ``timeline``. It waits for the device."""
+        return self.between(self._origin, self.mark()) - self._paused_seconds()
+
     def timeline(self, rank: int) -> Timeline:
         """From the profiler's creation to the end of its last span."""
-        paused = sum(self.between(start, end) for start, end in self._pauses)
+        origin, paused = self._origin, self._paused_seconds()
         spans = [
-            Span(what, self.between(self._origin, start) - paused, self.between(self._origin, end) - paused)
-            for what, start, end in self._spans
+            Span(what, self.between(origin, start) - paused, self.between(origin, end) - paused, weighing)
+            for what, start, end, weighing in self._spans
         ]
         return Timeline({rank: spans}, max(span.end for span in spans))
+
+    def _paused_seconds(self) -> float:
+        return sum(self.between(start, end) for start, end in self._pauses)

@@ -102,7 +102,7 @@ class Worker:
             for _ in range(ceil(len(queue) / slices)):
                 queue.popleft().compute()
             self._slices.setdefault(number, []).append(ends := (start, self._profiler.mark()))
-            self._profiler.add(self.graph.tasks[number], *ends)
+            self._profiler.add(self.graph.tasks[number], *ends, weighing=True)
 
     def abandon(self) -> None:
         while self._guests:

@@ -46,10 +46,11 @@ class Simulation:
         spans = {seat: [whole, Span("dp_gather", 0.0, graph.head[seat // graph.lanes])] for seat in range(graph.seats)}
         last: dict[int, float] = {}
 
-        def show(task: int, start: float, end: float, with_gaps: bool) -> None:
+        def show(task: int, start: float, end: float, with_gaps: bool, weighing: bool = False) -> None:
             middle = end - (end - start) * graph.gap[task] / (graph.cost[task] or 1.0) * with_gaps
+            waiting = [Span("tp", middle, end)] if middle < end else []
             for seat in self.team(task):
-                spans[seat] += [Span(graph.tasks[task], start, middle), Span("tp", middle, end)]
+                spans[seat] += [Span(graph.tasks[task], start, middle, weighing), *waiting]
 
         for task in (task for task in self.sequence if task >= 0):
             show(task, self.start[task], self.end[task], True)
@@ -58,11 +59,11 @@ class Simulation:
             if graph.tasks[task].piece is None:
                 last |= dict.fromkeys(self.team(task), self.end[task])
             for backward, start, end in self.weighed.get(task, ()):
-                show(backward, start, end, False)
+                show(backward, start, end, False, weighing=True)
                 last |= dict.fromkeys(self.team(task) if graph.tasks[backward].piece is None else (), end)
         for seat, end in last.items():
             spans[seat].append(Span("dp_reduce", end, end + graph.tail[seat // graph.lanes]))
-        return Timeline(spans, self.seconds)
+        return Timeline(spans, self.seconds, graph.placement.grid)
 
 
 def simulate(graph: Graph, schedule: Schedule) -> Simulation:

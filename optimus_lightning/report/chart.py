@@ -1,0 +1,182 @@
+"""Draws timelines: a panel for each, a row for each rank.
+
+Bars of one colour share a path, and numbers of one colour a collection. An artist for each would be far too slow.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from io import BytesIO
+from itertools import pairwise
+from math import ceil
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection, PathCollection
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.path import Path
+from matplotlib.textpath import TextPath
+from matplotlib.ticker import FuncFormatter
+from matplotlib.transforms import Affine2D
+
+from optimus_lightning.report.legend import Style, add_legend, ink_on, styles_of
+from optimus_lightning.report.naming import Activity, activity_of, rank_name
+from optimus_lightning.schedule.graph import Task
+from optimus_lightning.schedule.timeline import CAUSES, Span, Timeline
+
+# Lengths are in points.
+_WIDTH, _MARGIN, _TITLE, _AXIS = 800.0, 20.0, 32.0, 28.0
+_ROW, _THIN_ROW, _PANEL, _TALLEST = 24.0, 10.0, 240.0, 720.0  # rows shrink to fit a panel, and thin ones to the tallest
+_BAR = 0.86  # of a row
+_DIGITS, _DIGIT_WIDTH, _PADDING = 7.0, 4.5, 3.0
+_MOSTLY = 0.5  # of the time under one number is that microbatch's, and not a guest's
+_DPI = 144
+_BARS_A_PATH = 2000  # the rasteriser refuses a path that is too complex
+_RC = {"text.parse_math": False, "font.size": 9, "hatch.linewidth": 0.5, "svg.hashsalt": "0", "path.snap": False}
+
+
+class _Run(NamedTuple):
+    """What one number stands for."""
+
+    start: float
+    end: float
+    activity: Activity
+    microbatch: int
+    busy: float
+
+
+class _Panel:
+    """A timeline's bars by activity, each with its row, start and end."""
+
+    def __init__(self, title: str, timeline: Timeline) -> None:
+        self.title, self.timeline, self.ranks = title, timeline, sorted(timeline.spans)
+        self.row_height = min(_ROW, max(_THIN_ROW, _PANEL / len(self.ranks)), _TALLEST / len(self.ranks))
+        self.height = self.row_height * len(self.ranks)
+        self.bars: dict[Activity, list[tuple[int, float, float]]] = defaultdict(list)
+        self.idle = dict.fromkeys(CAUSES, 0.0)
+        self.work: list[list[Span]] = []
+        for row, rank in enumerate(self.ranks):
+            work = [span for span in timeline.spans[rank] if span.computes and span.end > span.start]
+            self.work.append(sorted(work, key=lambda span: span.start))
+            for span in work:
+                self.bars[activity_of(span)].append((row, span.start, span.end))
+            for cause, start, end in timeline.bubbles(rank):
+                self.bars[cause].append((row, start, end))
+                self.idle[cause] += (end - start) / (timeline.seconds * len(self.ranks))
+
+
+def chart(timelines: Mapping[str, Timeline], format: str) -> bytes:
+    """A PNG or SVG file's content. It does not depend on the user's matplotlib settings, nor change them."""
+    content = BytesIO()
+    with matplotlib.style.context(["default", _RC]):
+        figure = _figure([_Panel(title, timeline) for title, timeline in timelines.items()])
+        undated = {"Date": None} if format == "svg" else None
+        figure.savefig(content, format=format, dpi=_DPI, bbox_inches="tight", metadata=undated)
+    return content.getvalue()
+
+
+def _figure(panels: Sequence[_Panel]) -> Figure:
+    seconds = max(panel.timeline.seconds for panel in panels)
+    scale, unit = (1.0, "s") if seconds >= 10 else (1e3, "ms")
+    styles = styles_of({activity for panel in panels for activity in panel.bars})
+    width = _WIDTH + 2 * _MARGIN
+    top = height = sum(_TITLE + panel.height for panel in panels) + _AXIS
+    figure = Figure(figsize=(width / 72, height / 72))
+    for panel in panels:
+        top -= _TITLE + panel.height
+        axes = figure.add_axes((_MARGIN / width, top / height, _WIDTH / width, panel.height / height))
+        axes.set(xlim=(0, seconds), ylim=(len(panel.ranks) - 0.5, -0.5))
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda time, _: f"{time * scale:,g}"))
+        axes.tick_params(axis="x", labelbottom=panel is panels[-1])
+        _add_titles(axes, panel, f"{_rounded(panel.timeline.seconds * scale)} {unit}")
+        _add_rows(axes, panel)
+        _add_bars(axes, panel, styles)
+        _add_marks(axes, panel, _WIDTH / seconds)
+    axes.set_xlabel(f"time ({unit}); numbers are microbatches", labelpad=2)
+    add_legend(figure, styles)
+    return figure
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _add_titles(axes: Axes, panel: _Panel, step_time: str) -> None:
+    text = f"{panel.title}: {step_time}, {sum(panel.idle.values()):.1%} bubbles"
+    title = axes.set_title(text, loc="left", fontsize=11, fontweight="bold", pad=5, y=1)
+    shares = sorted(panel.idle.items(), key=lambda item: -item[1])
+    causes = ", ".join(f"{cause} {share:.1%}" for cause, share in shares if share >= 0.0005)
+    beside: dict[str, Any] = {"xy": (1, 0), "xycoords": title, "xytext": (10, 0), "textcoords": "offset points"}
+    axes.annotate(causes, **beside, va="bottom", fontsize=8, color="#555555", annotation_clip=False)
+
+
+def _add_rows(axes: Axes, panel: _Panel) -> None:
+    """Name as many rows as there is room for, and rule off the replicas."""
+    ranks, grid = panel.ranks, panel.timeline.grid
+    rows = range(0, len(ranks), 1 << (ceil(_THIN_ROW / panel.row_height) - 1).bit_length())
+    axes.set_yticks(rows, [rank_name(ranks[row], grid) for row in rows], fontsize=min(9, max(7, panel.row_height - 3)))
+    axes.tick_params(axis="y", length=0)
+    for row, (above, below) in enumerate(pairwise(ranks)):
+        if grid is not None and grid.seats > 1 and grid.replica(above) != grid.replica(below):
+            axes.axhline(row + 0.5, color="black", linewidth=0.6)
+    axes.axvline(panel.timeline.seconds, color="black", linewidth=0.8, clip_on=False)
+
+
+def _add_bars(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style]) -> None:
+    half = _BAR / 2 if panel.row_height >= _THIN_ROW else 0.5
+    for activity, style in styles.items():
+        if activity in panel.bars:
+            bars = np.array(panel.bars[activity])
+            corners = np.stack([bars[:, [1, 2, 2, 1]], bars[:, :1] + [-half, -half, half, half]], axis=-1)
+            parts = np.array_split(corners, ceil(len(bars) / _BARS_A_PATH))
+            paths = [Path.make_compound_path_from_polys(part) for part in parts]
+            axes.add_collection(PathCollection(paths, linewidth=0, **style), autolim=False)
+
+
+def _add_marks(axes: Axes, panel: _Panel, points_a_second: float) -> None:
+    """Where there is room: a line between microbatches of one colour, and their numbers."""
+    rows = [_runs(work, _PADDING / points_a_second) for work in panel.work]
+    # All need the room of the longest, or a crowded picture would show only the microbatches below ten.
+    room = len(str(max((run.microbatch for runs in rows for run in runs), default=0))) * _DIGIT_WIDTH + _PADDING
+    lines, numbers = [], defaultdict(list)
+    for row, runs in enumerate(rows):
+        for before, run in pairwise(runs):
+            wide = min(before.end - before.start, run.end - run.start) * points_a_second >= _PADDING
+            if wide and before.activity == run.activity and (run.start - before.end) * points_a_second < 0.5:
+                lines.append([(run.start, row - _BAR / 2), (run.start, row + _BAR / 2)])
+        for run in runs if panel.row_height >= _THIN_ROW else ():
+            if (run.end - run.start) * points_a_second >= room:
+                numbers[ink_on(run.activity)].append((run.microbatch, ((run.start + run.end) / 2, row)))
+    axes.add_collection(LineCollection(lines, colors="black", alpha=0.45, linewidths=0.5), autolim=False)
+    glyphs = {number: _glyphs(number) for number in {number for found in numbers.values() for number, _ in found}}
+    in_points = Affine2D().scale(1 / 72) + axes.figure.dpi_scale_trans
+    for colour, found in numbers.items():
+        paths, places = [glyphs[number] for number, _ in found], [place for _, place in found]
+        options: dict[str, Any] = {"offsets": places, "offset_transform": axes.transData, "transform": in_points}
+        axes.add_collection(PathCollection(paths, facecolor=colour, linewidth=0, zorder=3, **options), autolim=False)
+
+
+def _runs(work: Sequence[Span], longest_break: float) -> list[_Run]:
+    """Joins a microbatch's stretches of one activity, across short breaks and the guests that fill those."""
+    latest: dict[tuple[Activity, int], _Run] = {}
+    ended: list[_Run] = []
+    for span in work:
+        if isinstance(span.what, Task):
+            run = _Run(span.start, span.end, activity_of(span), span.what.microbatch, span.end - span.start)
+            if (before := latest.get(key := (run.activity, run.microbatch))) is not None:
+                busy = before.busy + run.busy
+                if run.start - before.end <= longest_break and busy > _MOSTLY * (run.end - before.start):
+                    run = run._replace(start=before.start, busy=busy)
+                else:
+                    ended.append(before)
+            latest[key] = run
+    return sorted([*ended, *latest.values()])
+
+
+def _glyphs(number: int) -> Path:
+    """Centred on the origin."""
+    path = TextPath((0, 0), str(number), size=_DIGITS, prop=FontProperties())
+    return path.transformed(Affine2D().translate(*-path.get_extents().get_points().mean(axis=0)))

@@ -1,0 +1,30 @@
+"""The words that pictures and traces share."""
+
+from optimus_lightning.plan.grid import Grid
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.schedule.graph import Task
+from optimus_lightning.schedule.timeline import Span
+
+PASSES = ("forward", "backward", "weight gradients")
+
+Activity = tuple[str, int] | str  # a module with the index of a pass, or else the optimizer or a bubble's cause
+
+
+def activity_of(span: Span) -> Activity:
+    if isinstance(span.what, Task):
+        return span.what.kind.module, 2 if span.weighing else int(span.what.kind.backward)
+    return span.what
+
+
+def activity_name(activity: Activity) -> str:
+    if isinstance(activity, str):
+        return activity if activity == "optimizer" else f"bubble: {activity}"
+    module, index = activity
+    return f"{'LLM' if module == LLM else module} {PASSES[index]}"
+
+
+def rank_name(rank: int, grid: Grid | None) -> str:
+    """With its stage, where that is another number."""
+    if grid is None or grid.pp == 1 or grid.dp == grid.tp == 1:
+        return f"rank {rank}"
+    return f"rank {rank}, stage {grid.stage(rank)}"
