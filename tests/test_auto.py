@@ -42,7 +42,7 @@ class Schedules(pl.Callback):
     def on_train_start(self, trainer, module):
         scheduler = trainer.strategy._engine.scheduler
         if self.only:
-            scheduler._choice = replace(scheduler._choice, presets=(self.only,))
+            scheduler.presets = (self.only,)
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.steps.append(trainer.strategy._outcome.simulation)
@@ -277,7 +277,7 @@ def limited_family(family):
                 model.gradient_checkpointing_enable()
             return families.Wrapper(model)
 
-        compare(build, samples, families.collate, {"memory_limit": 1e8})
+        compare(build, samples, families.collate, {"memory_limit": 1e8, "microbatch_size": 2})  # so with padding
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen3_vl"])

@@ -309,14 +309,6 @@ def test_the_printed_plan_gives_the_same_choice(schedule, world):
     assert choose(Request(**{"encoders": None} | pasted), shapes, world, DEVICE) == choice
 
 
-@pytest.mark.parametrize(
-    ("world", "fewest", "pp"), [(2, 1, 2), (6, 1, 6), (32, 1, 8), (32, 9, 16), (25, 1, 5), (29, 1, 1)]
-)
-def test_the_default_depth(world, fewest, pp):
-    request = Request(Plan(interleave=1), None, "phases")
-    assert choose(request, {LLM: chain(24)}, world, DEVICE, fewest).placement.grid == Grid(pp, world // pp)
-
-
 def test_auto_beats_its_presets_in_a_v_within_1f1bs_activations():
     graph = reference_graph("auto", 4, SKEWED, 2, llm=Plan(v_shape=True))
     simulation = fastest(graph, ["auto"])

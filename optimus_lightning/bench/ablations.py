@@ -1,7 +1,6 @@
 """Presets with a part of their method taken away, as their papers' ablations have them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from optimus_lightning.runtime.scheduler import Scheduler
 from optimus_lightning.schedule.graph import Graph, Schedule
@@ -31,4 +30,4 @@ def swap_policy(name: str, scheduler: Scheduler) -> None:
     """If the contender has a policy of its own, run that on its preset's placement."""
     if name in _POLICIES:
         POLICIES[name] = _POLICIES[name]
-        scheduler._choice = replace(scheduler._choice, presets=(name,))
+        scheduler.presets = (name,)

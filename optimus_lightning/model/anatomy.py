@@ -1,7 +1,7 @@
 """A layout, resolved against a model."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from math import prod
 from typing import Any
@@ -15,7 +15,6 @@ from optimus_lightning.model.sidelines import Sidelines
 from optimus_lightning.model.splitting import Splitting
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM, Placement
-from optimus_lightning.plan.workload import ModuleShape, Work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,39 +178,3 @@ class Anatomy:
         llm = [*self.layers[LLM], *self.first.values(), *self.last.values()]
         others = [part for encoder in self.encoders.values() for part in (*encoder.parts, *encoder.layers)]
         return set(nn.ModuleList(llm).modules()) - set(nn.ModuleList(others).modules())
-
-    def shapes(self) -> dict[str, ModuleShape]:
-        """Work per token, from the sizes of the weight matrices and from which of them train."""
-        shapes = {}
-        for name, encoder in self.encoders.items():
-            layers = encoder.layers or [nn.ModuleList(encoder.parts)]
-            inside = {parameter for layer in layers for parameter in layer.parameters()}
-            ordered = [parameter for part in encoder.parts for parameter in part.parameters()]
-            entry = next((index for index, parameter in enumerate(ordered) if parameter in inside), 0)
-            before, after = ordered[:entry], [parameter for parameter in ordered[entry:] if parameter not in inside]
-            follows = name in self.following
-            upstream = follows or any(p.requires_grad for p in before)
-            shapes[name] = replace(
-                _shape(layers, upstream, after, encoder.last_cut, encoder.splitting), follows=follows
-            )
-        layers = self.layers[LLM]
-        head = [parameter for module in self.last.values() for parameter in module.parameters()]
-        downstream = {parameter for layer in layers for parameter in layer.parameters()} | set(head)
-        upstream = any(p.requires_grad and p not in downstream for p in self.root.parameters())
-        return {LLM: _shape(layers, upstream, head, len(layers) - 1, self.splittings[LLM]), **shapes}
-
-
-def _shape(
-    layers: list[nn.Module], upstream: bool, head: list[nn.Parameter], last_cut: int, splitting: Splitting
-) -> ModuleShape:
-    """A layer computes weight gradients only if it trains, and input gradients only if something before it does."""
-    works = []
-    for parameters in [*(list(layer.parameters()) for layer in layers), head]:
-        matrices = [(2.0 * prod(part_of(p).shape), p.requires_grad) for p in parameters if p.ndim > 1]
-        forward = sum(flops for flops, _ in matrices)
-        upstream = upstream or any(parameter.requires_grad for parameter in parameters)
-        works.append(Work(forward, forward * upstream + sum(flops for flops, trained in matrices if trained)))
-    *body, last, end = works
-    divided = tuple((what, count) for count, what in splitting.divided.items())
-    last = Work(last.forward + end.forward, last.backward + end.backward)
-    return ModuleShape((*body, last), last_cut, divided, splitting.unsplittable)

@@ -28,7 +28,7 @@ def parse(kind: type[T], value: Any, where: str) -> T:
     elif origin is Mapping:
         _expect(isinstance(value, Mapping), where, "a mapping", value)
         found = {str(key): parse(arguments[1], each, _inside(where, key)) for key, each in value.items()}
-    elif origin is tuple:
+    elif origin in (tuple, Sequence):
         _expect(isinstance(value, Sequence) and not isinstance(value, str), where, "a list", value)
         found = tuple(parse(arguments[0], each, f"{where}[{index}]") for index, each in enumerate(value))
     elif kind in (int, float):

@@ -1,7 +1,7 @@
 """What scheduling needs to know about a model and about one step's data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from optimus_lightning.plan.placement import LLM, Placement
@@ -16,6 +16,14 @@ class Work(NamedTuple):
     backward: float
 
 
+class Bulk(NamedTuple):
+    """A layer's parameters, those of them that train, and the values that it keeps for each token's backward."""
+
+    parameters: float = 0.0
+    trained: float = 0.0
+    kept: float = 0.0
+
+
 @dataclass(frozen=True)
 class ModuleShape:
     """A module as a chain of layers. The first and last include whatever comes before and after them.
@@ -26,6 +34,12 @@ class ModuleShape:
         divided: The counts that a tensor-parallel degree must divide, each with what it counts.
         unsplittable: Why the module has no tensor-parallel form, if it has none.
         follows: Whether it is a generator, which follows the LLM.
+        bulk: That of each layer, if it is known.
+        shared: The parameters outside the layout, which every rank holds.
+        width: The values of one token between two layers.
+        vocabulary: The logits of one token.
+        attention: A layer's forward FLOPs for each pair of tokens. ``layers`` leaves them out.
+        collectives: Those of one pass of one layer under tensor parallelism.
     """
 
     layers: tuple[Work, ...]
@@ -33,6 +47,12 @@ class ModuleShape:
     divided: tuple[tuple[str, int], ...] = ()
     unsplittable: str | None = None
     follows: bool = False
+    bulk: tuple[Bulk, ...] = ()
+    shared: Bulk = field(default_factory=Bulk)
+    width: int = 0
+    vocabulary: int = 0
+    attention: float = 0.0
+    collectives: int = 4
 
     def why_not_split(self, degree: int) -> str | None:
         if degree > 1 and self.unsplittable:
@@ -42,6 +62,17 @@ class ModuleShape:
 
     def forward_only(self) -> "ModuleShape":
         return replace(self, layers=tuple(Work(layer.forward, 0.0) for layer in self.layers))
+
+    def attending(self, context: float) -> "ModuleShape":
+        """With the work of attention over sequences of ``context`` tokens in its layers."""
+        extra = self.attention * context
+        layers = tuple(Work(forward + extra, backward and backward + 2 * extra) for forward, backward in self.layers)
+        return replace(self, layers=layers, attention=0.0)
+
+    def scaled(self, factor: float) -> "ModuleShape":
+        return replace(
+            self, layers=tuple(Work(forward * factor, backward * factor) for forward, backward in self.layers)
+        )
 
     def work(self, start: int, stop: int | None) -> Work:
         part = self.layers[start:stop]

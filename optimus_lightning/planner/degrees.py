@@ -8,8 +8,6 @@ from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.workload import ModuleShape
 
-_USUAL_DEPTH = 8  # deeper pipelines are picked only when the weights need them
-
 
 def option(name: str) -> str:
     return "llm" if name == LLM else f"encoders[{name!r}]"
@@ -19,8 +17,8 @@ def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-def llm_grid(plan: Plan, world: int, shape: ModuleShape, least_devices: int) -> Grid:
-    """``least_devices`` is how many the LLM's weights need."""
+def llm_grids(plan: Plan, world: int, shape: ModuleShape) -> list[Grid]:
+    """Those that the plan allows, the deepest first."""
     if world % plan.tp:
         raise OptimusError(
             f"llm={plan} does not fit {world} devices: pp x tp x dp must equal {world}. "
@@ -40,12 +38,10 @@ def llm_grid(plan: Plan, world: int, shape: ModuleShape, least_devices: int) -> 
         fitting = [pp for pp in fitting if count % pp == 0 and plan.laps in (None, count // pp)]
         if not fitting:
             raise OptimusError(f"llm={plan}: layers= needs pp x interleave entries, and has {count}.")
-        pp = fitting[-1]
+        possible = fitting[-1:]
     else:
         possible = [pp for pp in fitting if pp * (plan.laps or 1) <= len(shape.layers)] or fitting[:1]
-        usual = max((pp for pp in possible if pp <= _USUAL_DEPTH), default=possible[0])
-        pp = min((pp for pp in possible if pp >= usual and pp * plan.tp >= least_devices), default=possible[-1])
-    return Grid(pp, teams // pp, plan.tp)
+    return [Grid(pp, teams // pp, plan.tp) for pp in reversed(possible)]
 
 
 def legal_plans(grid: Grid, shape: ModuleShape) -> list[Plan]:

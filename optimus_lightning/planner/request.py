@@ -10,11 +10,14 @@ from optimus_lightning.schedule.graph import GAPS
 from optimus_lightning.schedule.policies import POLICIES
 
 SCHEDULES = tuple(POLICIES)
+THRIFTY = ("auto", "dip")  # those that follow a memory limit
 
 
 @dataclass(frozen=True)
 class Request:
-    llm: Plan
+    """With no ``llm``, the planner picks every degree."""
+
+    llm: Plan | None
     encoders: Plan | Mapping[str, Plan] | None
     schedule: str
     gaps: tuple[str, ...] = GAPS  # the benchmark's ablation takes some away
@@ -26,9 +29,9 @@ class Request:
         if (limit := self.memory_limit) is not None:
             if isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit < inf:
                 raise OptimusError(f"memory_limit= takes a positive number of bytes, such as 8 * 2**30, not {limit!r}.")
-            if self.schedule not in ("auto", "dip"):
+            if self.schedule not in THRIFTY:
                 raise OptimusError(f"schedule={self.schedule!r} cannot follow a memory_limit=. Use 'auto' or 'dip'.")
-        plans = {"llm": self.llm}
+        plans = {} if self.llm is None else {"llm": self.llm}
         if isinstance(self.encoders, Mapping):
             plans |= {f"encoders[{name!r}]": plan for name, plan in self.encoders.items()}
         elif self.encoders is not None:

@@ -26,7 +26,7 @@ from optimus_lightning.parallel.tree import combine
 from optimus_lightning.plan.costs import Costs, Device
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.workload import ModuleShape
-from optimus_lightning.planner.choose import Choice
+from optimus_lightning.planner.choice import Choice
 from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.executor import Executor, Mailbox
 from optimus_lightning.runtime.intake import Intake, Prepared

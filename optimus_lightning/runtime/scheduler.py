@@ -10,8 +10,8 @@ from optimus_lightning.parallel.groups import Groups
 from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.plan.costs import Costs
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.workload import Microbatch, ModuleShape, piece_count
-from optimus_lightning.planner.choose import Choice
+from optimus_lightning.plan.workload import Microbatch, ModuleShape
+from optimus_lightning.planner.choice import Choice
 from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.searcher import Searcher
 from optimus_lightning.schedule.contest import decide, enter, winners
@@ -40,7 +40,7 @@ class Scheduler:
     ) -> None:
         self._choice, self._request, self._shapes = choice, request, shapes
         self._groups, self._transport = groups, transport
-        self._placement = choice.placement
+        self._placement, self.presets = choice.placement, choice.presets
         self._searcher: Searcher | None = None
         self._planned = 0
         self._largest: dict[str, float] = {}
@@ -48,22 +48,19 @@ class Scheduler:
     @property
     def searches(self) -> bool:
         """Whether it has a use for the next window's sizes. What a search finds in time differs from run to run."""
-        return self._choice.presets == ("dip",) and not torch.are_deterministic_algorithms_enabled()
+        return self.presets == ("dip",) and not torch.are_deterministic_algorithms_enabled()
 
     def pieces(self, costs: Costs, encoder: str, llm_tokens: int, tokens: float) -> int:
         """Into how many pieces to divide an encoder call."""
-        count = piece_count(self._placement, self._shapes, encoder, llm_tokens, tokens)
-        if self._choice.schedule != "dip" or self._placement.grid.pp == 1:
-            return count
         largest = tokens
         if not torch.are_deterministic_algorithms_enabled():  # or a resumed run would divide its calls otherwise
             largest = self._largest[encoder] = max(tokens, self._largest.get(encoder, 0.0))
-        return max(count, ceil(tokens / max(1.0, costs.efficient_tokens(encoder, largest))))
+        return self._choice.pieces(self._shapes, costs, encoder, llm_tokens, tokens, largest)
 
     def plan(self, sizes: Sequence[Microbatch], costs: Costs) -> Planned:
         order, graph = self._graph(sizes, costs)
         ranking = self._searcher.take() if self._searcher is not None and torch.is_grad_enabled() else None
-        presets = self._choice.presets[: 1 if graph.limit == 0 else None]  # the rivals have no lean schedule
+        presets = self.presets[: 1 if graph.limit == 0 else None]  # the rivals have no lean schedule
         own = enter(graph, presets, self._groups.mate, ranking)
         entries = self._transport.exchange(own, "offer its schedules", lambda lists: [winners(lists)])
         simulation, checked = decide(graph, entries), self._planned < _FIRST or self._planned % _EVERY == 0

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import lightning.pytorch as pl
 import torch
@@ -58,7 +58,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
     """Pipelines the LLM of a multimodal model, and runs its encoders in the pipeline's bubbles.
 
     Args:
-        llm: The LLM's parallel degrees and cut. What it leaves out is picked at set-up.
+        llm: The LLM's parallel degrees and cut. The planner picks what it leaves out, or with ``"auto"`` all of it.
         encoders: One plan for all encoders and generators, or one for each by name. By default each rank holds a
             whole copy.
         schedule: ``"auto"``, or a preset: ``"first_stage"``, ``"balanced"``, ``"phases"``, ``"optimus"``,
@@ -86,7 +86,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
     def __init__(
         self,
         *,
-        llm: Plan | None = None,
+        llm: Plan | Literal["auto"] | None = "auto",
         encoders: Plan | Mapping[str, Plan] | None = None,
         schedule: str = "auto",
         memory_limit: float | None = None,
@@ -116,7 +116,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         )
         refusals.check_arguments(evaluation, layout, weights, timeout, batch_scope, shard_optimizer)
         self._by_replica, self._shard_optimizer = batch_scope == "replica", shard_optimizer
-        self._request = Request(Plan() if llm is None else llm, encoders, schedule, memory_limit=memory_limit)
+        self._request = Request(None if llm == "auto" else llm, encoders, schedule, memory_limit=memory_limit)
         self._batching = Batching(microbatch_size, loss_weight, layout.split if layout else None, schedule == "auto")
         self._layout, self._weights, self._pipelined = layout, weights, evaluation == "pipelined"
         self._watchdog: Watchdog | None = None
@@ -167,7 +167,8 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         if self._weights is not None and not unloaded and self._built is None:
             rank_zero_warn(f"weights={self._weights!r} is not read, as no parameter waits on the meta device.")
         sources, self._built = self._weights if unloaded else None, None
-        self._built = build_engine(self._module, layout, self._request, sources, self.root_device, self._timeout)
+        machine = (self.root_device, self._timeout, self.num_processes, str(trainer.precision))
+        self._built = build_engine(self._module, layout, self._request, sources, *machine)
         self._signals, self._awaited = Signals(trainer) if fitting else None, not fitting
         self._lookahead = Lookahead(self._built.tools.seeder)
         self._seed = self.broadcast(torch.initial_seed())

@@ -50,7 +50,7 @@ def encoder_budgets(graph: Graph) -> list[float]:
     seats, count = graph.seats, len(graph.microbatches)
     forwards = [[task for chain in chains for task in chain] for chains in graph.pieces]
     sizes = [sum(graph.size[task] * graph.width[task] for task in tasks) for tasks in forwards]
-    window = 2 * graph.stages + (2 if graph.placement.interleave > 1 else 0)
+    window = 2 * graph.stages + (2 if graph.placement.interleave > 1 and not graph.placement.v_shape else 0)
     total = max(sizes) + (window - 1) * sum(sizes) / count
     even = graph.even_load()
     room = [max(0.0, even - load) for load in llm_loads(graph)]

@@ -46,7 +46,11 @@ def least(graph: Graph) -> float:
 
 def peak(graph: Graph, schedule: Schedule) -> float:
     """The most activations that any rank keeps."""
-    return max((max(usage, default=0.0) for usage in _usages(graph, schedule)), default=0.0)
+    return max(peaks(graph, schedule), default=0.0)
+
+
+def peaks(graph: Graph, schedule: Schedule) -> list[float]:
+    return [max(usage, default=0.0) for usage in _usages(graph, schedule)]
 
 
 def _play(graph: Graph, rules: Rules, level: float, limit: float) -> Schedule:

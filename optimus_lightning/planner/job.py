@@ -1,0 +1,108 @@
+"""What is to be trained, on what, and which choices have been made already."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from optimus_lightning.plan.cluster import Cluster
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.mix import Mix, Size
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.plan import Plan
+from optimus_lightning.plan.profile import Precision, Profile
+from optimus_lightning.plan.workload import ModuleShape
+
+_STEPS = 8  # that are drawn from the mix
+_NOMINAL_ITEMS = (0, 2, 6, 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fixed:
+    """What a search leaves as it is.
+
+    Attributes:
+        free_tp: Whether ``llm.tp`` is searched all the same.
+        encoders: The plans that were given. The others are searched.
+        whole_encoders: Whether those others stay whole on every rank for as long as that fits.
+        flat: Whether ``auto`` may do without a pipeline, although it could have one.
+        uneven: Whether ``first_stage`` may give its first stage less of the LLM.
+        thrifty: Whether ``auto`` and ``dip`` may get a memory limit, to fit.
+    """
+
+    llm: Plan = field(default_factory=Plan)
+    free_tp: bool = True
+    encoders: Mapping[str, Plan] = field(default_factory=dict)
+    whole_encoders: bool = False
+    flat: bool = True
+    uneven: bool = True
+    microbatch_size: int | None = None
+    thrifty: bool = True
+    most_laps: int = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """
+    Attributes:
+        batch: The samples of one optimizer step, over all devices.
+        recompute: Whether the model checkpoints every layer by itself.
+    """
+
+    shapes: Mapping[str, ModuleShape]
+    mix: Mix
+    batch: int
+    devices: int
+    cluster: Cluster
+    profile: Profile
+    recompute: bool = False
+
+    def __post_init__(self) -> None:
+        if missing := [name for name in self.shapes if name not in self.profile.modules]:
+            raise OptimusError(f"The profile lacks modules.{missing[0]}. Measure one for this model.")
+        for name in {name for size in self.mix.samples for name, count in size.items.items() if count}:
+            if name == LLM or name not in self.shapes:
+                others = [name for name in self.shapes if name != LLM]
+                raise OptimusError(f"The mix has items.{name}, but this model's encoders are {others}.")
+
+    @property
+    def precision(self) -> Precision:
+        return Precision.named(self.profile.precision)
+
+    @cached_property
+    def steps(self) -> list[list[Size]]:
+        """Some global batches, or one if all are alike."""
+        count = _STEPS if len(self.mix.samples) > 1 else 1
+        drawn = self.mix.draw(count * self.batch, seed=0)
+        return [drawn[start : start + self.batch] for start in range(0, len(drawn), self.batch)]
+
+    def tokens(self, module: str, size: Size) -> float:
+        """A generator that the mix does not name sees the LLM's tokens."""
+        own = module == LLM or (self.shapes[module].follows and module not in size.items)
+        return size.tokens if own else size.encoder_tokens(module)
+
+    @cached_property
+    def mean_tokens(self) -> dict[str, float]:
+        total = sum(size.weight for size in self.mix.samples)
+        return {name: sum(s.weight * self.tokens(name, s) for s in self.mix.samples) / total for name in self.shapes}
+
+    @cached_property
+    def attending(self) -> dict[str, ModuleShape]:
+        """The shapes with attention, at the mean length of the sequence that a token is in."""
+        found = {}
+        for name, shape in self.shapes.items():
+            rows = [(s.weight * self.tokens(name, s), s.item_tokens.get(name, s.tokens)) for s in self.mix.samples]
+            found[name] = shape.attending(sum(a * b for a, b in rows) / (sum(a for a, _ in rows) or 1.0))
+        return found
+
+    @cached_property
+    def loaded(self) -> dict[str, ModuleShape]:
+        """The shapes for cutting, with each module's work for one token of the LLM's."""
+        tokens = self.mean_tokens
+        return {name: shape.scaled(tokens[name] / tokens[LLM] or 1.0) for name, shape in self.attending.items()}
+
+
+def nominal_mix(shapes: Mapping[str, ModuleShape], tokens: int) -> Mix:
+    """Uneven item counts, with which each encoder sees as many tokens as the LLM."""
+    encoders = [name for name, shape in shapes.items() if name != LLM and not shape.follows]
+    each = dict.fromkeys(encoders, tokens * len(_NOMINAL_ITEMS) / sum(_NOMINAL_ITEMS))
+    return Mix.of(Size(tokens, dict.fromkeys(encoders, count), each) for count in _NOMINAL_ITEMS)

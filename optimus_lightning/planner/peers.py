@@ -1,0 +1,82 @@
+"""DDP and FSDP, in closed form. Both get the largest microbatch that fits, and checkpointing if they need it."""
+
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+from optimus_lightning.plan.mix import Size
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.planner.degrees import divisors
+from optimus_lightning.planner.prices import Prices, Run
+from optimus_lightning.planner.row import Row
+from optimus_lightning.planner.search import GIB
+from optimus_lightning.schedule.timeline import CAUSES
+
+PEERS = ("ddp", "fsdp")
+
+
+class _Microbatch(NamedTuple):
+    forward: float
+    backward: float
+    kept: float
+
+
+def peer(prices: Prices, name: str) -> Row | str:
+    """Its row, or why it has none."""
+    job = prices.job
+    if job.batch % job.devices:
+        return f"batch={job.batch} does not give {job.devices} devices the same number of samples"
+    for option in (prices, Prices(replace(job, recompute=True))):
+        for size in reversed(divisors(job.batch // job.devices)):
+            if (row := _row(option, name, size)).peak_bytes <= job.cluster.usable_bytes:
+                return row
+    return f"a rank needs {row.peak_bytes / GIB:.1f} GiB, even with activation checkpointing"
+
+
+def _row(prices: Prices, name: str, size: int) -> Row:
+    job, sharded, width = prices.job, name == "fsdp", prices.job.precision.weight
+    bulks = [job.shapes[LLM].shared, *(prices.bulk(prices.whole(module)) for module in job.shapes)]
+    weights, trained = (sum(bulk[index] for bulk in bulks) for index in (0, 1))
+    gather, reduce = (job.cluster.gather_seconds(count * width, job.devices) for count in (weights, trained))
+    state, update = (weights + 3 * trained) * width, trained * job.profile.update_seconds
+    if sharded:  # two layers are whole at a time, and the gradients of one
+        layer = max((bulk.parameters for shape in job.shapes.values() for bulk in shape.bulk), default=0.0)
+        state, update = state / job.devices + 3 * layer * width * (job.devices > 1), update / job.devices
+    steps, busy, kept, turns = [], [], 0.0, job.batch // job.devices // size
+    for sizes in job.steps:
+        parts = [_microbatch(prices, sizes[start : start + size]) for start in range(0, job.batch, size)]
+        ranks = [parts[start : start + turns] for start in range(0, len(parts), turns)]
+        loads = [sum(part.forward + part.backward for part in own) for own in ranks]
+        if sharded:  # the ranks meet at every layer
+            slowest = (max(part.forward + part.backward for part in turn) for turn in zip(*ranks, strict=True))
+            steps.append(sum(max(seconds, 2 * gather + reduce) for seconds in slowest))
+        else:  # the all-reduce runs beside the last backward
+            steps.append(
+                max(load + max(0.0, 2 * reduce - own[-1].backward) for load, own in zip(loads, ranks, strict=True))
+            )
+        busy.append(fmean(loads))
+        kept = max(kept, *(part.kept for part in parts))
+    seconds = fmean(steps) + update + job.profile.step_seconds / 2
+    idle = {"dp_gather" if sharded else "dp_reduce": fmean(steps) - fmean(busy), "host": job.profile.step_seconds / 2}
+    return Row(
+        schedule=name,
+        plan=f"dp={job.devices}, microbatch {size}{', checkpointed' * job.recompute}",
+        seconds=seconds,
+        bubbles={cause: idle.get(cause, 0.0) / seconds for cause in CAUSES},
+        mfu=prices.mfu(seconds),
+        peak_bytes=state + kept,
+    )
+
+
+def _microbatch(prices: Prices, samples: list[Size]) -> _Microbatch:
+    """Nothing is replayed, so the host's time for a task is left out."""
+    job, forward, backward, kept = prices.job, 0.0, 0.0, 0.0
+    passes: list[tuple[Run, float]] = []
+    for name in job.shapes:
+        counts = [job.tokens(name, size) for size in samples]
+        if tokens := len(counts) * max(counts) if name == LLM else sum(counts):
+            passes.append((run := prices.whole(name), tokens))
+            forward += prices.seconds(run, False, tokens) - job.profile.modules[name].forward.task
+            backward += prices.seconds(run, True, tokens) - job.profile.modules[name].backward.task
+            kept += prices.kept(run, tokens)
+    return _Microbatch(forward, backward, kept + max(prices.passing(*each) for each in passes))

@@ -1,0 +1,127 @@
+"""Searches every schedule, and ranks what it finds beside DDP and FSDP."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.planner.advice import no_fit
+from optimus_lightning.planner.job import Fixed, Job
+from optimus_lightning.planner.peers import PEERS, peer
+from optimus_lightning.planner.prices import Prices
+from optimus_lightning.planner.row import Row
+from optimus_lightning.planner.search import GIB, Findings, search
+from optimus_lightning.planner.trial import Trial, play
+
+EFFORT = 40_000  # simulated tasks for each schedule
+_RUNNERS_UP = 3
+_DDP_FIRST = 0.97  # FSDP has to win clearly, as its collectives are taken to overlap perfectly
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """
+    Attributes:
+        rows: The fastest first: the best of each schedule, and a few runners-up.
+        rejected: Why each schedule or grid without a row has none.
+        listed, simulated: How many candidates.
+    """
+
+    job: Job
+    rows: list[Row]
+    rejected: Mapping[str, str]
+    listed: int
+    simulated: int
+
+    @property
+    def best(self) -> Row | None:
+        """The fastest that is ours."""
+        return next((row for row in self.rows if row.trial is not None), None)
+
+    def step_seconds(self) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for row in self.rows:
+            found.setdefault(row.schedule, row.seconds)
+        return found
+
+    def verdict(self) -> str:
+        ours, peers = self.best, [row for row in self.rows if row.trial is None]
+        rival = min(peers, key=lambda row: row.seconds * (_DDP_FIRST if row.schedule == "ddp" else 1), default=None)
+        if rival is not None and (ours is None or rival.seconds <= ours.seconds):
+            margin = f"{ours.seconds / rival.seconds:.2f}x as fast as our best plan" if ours else "all that fits"
+            return f"{rival.schedule.upper()} is the better choice here ({rival.plan}). It is {margin}."
+        assert ours is not None
+        margin = f"It is {rival.seconds / ours.seconds:.2f}x as fast as {rival.schedule.upper()}." if rival else ""
+        return f"Best: {ours.schedule} with {ours.plan}. {margin or 'Neither DDP nor FSDP can run this job.'}"
+
+
+def rank(
+    job: Job, fixed: Mapping[str, Fixed], effort: int = EFFORT, progress: Callable[[str, float], None] = lambda *_: None
+) -> Ranking:
+    """``fixed`` names the schedules to search. ``progress`` gets the present one, and the share of all that is done."""
+    prices, found = Prices(job), dict[str, Findings]()
+    for done, (name, given) in enumerate(fixed.items()):
+
+        def report(share: float, done: int = done, name: str = name) -> None:
+            progress(name, (done + share) / len(fixed))
+
+        report(0.0)
+        found[name] = search(prices, given, name, effort, report)
+    if "auto" in found:
+        found["auto"].trials += _adopted(prices, found)
+    rejected = {name: _why(each) for name, each in found.items() if not each.trials}
+    trials = sorted((trial for each in found.values() for trial in each.trials), key=lambda trial: trial.seconds)
+    bests = {trial.choice.schedule: trial for trial in reversed(trials)}.values()
+    others = [trial for trial in trials if all(trial is not best for best in bests)]
+    rows = [_row(prices, trial) for trial in (*reversed(bests), *others[:_RUNNERS_UP])]
+    for name in PEERS:
+        if isinstance(row := peer(prices, name), str):
+            rejected[name] = row
+        else:
+            rows.append(row)
+    if not rows:
+        raise OptimusError(no_fit(job, fixed, found, rejected))
+    used = {trial.choice.placement.grid for trial in trials}
+    grids = {grid: why for each in reversed(found.values()) for grid, why in each.rejected.items() if grid not in used}
+    rejected |= {f"pp={grid.pp} tp={grid.tp} dp={grid.dp}": why for grid, why in grids.items()}
+    order = list(fixed)  # of equals, the one that was named first
+    rows.sort(key=lambda row: (row.seconds, order.index(row.schedule) if row.trial else -1))
+    return Ranking(job, rows, rejected, sum(each.listed for each in found.values()), len(trials))
+
+
+def _adopted(prices: Prices, found: Mapping[str, Findings]) -> list[Trial]:
+    """``auto`` runs the policies of ``optimus`` and ``phases`` too, so it tries a placement on which they beat it."""
+    rivals = [trial for name in ("optimus", "phases") if name in found for trial in found[name].trials]
+    best = min(rivals, key=lambda trial: trial.seconds, default=None)
+    if best is None or any(trial.seconds <= best.seconds for trial in found["auto"].trials):
+        return []
+    trial = play(prices, replace(best.choice, schedule="auto"), best.microbatch_size, len(best.simulations), True)
+    return [trial] if trial.peak_bytes <= prices.job.cluster.usable_bytes else []
+
+
+def _why(found: Findings) -> str:
+    if found.least_bytes < float("inf"):
+        return f"its leanest plan needs {found.least_bytes / GIB:.1f} GiB a rank"
+    return str(found.error or next(iter(found.rejected.values())))
+
+
+def describe(trial: Trial) -> str:
+    placement, (llm, plans) = trial.choice.placement, trial.choice.plans()
+    laps = " V" if llm.v_shape else f" x{llm.interleave}" if llm.interleave else ""
+    words = [f"pp={llm.pp}{laps} tp={llm.tp} dp={llm.dp}"]
+    words += [f"{name} pp={plan.pp} tp={plan.tp}" for name, plan in plans.items() if plan.pp]
+    words += [f"LLM from stage {placement.chunks[LLM][0].position}"] * (trial.choice.schedule == "disttrain")
+    words += [f"microbatch {trial.microbatch_size}", *["recomputing"] * (trial.memory_limit is not None)]
+    return ", ".join(words)
+
+
+def _row(prices: Prices, trial: Trial) -> Row:
+    return Row(
+        schedule=trial.choice.schedule,
+        plan=describe(trial),
+        seconds=trial.seconds,
+        bubbles=trial.bubbles(),
+        mfu=prices.mfu(trial.seconds),
+        peak_bytes=trial.peak_bytes,
+        trial=trial,
+    )

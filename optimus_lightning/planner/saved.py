@@ -1,0 +1,61 @@
+"""A plan as a file, which `optimus train plan=FILE` lays over its config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from optimus_lightning.plan import fields
+from optimus_lightning.plan.plan import Plan
+from optimus_lightning.planner.job import Job
+from optimus_lightning.planner.request import Request
+from optimus_lightning.planner.trial import Trial, loader_batch
+
+FORMAT, VERSION = "optimus-plan", 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedPlan:
+    """``batch_size`` is the loader's, with which an optimizer step has the planned batch without accumulation."""
+
+    devices: int
+    num_nodes: int
+    batch_size: int
+    batch_scope: str
+    microbatch_size: int
+    schedule: str
+    llm: Plan
+    encoders: Mapping[str, Plan] = field(default_factory=dict)
+    memory_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        fields.require_positive(self, "devices", "num_nodes", "batch_size", "microbatch_size")
+        Request(self.llm, self.encoders, self.schedule, memory_limit=self.memory_limit)
+
+    @classmethod
+    def of(cls, job: Job, trial: Trial) -> "SavedPlan":
+        (llm, encoders), per_node = trial.choice.plans(), min(job.devices, job.cluster.devices_per_node)
+        scope, size = loader_batch(job.batch, job.devices, trial.choice.placement.grid.dp, trial.microbatch_size)
+        return cls(
+            devices=per_node,
+            num_nodes=job.devices // per_node,
+            batch_size=size,
+            batch_scope=scope,
+            microbatch_size=trial.microbatch_size,
+            schedule=trial.choice.schedule,
+            llm=llm,
+            encoders=encoders,
+            memory_limit=trial.memory_limit,
+        )
+
+    def arguments(self) -> dict[str, Any]:
+        """The strategy's."""
+        names = ("llm", "encoders", "schedule", "microbatch_size", "batch_scope", "memory_limit")
+        return {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def load(cls, path: str | Path) -> "SavedPlan":
+        return fields.load(cls, path, FORMAT, VERSION)
+
+    def save(self, path: str | Path) -> None:
+        fields.save(self, path, FORMAT, VERSION)

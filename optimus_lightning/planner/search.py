@@ -1,0 +1,101 @@
+"""Sketches every candidate of a schedule, and simulates the most promising ones."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from math import inf
+
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.grid import Grid
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.planner.candidates import Candidate, candidates, grids
+from optimus_lightning.planner.job import Fixed
+from optimus_lightning.planner.prices import Prices
+from optimus_lightning.planner.request import THRIFTY
+from optimus_lightning.planner.sketch import Sketch, sketch
+from optimus_lightning.planner.trial import Trial, play
+
+GIB = 2**30
+_HOPELESS = 1.35  # times the best sketch that led to a plan
+_STEP_SHARE = 12  # a trial plays more than one step only while that takes less than this part of the effort
+_MOST_MISFITS = 4
+
+
+@dataclass
+class Findings:
+    """
+    Attributes:
+        trials: Those that fit, in the order of their candidates, so the simplest first.
+        rejected: Why a grid has none.
+        error: Why no candidate could be placed, if that is so.
+        least_bytes: What the leanest candidate needs on a rank.
+    """
+
+    trials: list[Trial] = field(default_factory=list)
+    rejected: dict[Grid, str] = field(default_factory=dict)
+    error: OptimusError | None = None
+    least_bytes: float = inf
+    listed: int = 0
+
+
+def search(
+    prices: Prices, fixed: Fixed, schedule: str, effort: int, progress: Callable[[float], None] = lambda done: None
+) -> Findings:
+    """``effort`` counts simulated tasks and never seconds, so that every rank and every rerun finds the same."""
+    job, found, trials, spent, misfits = prices.job, Findings(), dict[int, Trial](), 0, 0
+    usable, bar = job.cluster.usable_bytes, inf
+    sketched = list(enumerate(sketches(prices, fixed, schedule, found)))
+    sketched.sort(key=lambda entry: (max(usable, entry[1][0].peak), entry[1][0].seconds))
+    for index, (drawn, candidate) in sketched:
+        if drawn.seconds > bar or (spent >= effort and (trials or misfits >= _MOST_MISFITS)):
+            break
+        try:
+            choice = candidate.choice(job)
+        except OptimusError as error:
+            found.error = error if found.error is None or not index else found.error
+            continue
+        tasks = 2 * job.batch // candidate.grid.dp // candidate.microbatch_size * len(choice.placement.chunks[LLM])
+        steps = max(1, effort // _STEP_SHARE // (tasks * choice.placement.pod))
+        trial = play(prices, choice, candidate.microbatch_size, steps, fixed.thrifty and schedule in THRIFTY)
+        spent += sum(_work(trial))
+        progress(min(1.0, spent / effort))
+        found.least_bytes = min(found.least_bytes, trial.peak_bytes)
+        if trial.peak_bytes <= usable:
+            trials[index], bar = trial, min(bar, drawn.seconds * _HOPELESS)
+        else:
+            misfits += 1
+            found.rejected.setdefault(candidate.grid, f"a rank needs {trial.peak_bytes / GIB:.1f} GiB")
+    found.trials = [trials[index] for index in sorted(trials)]
+    for trial in found.trials:
+        found.rejected.pop(trial.choice.placement.grid, None)
+    return found
+
+
+def sketches(prices: Prices, fixed: Fixed, schedule: str, found: Findings) -> Iterator[tuple[Sketch, Candidate]]:
+    """The candidates whose weights fit. What is learned of the others goes to ``found``."""
+    job = prices.job
+    for grid in grids(job, fixed, schedule):
+        if job.batch % (grid.dp * (fixed.microbatch_size or 1)):
+            found.rejected[grid] = f"batch={job.batch} does not give {grid.dp} replicas whole microbatches"
+            continue
+        leanest = None
+        for candidate in candidates(prices, fixed, schedule, grid):
+            try:
+                drawn = sketch(prices, candidate, fixed.thrifty and schedule in THRIFTY)
+            except OptimusError as error:
+                found.error = found.error or error
+                continue
+            found.listed += 1
+            leanest = drawn if leanest is None or drawn.state < leanest.state else leanest
+            if drawn.state <= job.cluster.usable_bytes:
+                yield drawn, candidate
+            else:
+                found.least_bytes = min(found.least_bytes, drawn.peak)
+        if leanest is not None and leanest.state > job.cluster.usable_bytes:
+            found.rejected[grid] = f"weights, gradients and optimizer state take {leanest.state / GIB:.1f} GiB a rank"
+
+
+def _work(trial: Trial) -> Iterator[int]:
+    """Lanes and recomputation make a task dearer to schedule."""
+    for simulation in trial.simulations:
+        graph = simulation.graph
+        yield len(graph.tasks) * (1 + graph.lanes // 4) * (1 if trial.memory_limit is None else 4)

@@ -1,0 +1,128 @@
+"""Plays some steps of a job under one choice, with the policies and the simulator that training uses."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import floor
+from statistics import fmean
+
+from optimus_lightning.plan.mix import Size
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.workload import Microbatch, Piece
+from optimus_lightning.planner.choice import Choice
+from optimus_lightning.planner.estimate import Estimate
+from optimus_lightning.planner.prices import Prices
+from optimus_lightning.schedule.contest import fastest
+from optimus_lightning.schedule.graph import GAPS, Graph
+from optimus_lightning.schedule.policies.ordering import across_replicas
+from optimus_lightning.schedule.policies.thrift import least, peaks
+from optimus_lightning.schedule.simulator import Simulation
+from optimus_lightning.schedule.timeline import CAUSES
+
+_WHOLE_POD = 1500  # LLM tasks, at most. Of a larger pod, only the busiest replica is played
+
+
+@dataclass(frozen=True)
+class Trial:
+    """
+    Attributes:
+        memory_limit: That with which the choice fits, if it needs one.
+        peak_bytes: The most on any rank in any step.
+    """
+
+    choice: Choice
+    microbatch_size: int
+    memory_limit: float | None
+    peak_bytes: float
+    estimate: Estimate
+    simulations: Sequence[Simulation]
+
+    @property
+    def outside(self) -> float:
+        """The seconds of a step that its simulation does not cover."""
+        return sum(self.estimate.around.values()) + self.estimate.update_seconds
+
+    @property
+    def seconds(self) -> float:
+        return fmean(simulation.seconds for simulation in self.simulations) + self.outside
+
+    def bubbles(self) -> dict[str, float]:
+        """The share of the step that is idle, by cause."""
+        idle = {cause: self.estimate.around.get(cause, 0.0) for cause in CAUSES}
+        for simulation in self.simulations:
+            for cause, seconds in simulation.timeline().idle().items():
+                idle[cause] += seconds / simulation.graph.seats / len(self.simulations)
+        return {cause: seconds / self.seconds for cause, seconds in idle.items()}
+
+
+def loader_batch(batch: int, devices: int, replicas: int, microbatch_size: int) -> tuple[str, int]:
+    """The ``batch_scope`` and the loader's batch size. Every rank loads if each can have whole microbatches."""
+    return ("replica", batch // replicas) if batch % (devices * microbatch_size) else ("rank", batch // devices)
+
+
+def play(prices: Prices, choice: Choice, microbatch_size: int, steps: int, thrifty: bool = False) -> Trial:
+    """If it is ``thrifty``, layers are recomputed as far as the device's memory asks."""
+    job, estimate = prices.job, Estimate(prices, choice.placement, microbatch_size)
+    graphs = [_graph(prices, choice, estimate, sizes, microbatch_size) for sizes in job.steps[:steps]]
+
+    def under(limit: float | None) -> Trial:
+        for graph in graphs:
+            graph.limit = limit
+        simulations = [fastest(graph, choice.presets) for graph in graphs]
+        peak = max(
+            kept + estimate.resident[stage % one.graph.pp]
+            for one in simulations
+            for stage, kept in enumerate(peaks(one.graph, one.schedule))
+        )
+        return Trial(choice, microbatch_size, limit, peak, estimate, simulations)
+
+    trial, room = under(None), job.cluster.usable_bytes - max(estimate.resident)
+    if trial.peak_bytes <= job.cluster.usable_bytes or not thrifty:
+        return trial
+    return under(floor(max(room, *(least(graph) + 1 for graph in graphs))))
+
+
+def _graph(prices: Prices, choice: Choice, estimate: Estimate, sizes: list[Size], microbatch_size: int) -> Graph:
+    """The step ends with its busiest pod."""
+    job, placement = prices.job, choice.placement
+    grid, share = placement.grid, job.batch // placement.grid.dp
+    rates = {name: sum(shape.work(0, None)) for name, shape in job.attending.items()}
+
+    def work(samples: list[Size]) -> float:
+        return sum(rate * job.tokens(name, size) for size in samples for name, rate in rates.items())
+
+    starts = range(0, job.batch, share * placement.pod)
+    sizes = max((sizes[start : start + share * placement.pod] for start in starts), key=work)
+    most = {name: microbatch_size * max(job.tokens(name, size) for size in sizes) for name in job.shapes}
+    loaded, microbatches = loader_batch(job.batch, job.devices, grid.dp, microbatch_size)[1], []
+    for start in range(0, len(sizes), microbatch_size):
+        samples, first = sizes[start : start + microbatch_size], start // loaded * loaded
+        padded = samples if choice.schedule == "auto" else sizes[first : first + loaded]
+        tokens = microbatch_size * max(size.tokens for size in padded)
+        pieces = tuple(_pieces(prices, choice, estimate, samples, tokens, most))
+        made = tuple(Piece(name, 0, 1, sum(job.tokens(name, s) for s in samples)) for name in placement.generators)
+        microbatches.append(Microbatch(start // share * grid.seats, tokens, pieces, made))
+    replicas = across_replicas(microbatches, placement, estimate)
+    moved = sorted(
+        (mb._replace(replica=at) for mb, at in zip(microbatches, replicas, strict=True)), key=lambda m: m[-1]
+    )
+    if 2 * len(moved) * len(placement.chunks[LLM]) <= _WHOLE_POD:
+        return Graph(placement, moved, estimate, GAPS, range(placement.pod))
+
+    def load(replica: int) -> float:
+        own = [microbatch for microbatch in moved if microbatch.replica == replica]
+        return sum(rates[LLM] * mb.tokens + sum(rates[p.encoder] * p.tokens for p in mb.pieces) for mb in own)
+
+    busiest = max(range(placement.pod), key=load)
+    return Graph(placement, [mb._replace(replica=0) for mb in moved if mb.replica == busiest], estimate)
+
+
+def _pieces(
+    prices: Prices, choice: Choice, estimate: Estimate, samples: list[Size], llm_tokens: int, most: dict[str, float]
+) -> Iterator[Piece]:
+    for name in choice.placement.encoders:
+        items, tokens = sum(s.items.get(name, 0) for s in samples), sum(s.encoder_tokens(name) for s in samples)
+        if items:
+            count = min(items, choice.pieces(prices.job.shapes, estimate, name, llm_tokens, tokens, most[name]))
+            for start, stop in pairwise(items * index // count for index in range(count + 1)):
+                yield Piece(name, start, stop, tokens * (stop - start) / items)
