@@ -22,7 +22,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
-from optimus_lightning import OptimusStrategy
+from optimus_lightning import OptimusStrategy, Plan
 from optimus_lightning.zoo import SmolVLM, SmolVLMDigits
 from optimus_lightning.zoo.digits import Question
 
@@ -60,7 +60,7 @@ def train(name: str, rank: int, port: int, args: argparse.Namespace, pipe: Conne
         rows = draw.sample(range(len(pool.digits)), count)
         questions.append(Question(pool.images[rows], pool.digits[rows].tolist()))
     sampler: Any = DistributedSampler(questions, RANKS, rank, shuffle=False)
-    strategy: Any = OptimusStrategy(microbatch_size=args.microbatch_size)
+    strategy: Any = OptimusStrategy(llm=Plan(pp=args.pp), microbatch_size=args.microbatch_size)
     if name == "ddp":
         strategy = DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -86,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Race the strategy against DDP on SmolVLM.")
     parser.add_argument("--steps", type=int, default=10, choices=range(2, 1000), metavar="N", help="timed steps")
     parser.add_argument("--microbatch-size", type=int, default=None)
+    parser.add_argument("--pp", type=int, choices=(1, 2), default=2)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     pipes = {name: start(name, args) for name in ("ddp", "optimus")}

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from optimus_lightning import Encoder, Layout
 from optimus_lightning.bench.workload import IMAGE_TOKEN, Batch, Dimensions
 
 HEAD_SIZE = 64
@@ -76,9 +77,12 @@ def _layers(size: Dimensions, count: int, *, causal: bool) -> nn.ModuleList:
     return nn.ModuleList((PacedBlock if size.products > 1 else PacedLayer)(size.width) for _ in range(count))
 
 
-def projections(size: Dimensions) -> dict[str, Any]:
-    """How a layout splits the layers."""
-    return TransformerLayer.SPLIT if size.transformer else PacedBlock.SPLIT if size.products > 1 else {}
+def layout_of(size: Dimensions) -> Layout:
+    split = TransformerLayer.SPLIT if size.transformer else PacedBlock.SPLIT if size.products > 1 else {}
+    vision = Encoder(module="vision", layers="vision.blocks", inputs=("images",), counts="counts", **split)
+    generators = {"image": Encoder(module="generator", layers="generator.blocks")} if size.generator_layers else {}
+    ends: dict[str, Any] = {"first": ("embed",), "last": ("norm", "head")}
+    return Layout(layers="layers", encoders={"vision": vision}, generators=generators, **ends, **split)
 
 
 def _projection(size: Dimensions, inputs: int, outputs: int) -> nn.Module:

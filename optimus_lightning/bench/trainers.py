@@ -14,16 +14,16 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Par
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
-from optimus_lightning import BubbleRatio, Encoder, Layout, OptimusStrategy, Plan
+from optimus_lightning import BubbleRatio, OptimusStrategy, Plan
 from optimus_lightning.bench.ablations import GAPS, swap_policy
 from optimus_lightning.bench.cuts import split_cut
 from optimus_lightning.bench.lane import Step, StepDone
-from optimus_lightning.bench.model import BenchModule, projections
+from optimus_lightning.bench.model import BenchModule, layout_of
 from optimus_lightning.bench.settings import ABLATIONS, LLM_ONLY
 from optimus_lightning.bench.workload import Workload, collate
 
 
-class _StartedRanks(LightningEnvironment):
+class StartedRanks(LightningEnvironment):
     """Tells Lightning that the ranks are already running."""
 
     @property
@@ -77,7 +77,7 @@ class _ShardedModule(BenchModule):
 def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_done: StepDone) -> None:
     """Train with one of our schedules; `cut` is the chain's, for the preset that has a chain."""
     settings = workload.settings
-    llm, split = Plan(pp=settings.pp, tp=settings.tp), projections(workload.dimensions)
+    llm = Plan(pp=settings.pp, tp=settings.tp)
     preset = "optimus" if name == LLM_ONLY else name.partition("_")[0] if name in ABLATIONS else name
     encoders: dict[str, Plan] = {}
     if preset not in ("first_stage", "balanced", "dip"):
@@ -87,15 +87,12 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
     if cut is not None:
         encoder_layers, llm_layers = split_cut(cut, workload.dimensions.encoder_layers)
         llm, encoders = replace(llm, layers=llm_layers), {"vision": Plan(layers=encoder_layers)}
-    vision = Encoder(module="vision", layers="vision.blocks", inputs=("images",), counts="counts", **split)
-    generators = {"image": Encoder(module="generator", layers="generator.blocks")} if settings.generator_layers else {}
-    ends: dict[str, Any] = {"first": ("embed",), "last": ("norm", "head")}
     strategy = OptimusStrategy(
         llm=llm,
         encoders=encoders,
         schedule=preset,
         microbatch_size=1,
-        layout=Layout(layers="layers", encoders={"vision": vision}, generators=generators, **ends, **split),
+        layout=layout_of(workload.dimensions),
         process_group_backend=settings.backend,
         timeout=timedelta(seconds=settings.timeout),
     )
@@ -121,7 +118,7 @@ def train_fsdp2(workload: Workload, step_done: StepDone) -> None:
 
 def _fit(module: type[BenchModule], strategy: ParallelStrategy, callbacks: list[Callback], workload: Workload) -> None:
     settings = workload.settings
-    strategy.cluster_environment = _StartedRanks()
+    strategy.cluster_environment = StartedRanks()
     strategy.parallel_devices = [settings.device(rank) for rank in range(settings.ranks)]
     samples: Any = workload.samples
     loader = DataLoader(

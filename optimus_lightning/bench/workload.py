@@ -111,15 +111,14 @@ def collate(samples: Sequence[Batch]) -> Batch:
 
 
 class Workload:
-    """The samples of one race, in order. Every rank builds the same ones from the seed."""
+    """The samples of one race, in order. Every rank builds the same ones from the seed, or with given ``counts``."""
 
-    def __init__(self, settings: Settings, kind: str) -> None:
+    def __init__(self, settings: Settings, kind: str, counts: Sequence[Sequence[int]] | None = None) -> None:
         self.settings = settings
         self.kind = kind
         self.dimensions = Dimensions.of(settings)
-        self.counts = draw_counts(
-            kind, settings.total_steps, settings.microbatches, np.random.default_rng(settings.seed)
-        )
+        drawn = draw_counts(kind, settings.total_steps, settings.microbatches, np.random.default_rng(settings.seed))
+        self.counts = drawn if counts is None else np.array(counts)
         generator = torch.Generator().manual_seed(settings.seed)
         # Samples take their images from one pool, so that a long race needs no more memory than a short one.
         pool = torch.randn(4 * MAX_IMAGES, self.dimensions.patches, self.dimensions.patch_size, generator=generator)

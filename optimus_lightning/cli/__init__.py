@@ -17,6 +17,7 @@ CONF_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.p
 
 COMMANDS = {
     "train": "train a model, and report its held-out accuracy before and after",
+    "plan": "rank the plans for a model and a cluster by simulation, and save the best",
     "check": "compare one step's gradient with that of one process",
     "bench": "race the schedules against PyTorch's pipelines, DDP and FSDP2",
     "export": "convert a checkpoint to a Hugging Face folder, a peft adapter or one Lightning file",

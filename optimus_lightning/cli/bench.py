@@ -2,9 +2,7 @@
 
 import inspect
 import json
-import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -13,6 +11,8 @@ from rich.console import Console
 
 from optimus_lightning.bench import BenchError, Results, Settings, SettingsError, choose_settings, run_bench
 from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.cli.paths import writable
+from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.report import print_standings
 
 _KEYS = (*inspect.signature(choose_settings).parameters, "output")
@@ -25,9 +25,9 @@ def main(cfg: DictConfig) -> None:
         if key not in _KEYS:
             sys.exit(f"optimus bench has no key {key!r}. Its keys are: {', '.join(_KEYS)}.")
     try:
-        output = _output_path(options.pop("output", None))
+        output = None if (output := options.pop("output", None)) is None else writable("output", output)
         results = _run(choose_settings(**options))
-    except (SettingsError, BenchError) as error:
+    except (OptimusError, SettingsError, BenchError) as error:
         sys.exit(f"optimus bench: {error}")
 
     tables = results.standings()
@@ -45,14 +45,3 @@ def _run(settings: Settings) -> Results:
     console = Console(stderr=True)
     with console.status("starting the ranks", refresh_per_second=2) as status:
         return run_bench(settings, status.update)
-
-
-def _output_path(output: object) -> Path | None:
-    if output is None:
-        return None
-    if not isinstance(output, str):
-        raise SettingsError(f"output={output!r} is invalid: give the path of a JSON file.")
-    path = Path(output).expanduser()
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise SettingsError(f"output={output} cannot be written: give the path of a file in a writable folder.")
-    return path

@@ -1,0 +1,7 @@
+layers: 80
+width: 8192
+heads: 64
+kv_heads: 8
+mlp: 29568
+gated: true
+vocabulary: 152064

@@ -1,0 +1,3 @@
+layers: 48
+width: 6144
+heads: 48

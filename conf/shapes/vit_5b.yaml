@@ -1,0 +1,3 @@
+layers: 48
+width: 3072
+heads: 24

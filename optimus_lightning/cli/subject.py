@@ -1,0 +1,123 @@
+"""Turns `optimus plan`'s config into a job: the model's shapes, the data's mix, the cluster and the costs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import instantiate
+from lightning.pytorch import LightningModule, seed_everything
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from optimus_lightning.model.anatomy import Anatomy
+from optimus_lightning.model.families import recognise
+from optimus_lightning.model.shapes import precision_of, shapes_of
+from optimus_lightning.model.sizes import sizes_in
+from optimus_lightning.plan.cluster import Cluster
+from optimus_lightning.plan.costs import GPU
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.fields import parse
+from optimus_lightning.plan.mix import Mix
+from optimus_lightning.plan.plan import check_count
+from optimus_lightning.plan.profile import Profile
+from optimus_lightning.plan.transformer import Transformer, shapes_from
+from optimus_lightning.planner.job import Job, nominal_mix
+
+_SAMPLES = 256  # that are read for the mix
+_LARGEST = {"devices": 2**20, "batch": 2**18}
+
+
+def option(cfg: DictConfig, key: str, kind: Any) -> Any:
+    value = cfg.get(key)
+    return parse(kind, OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value, key)
+
+
+def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
+    """The job, and a line for each thing that had to be assumed."""
+    cluster, notes, mix = _cluster(cfg), [], _given_mix(cfg)
+    precision, module, data = option(cfg, "precision", str | None), None, None
+    layout = instantiate(cfg.strategy.get("layout"), _convert_="all")
+    if cfg.shapes is not None:
+        shapes = shapes_from(option(cfg, "shapes", Mapping[str, Transformer]))
+    else:
+        module, data = _module(cfg), _data(cfg) if mix is None or cfg.measure else None
+        anatomy = Anatomy(module, recognise(module, layout)[1])
+        shapes, precision = shapes_of(anatomy), precision or precision_of(anatomy, str(cfg.trainer.precision))
+        if mix is None and data is not None:
+            sizes = (size for batch in data.train_dataloader() for size in sizes_in(batch, anatomy))
+            mix = Mix.of(islice(sizes, _SAMPLES))
+    if mix is None:
+        mix = nominal_mix(shapes, GPU.typical_tokens)
+        notes.append(f"No mix= is given, so samples are taken to have {GPU.typical_tokens} tokens and 0 to 8 items.")
+    devices = _count(cfg, "devices", cfg.trainer.devices, cfg.trainer.num_nodes)
+    if devices > cluster.devices_per_node and devices % cluster.devices_per_node:
+        raise OptimusError(
+            f"devices={devices} does not fill nodes of cluster.devices_per_node={cluster.devices_per_node}."
+        )
+    batch = _count(cfg, "batch", devices, cfg.data.get("batch_size", 1), cfg.trainer.accumulate_grad_batches)
+    profile = _profile(cfg, precision) or Profile.analytic(cluster, precision or "bf16-true", shapes)
+    job = Job(shapes=shapes, mix=mix, batch=batch, devices=devices, cluster=cluster, profile=profile)
+    job = replace(job, recompute=option(cfg, "recompute", bool))
+    if cfg.measure is not None:
+        from optimus_lightning.bench.profiling import measure, measure_stand_ins
+
+        if module is None or data is None or any(parameter.is_meta for parameter in module.parameters()):
+            job = replace(job, profile=measure_stand_ins(job))
+        else:
+            weight = instantiate({"weight": cfg.strategy.get("loss_weight", "tokens")}, _convert_="all")["weight"]
+            job = replace(job, profile=measure(job, module, data.train_dataloader(), layout, loss_weight=weight))
+        job.profile.save(cfg.measure)
+        notes.append(f"Wrote {cfg.measure}")
+    return job, notes
+
+
+def _cluster(cfg: DictConfig) -> Cluster:
+    if (path := option(cfg, "cluster_file", str | None)) is None:
+        return option(cfg, "cluster", Cluster)
+    try:
+        return parse(Cluster, OmegaConf.to_container(OmegaConf.load(Path(path).expanduser())), "cluster")
+    except (OSError, ValueError, YAMLError, OmegaConfBaseException, RecursionError) as error:
+        raise OptimusError(f"{path} cannot be read as a cluster: {error}") from error
+
+
+def _given_mix(cfg: DictConfig) -> Mix | None:
+    return Mix.load(cfg.mix) if isinstance(cfg.mix, str) else option(cfg, "mix", Mix | None)
+
+
+def _profile(cfg: DictConfig, precision: str | None) -> Profile | None:
+    if (path := option(cfg, "profile", str | None)) is None:
+        return None
+    if cfg.measure is not None:
+        raise OptimusError("profile= reads a profile and measure= makes one. Give only one of them.")
+    profile = Profile.load(path)
+    if precision not in (None, profile.precision):
+        raise OptimusError(f"{path} was measured in {profile.precision}. Plan with precision={profile.precision}.")
+    return profile
+
+
+def _count(cfg: DictConfig, key: str, *factors: Any) -> int:
+    """The key's value, or else the product of what `optimus train` would use."""
+    value = 1
+    for factor in factors if cfg[key] is None else (cfg[key],):
+        check_count(f"{key}=", factor)
+        value *= factor
+    if value > _LARGEST[key]:
+        raise OptimusError(f"{key}={value} is more than the {_LARGEST[key]} that can be planned.")
+    return value
+
+
+def _module(cfg: DictConfig) -> LightningModule:
+    seed_everything(cfg.seed, verbose=False)
+    module = instantiate(cfg.model, _convert_="all")
+    module.configure_model()
+    return module
+
+
+def _data(cfg: DictConfig) -> Any:
+    data = instantiate(cfg.data, _convert_="all")
+    data.prepare_data()
+    data.setup("fit")
+    return data

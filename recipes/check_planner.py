@@ -1,0 +1,159 @@
+"""Run every plan that the planner lists for the benchmark's workload, and compare with what it predicted.
+
+    python recipes/check_planner.py                # paced, four ranks
+    python recipes/check_planner.py --mode real    # real compute on two ranks, with peak memory
+
+The planner gets `cluster=cpu` and a profile that is measured on one device. It is shown the batches that are then run.
+Beside its prediction stands the one that training makes just before each step, from the steps before.
+"""
+
+import argparse
+import logging
+import tempfile
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from lightning.pytorch import Callback, Trainer
+from omegaconf import OmegaConf
+from torch.utils.data import DataLoader
+
+from optimus_lightning import OptimusStrategy
+from optimus_lightning.bench import Settings, choose_settings
+from optimus_lightning.bench.memory import PeakMemory
+from optimus_lightning.bench.model import BenchModule, layout_of
+from optimus_lightning.bench.pacing import PacedDevice
+from optimus_lightning.bench.profiling import measure
+from optimus_lightning.bench.trainers import StartedRanks
+from optimus_lightning.bench.workload import SKEWED_COUNTS, SKEWED_WEIGHTS, Dimensions, Workload, collate
+from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.model.anatomy import Anatomy
+from optimus_lightning.model.shapes import shapes_of
+from optimus_lightning.plan.cluster import Cluster
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.fields import parse
+from optimus_lightning.plan.mix import Mix, Size
+from optimus_lightning.plan.profile import Profile
+from optimus_lightning.planner.candidates import candidates, grids
+from optimus_lightning.planner.job import Fixed, Job
+from optimus_lightning.planner.prices import Prices
+from optimus_lightning.planner.ranking import describe, rank
+from optimus_lightning.planner.request import SCHEDULES
+from optimus_lightning.planner.saved import SavedPlan
+from optimus_lightning.planner.trial import play
+
+WARMUP, TIMED = 3, 3
+FIXED = Fixed(free_tp=False, microbatch_size=1)
+
+
+def describe_job(settings: Settings) -> Job:
+    size = Dimensions.of(settings)
+    shapes = shapes_of(Anatomy(BenchModule(size, 0), layout_of(size)))
+    rows = zip(SKEWED_COUNTS, SKEWED_WEIGHTS, strict=True)
+    mix = Mix.of(Size(size.tokens, {"vision": count}, {"vision": size.patches}, weight) for count, weight in rows)
+    cluster = parse(Cluster, OmegaConf.to_container(OmegaConf.load(Path(CONF_DIR, "cluster", "cpu.yaml"))), "cluster")
+    sizes = {"batch": settings.microbatches, "devices": settings.ranks}
+    return Job(shapes=shapes, mix=mix, cluster=cluster, profile=Profile.analytic(cluster, "32-true", shapes), **sizes)
+
+
+def loader(settings: Settings, steps: Sequence[Sequence[Size]], rank: int, size: int) -> DataLoader:
+    work = Workload(settings, "skewed", [[sample.items.get("vision", 0) for sample in step] for step in steps])
+    own = [work.samples[index] for step in range(len(steps)) for index in work.indices(step)[rank * size :][:size]]
+    return DataLoader(own, size, collate_fn=collate)
+
+
+def start(settings: Settings, store: Path, rank: int, world: int) -> AbstractContextManager[Any]:
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=world)
+    rate = Dimensions.of(settings).paced_flops_per_second
+    return PacedDevice(rate).installed() if settings.mode == "paced" else nullcontext()
+
+
+def profile(rank: int, settings: Settings, folder: Path) -> None:
+    """On each core at once, as the cores are all busy in training too."""
+    job, size = describe_job(settings), Dimensions.of(settings)
+    with start(settings, folder / f"store-{rank}", 0, 1):
+        data = loader(settings, job.steps, 0, job.batch // job.devices)
+        found = measure(job, BenchModule(size, 0), data, layout_of(size), microbatch_size=1)
+    found.save(folder / f"profile-{rank}.json")
+
+
+class Clock(Callback):
+    def __init__(self, memory: PeakMemory | None) -> None:
+        self.ends: list[float] = []
+        self.simulated: list[float] = []
+        self.memory = memory
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        self.ends.append(time.monotonic())
+        self.simulated.append(trainer.strategy._finished.simulation.seconds)
+        if self.memory and trainer.global_step == WARMUP:
+            self.memory.reset_peak()
+
+
+def fit(settings: Settings, job: Job, plan: SavedPlan, memory: PeakMemory | None = None) -> Clock:
+    size, clock = Dimensions.of(settings), Clock(memory)
+    strategy = OptimusStrategy(layout=layout_of(size), cluster_environment=StartedRanks(), **plan.arguments())
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    options = {"accelerator": "cpu", "devices": job.devices, "use_distributed_sampler": False, "max_epochs": 1}
+    data = loader(settings, [*job.steps[-WARMUP:], *job.steps[:TIMED]], dist.get_rank(), plan.batch_size)
+    Trainer(strategy=strategy, callbacks=[clock], **options, **quiet).fit(BenchModule(size, 0), data)
+    return clock
+
+
+def run(own: int, settings: Settings, folder: Path, every: int) -> None:
+    job = replace(describe_job(settings), profile=Profile.load(folder / "profile-0.json"))
+    prices, trials = Prices(job), []
+    for schedule in SCHEDULES:
+        for grid in grids(job, FIXED, schedule):
+            for candidate in candidates(prices, FIXED, schedule, grid):
+                with suppress(OptimusError):
+                    trials.append(play(prices, candidate.choice(job), 1, TIMED))
+    pick = rank(job, dict.fromkeys(SCHEDULES, FIXED)).best.trial.choice
+    trials = [trial for index, trial in enumerate(trials) if index % every == 0 or trial.choice == pick]
+    errors: dict[str, list[float]] = {}
+    measured = []
+    with start(settings, folder / "store", own, job.devices):
+        for trial in trials:
+            clock = fit(settings, job, plan := SavedPlan.of(job, trial))
+            measured.append(seconds := (clock.ends[-1] - clock.ends[WARMUP - 1]) / TIMED)
+            training = fmean(clock.simulated[WARMUP:]) + trial.outside
+            ratios = {"planner": trial.seconds / seconds, "training": training / seconds}
+            if settings.mode == "real":
+                (memory := PeakMemory(torch.device("cpu"))).start()
+                fit(settings, job, plan, memory)
+                memory.stop()
+                dist.all_reduce(peak := torch.tensor(memory.bytes), dist.ReduceOp.MAX)
+                ratios["memory"] = trial.peak_bytes / int(peak)
+            for name, ratio in ratios.items():
+                errors.setdefault(name, []).append(ratio - 1)
+            if own == 0:
+                figures = "".join(f"  {name} {ratio - 1:+6.1%}" for name, ratio in ratios.items())
+                print(f"{trial.choice.schedule:12}{describe(trial):68}{seconds:.3f} s{figures}", flush=True)
+    if own == 0:
+        for name, found in errors.items():
+            sizes = sorted(map(abs, found))
+            print(f"Error of {name} over {len(sizes)} plans: median {median(sizes):.1%}, largest {sizes[-1]:.1%}")
+        picked = next(seconds for trial, seconds in zip(trials, measured, strict=True) if trial.choice == pick)
+        print(f"The planner's pick ({pick.arguments()}) is {picked / min(measured) - 1:.1%} slower than the best.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--mode", choices=("paced", "real"), default="paced")
+    parser.add_argument("--every", type=int, default=1, help="run only every n-th plan, and the planner's pick")
+    arguments = parser.parse_args()
+    chosen = choose_settings(mode=arguments.mode)
+    with tempfile.TemporaryDirectory() as name:
+        mp.start_processes(profile, (chosen, Path(name)), chosen.ranks, start_method="fork")
+        mp.start_processes(run, (chosen, Path(name), arguments.every), chosen.ranks, start_method="fork")

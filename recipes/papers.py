@@ -1,0 +1,60 @@
+"""Set the planner's simulation beside the figures of the Optimus and DIP papers. Everything here is simulated.
+
+    python recipes/papers.py          # the tables
+    python recipes/papers.py --fit    # the two constants in conf/cluster/optimus_paper.yaml
+
+Only the two baselines on 1,536 GPUs take part in the fit.
+"""
+
+import argparse
+
+from hydra import compose, initialize_config_dir
+from scipy.optimize import least_squares
+
+from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.cli.plan import search
+from optimus_lightning.cli.subject import build_job
+
+# Seconds a step under Megatron-LM, the balanced baseline and Optimus.
+STRONG = {1536: (10.65, 10.43, 9.80), 2048: (8.26, 8.06, 7.29), 3072: (5.91, 5.87, 4.87)}
+BASELINES = ("first_stage", "balanced")
+OTHERS = [f"optimus_weak_{count}" for count in (64, 128, 256, 512)]
+OTHERS += [f"optimus_dual_{pair}" for pair in ("11b_5b", "22b_5b", "22b_11b")]
+DIP = [f"dip_{setup}" for setup in ("vlm_s", "vlm_m", "vlm_l", "t2v_s", "t2v_l")]
+
+
+def seconds(experiment: str, schedules: tuple[str, ...], *overrides: str) -> list[float]:
+    cfg = compose("plan", [f"experiment={experiment}", f"schedules=[{','.join(schedules)}]", *overrides])
+    found = search(cfg, build_job(cfg)[0]).step_seconds()
+    return [found[name] for name in schedules]
+
+
+def fit() -> None:
+    def misses(values: list[float]) -> list[float]:
+        overrides = f"cluster.efficiency={values[0]}", f"cluster.message_microseconds={values[1] * 1e4}"
+        ours = seconds("optimus_1536", BASELINES, *overrides)
+        return [mine / theirs - 1 for mine, theirs in zip(ours, STRONG[1536], strict=False)]
+
+    best = least_squares(misses, [0.55, 0.1], bounds=([0.1, 0], [1, 10]), diff_step=1e-3, max_nfev=12)
+    print(f"efficiency: {best.x[0]:.3f}\nmessage_microseconds: {best.x[1] * 1e4:.0f}\nmisses: {best.fun}")
+
+
+def tables() -> None:
+    for count, paper in STRONG.items():
+        *ours, auto = seconds(f"optimus_{count}", (*BASELINES, "optimus", "auto"))
+        times = (f"{mine:.2f} s ({mine / theirs - 1:+.1%})" for mine, theirs in zip(ours, paper, strict=True))
+        gains = (f"{ours[index] / ours[2]:.2f}x (paper {paper[index] / paper[2]:.2f}x)" for index in (0, 1))
+        print(f"{count} GPUs", *times, *gains, f"auto {auto:.2f} s", sep=" | ", flush=True)
+    for experiments, preset in ((OTHERS, "optimus"), (DIP, "dip"), (["disttrain_72b"], "disttrain")):
+        for experiment in experiments:
+            names = (*BASELINES, preset, "auto")
+            first, *rest = seconds(experiment, names)
+            gains = (f"{name} {first / own:.2f}x" for name, own in zip(names[1:], rest, strict=True))
+            print(experiment, f"first_stage {first:.2f} s", *gains, sep=" | ", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--fit", action="store_true")
+    with initialize_config_dir(CONF_DIR, version_base="1.3"):
+        fit() if parser.parse_args().fit else tables()
