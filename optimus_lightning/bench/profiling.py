@@ -1,6 +1,7 @@
 """Measures a profile: a few steps of the strategy on one device, to whose tasks rates are fitted."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import ceil
 from statistics import median
@@ -17,59 +18,64 @@ from optimus_lightning.bench.model import HEAD_SIZE, BenchModule, layout_of
 from optimus_lightning.bench.workload import IMAGE_TOKEN, Dimensions
 from optimus_lightning.model.anatomy import Anatomy
 from optimus_lightning.model.shapes import shapes_of
+from optimus_lightning.plan.costs import Footprint, Kind
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.mix import Mix, Size
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.profile import Pass, Profile, Rates
 from optimus_lightning.planner.job import Job
 from optimus_lightning.planner.prices import Prices, Run
-from optimus_lightning.schedule.graph import Task
-from optimus_lightning.schedule.timeline import Timeline
 
-STEPS, _WARMUP = 8, 3
+STEPS, _WARMUP = 8, 2
 _NO_LIMIT = 2.0**60  # under a limit, the strategy weighs what each task keeps
 _STAND_IN_LAYERS = 4
+_FITS = 4
 
 
 class _Collector(Callback):
+    """``outside`` has each step's seconds around its tasks and its update."""
+
     def __init__(self) -> None:
-        self.steps: list[tuple[Any, Timeline]] = []
+        self.seconds: dict[tuple[Kind, float], list[float]] = defaultdict(list)
+        self.outside: list[float] = []
+        self.updates: list[float] = []
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         step = trainer.strategy._finished  # type: ignore[attr-defined]
-        if step is not None and trainer.global_step > _WARMUP:
-            self.steps.append((step.simulation.graph, step.profiler.timeline(0)))
+        self.graph = step.simulation.graph
+        if trainer.global_step > _WARMUP:
+            for task in self.graph.costs.latest:
+                self.seconds[task.kind, task.tokens].append(task.seconds)
+            timeline = step.profiler.timeline(0)
+            spans = {span.what: span.end - span.start for span in timeline.spans[0]}
+            self.outside.append(timeline.seconds - spans["pipeline"] - spans["optimizer"])
+            self.updates.append(spans["optimizer"])
 
 
 def measure(job: Job, module: LightningModule, data: Any, layout: Layout | None, **options: Any) -> Profile:
     """``job`` describes the module, which this trains for a few steps. ``options`` go to the strategy."""
-    count, collector = len(job.shapes[LLM].layers), _Collector()
-    cut = (1, 1, count - 3, 1) if count > 3 else (1,) * count
-    cuda = torch.cuda.is_available()
-    Trainer(
-        accelerator="cuda" if cuda else "cpu",
-        devices=1,
-        strategy=OptimusStrategy(llm=Plan(pp=1, layers=cut), layout=layout, memory_limit=_NO_LIMIT, **options),
-        precision=job.profile.precision,  # type: ignore[arg-type]
-        callbacks=[collector],
-        max_steps=STEPS,
-        limit_val_batches=0,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    ).fit(module, data)
-    if not collector.steps:
-        raise OptimusError(f"Measuring takes {STEPS} steps, but the data ended after fewer than {_WARMUP + 1}.")
-    prices, outside, updates = Prices(replace(job, recompute=False)), [], []
-    for _, timeline in collector.steps:
-        spans = {span.what: span.end - span.start for span in timeline.spans[0] if not isinstance(span.what, Task)}
-        outside.append(timeline.seconds - spans["pipeline"] - spans["optimizer"])
-        updates.append(spans["optimizer"])
+    count, cuda = len(job.shapes[LLM].layers), torch.cuda.is_available()
+    llm = Plan(pp=1, layers=(1, 1, count - 3, 1) if count > 3 else (1,) * count)
+    quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    weighed, timed = _Collector(), _Collector()
+    for collector, steps, limit in ((weighed, _WARMUP, _NO_LIMIT), (timed, STEPS, None)):
+        Trainer(
+            accelerator="cuda" if cuda else "cpu",
+            devices=1,
+            strategy=OptimusStrategy(llm=llm, encoders=Plan(pp=1), layout=layout, memory_limit=limit, **options),
+            precision=job.profile.precision,  # type: ignore[arg-type]
+            callbacks=[collector],
+            max_steps=steps,
+            limit_val_batches=0,
+            **quiet,
+        ).fit(module, data)
+    if not timed.seconds:
+        raise OptimusError("No task was timed. Measuring needs batches with supervised tokens, and deterministic off.")
+    prices = Prices(replace(job, recompute=False))
     trained = sum(bulk.trained for shape in job.shapes.values() for bulk in (*shape.bulk, shape.shared))
-    rates = {name: _rates(prices, name, [graph for graph, _ in collector.steps]) for name in job.shapes}
-    device = torch.cuda.get_device_name() if cuda else "CPU"
-    return Profile(device, job.profile.precision, rates, median(outside), median(updates) / max(1.0, trained))
+    rates = {name: _rates(prices, name, timed, weighed.graph.costs.footprints) for name in job.shapes}
+    device, update = torch.cuda.get_device_name() if cuda else "CPU", median(timed.updates) / max(1.0, trained)
+    return Profile(device, job.profile.precision, rates, median(timed.outside), update)
 
 
 def measure_stand_ins(job: Job) -> Profile:
@@ -103,32 +109,38 @@ def _measure_stand_in(job: Job, name: str) -> Profile:
     return measure(small, module, DataLoader(batches, batch_size=None), layout)  # type: ignore[arg-type]
 
 
-def _rates(prices: Prices, name: str, graphs: Sequence[Any]) -> Rates:
-    """A module that no sample reached keeps its analytic rates."""
+def _rates(prices: Prices, name: str, timed: _Collector, footprints: Mapping[Kind, Footprint]) -> Rates:
+    """What no sample reached keeps its analytic rate."""
     rates, shape = prices.job.profile.modules[name], prices.job.shapes[name]
-    times: tuple[list[Any], list[Any]] = [], []
-    sizes = []
-    for graph in graphs:
-        for task, seconds, size in zip(graph.tasks, graph.cost, graph.size, strict=True):
-            if task.kind.module == name:
-                chunk, backward = graph.placement.chunks[name][task.kind.chunk], task.kind.backward
-                run = Run(name, chunk.start, chunk.stop)
-                flops = prices.flops(run, backward) * task.tokens
-                times[backward].append((1.0, prices.layers(run, backward), flops, seconds))
-                logits = shape.vocabulary * (chunk.start < chunk.stop == len(shape.layers))
-                sizes.append((prices.bulk(run).kept * task.tokens, logits * task.tokens, size))
-    if not sizes:
-        return rates
-    # Where all tasks are of one length, nothing tells a layer's fixed time from its rate. The rate then takes it all.
-    forward, backward = (Pass(*_fit(rows, shunned=1)) for rows in times)
-    return Rates(forward, backward, *_fit(sizes))
+    runs = [Run(name, chunk.start, chunk.stop) for chunk in timed.graph.placement.chunks[name]]
+    passes = [rates.forward, rates.backward]
+    for backward in (False, True):
+        rows = [
+            (1.0, prices.layers(runs[chunk], backward), prices.flops(runs[chunk], backward) * tokens, median(seconds))
+            for ((module, chunk, back), tokens), seconds in timed.seconds.items()
+            if (module, back) == (name, backward)
+        ]
+        # Where tasks are of one length, nothing tells a layer's fixed time from its rate. The rate then takes it all.
+        passes[backward] = Pass(*found) if (found := _fit(rows, shunned=1)) else passes[backward]
+    sizes = [
+        (prices.bulk(run).kept, shape.vocabulary * (run.start < run.stop == len(shape.layers)), one.kept / one.tokens)
+        for chunk, run in enumerate(runs)
+        if (one := footprints.get(Kind(name, chunk, False)))
+    ]
+    kept, logit = _fit(sizes) or (rates.kept_bytes, rates.logit_bytes)
+    return Rates(passes[False], passes[True], kept, logit)
 
 
-def _fit(rows: Iterable[Sequence[float]], shunned: int | None = None) -> list[float]:
+def _fit(rows: Sequence[Sequence[float]], shunned: int | None = None) -> list[float] | None:
     """Non-negative weights with which the other columns add up to the last, at the least relative error."""
-    table = np.array([row for row in rows if row[-1] > 0] or [[*(0.0 for _ in next(iter(rows))[:-1]), 1.0]])
-    columns = table[:, :-1] / table[:, -1:]
-    scales = np.maximum(np.linalg.norm(columns, axis=0), 1e-30)
-    penalty = np.diag([0.05 if index == shunned else 0.0 for index in range(len(scales))])
-    weights, _ = nnls(np.vstack([columns / scales, penalty]), np.r_[np.ones(len(table)), np.zeros(len(scales))])
-    return [float(weight) for weight in weights / scales]
+    if not len(table := np.array([row for row in rows if row[-1] > 0])):
+        return None
+    columns, wanted = table[:, :-1], table[:, -1]
+    sizes, count = wanted, columns.shape[1]
+    for _ in range(_FITS):  # errors count against the last fit, as against a measurement they would favour low ones
+        scales = np.maximum(np.linalg.norm(columns / sizes[:, None], axis=0), 1e-30)
+        penalty = np.diag([0.05 * (index == shunned) for index in range(count)])
+        matrix = np.vstack([columns / sizes[:, None] / scales, penalty])
+        weights = nnls(matrix, np.r_[wanted / sizes, np.zeros(count)])[0] / scales
+        sizes = np.maximum(columns @ weights, wanted.min())
+    return [float(weight) for weight in weights]

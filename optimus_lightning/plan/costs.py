@@ -113,6 +113,7 @@ class Costs:
         fill: The share of a tensor-parallel gap that whole encoder kernels fill.
         footprints: For each forward that has been weighed, the largest bytes a token so far, at the most tokens.
         slowness: For each seat of the pod, its time for an encoder task over the fastest seat's.
+        latest: The measurements of the last step.
     """
 
     def __init__(self, shapes: Mapping[str, ModuleShape], placement: Placement, device: Device) -> None:
@@ -134,6 +135,7 @@ class Costs:
         self._bytes = 1.0  # of activations, for each FLOP of the kinds that have not been weighed
         self.head, self.tail = [0.0] * placement.grid.pp, [0.0] * placement.grid.pp
         self.fill = 0.75
+        self.latest: list[Measurement] = []
         self._curves: dict[Kind, _Curve] = {}
         self._gaps: dict[Kind, _Curve] = {}
         self._scale = 1.0  # measured over analytic time, for the kinds that have not run yet
@@ -188,7 +190,7 @@ class Costs:
 
     def update(self, measurements: Iterable[Measurement]) -> None:
         """Take in one step's measurements."""
-        measurements = list(measurements)
+        self.latest = measurements = list(measurements)
         self._update_slowness([one for one in measurements if one.seat is not None])
         by_kind: dict[Kind, list[Measurement]] = {}
         measured = analytic = 0.0

@@ -39,7 +39,10 @@ def choose(
     cluster = cluster or Cluster.around(device, world, None)
     given = request.encoder_plans([name for name in shapes if name != LLM])
     fixed = Fixed(llm=request.llm or Plan(), free_tp=request.llm is None, encoders=given, microbatch_size=1)
-    fixed, mix = replace(fixed, flat=False, uneven=False, thrifty=False, most_laps=4), nominal_mix(shapes, device.typical_tokens)
+    fixed, mix = (
+        replace(fixed, flat=False, uneven=False, thrifty=False, most_laps=4),
+        nominal_mix(shapes, device.typical_tokens),
+    )
     profile = Profile.analytic(cluster, precision, shapes)
     job = Job(shapes=shapes, mix=mix, batch=_MICROBATCHES * world, devices=world, cluster=cluster, profile=profile)
     for whole in (True, False):

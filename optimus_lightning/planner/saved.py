@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from optimus_lightning.plan import fields
+from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.job import Job
 from optimus_lightning.planner.request import Request
@@ -35,6 +36,8 @@ class SavedPlan:
     @classmethod
     def of(cls, job: Job, trial: Trial) -> "SavedPlan":
         (llm, encoders), per_node = trial.choice.plans(), min(job.devices, job.cluster.devices_per_node)
+        if trial.choice.schedule == "auto":  # without plans for them, it could settle on a baseline's placement
+            encoders = {name: encoders.get(name, Plan(pp=1)) for name in job.shapes if name != LLM}
         scope, size = loader_batch(job.batch, job.devices, trial.choice.placement.grid.dp, trial.microbatch_size)
         return cls(
             devices=per_node,
