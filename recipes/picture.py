@@ -2,8 +2,8 @@
 
     python recipes/picture.py [docs/timeline.png]
 
-Both train on four ranks as in ``optimus bench counts=skewed``. Of the timed steps, it draws the one whose batch has the
-median number of images.
+Both train on four ranks as in ``optimus bench counts=skewed``. Of the timed steps, it draws the one with the median
+speed-up (the lower of the middle two).
 """
 
 import logging
@@ -12,6 +12,7 @@ import tempfile
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from statistics import median_low
 
 import lightning.pytorch as pl
 import torch
@@ -63,11 +64,11 @@ def run(rank: int, store: str, path: str) -> None:
     workload = Workload(SETTINGS, "skewed")
     balanced, auto = measure("balanced", workload), measure("auto", workload)
     if rank == 0:
-        timed = sorted(range(WARMUP_STEPS, len(auto)), key=lambda step: workload.counts[step].sum())
-        step, speed_ups = timed[len(timed) // 2], {step: balanced[step].seconds / auto[step].seconds for step in timed}
+        steps = {balanced[step].seconds / auto[step].seconds: step for step in range(WARMUP_STEPS, len(auto))}
+        step = steps[speed_up := median_low(steps)]
         write_timelines({'schedule="balanced"': balanced[step], 'schedule="auto"': auto[step]}, path)
-        print(f"Speed-ups of {len(timed)} paced steps: {min(speed_ups.values()):.2f} to {max(speed_ups.values()):.2f}.")
-        print(f"{path} shows step {step + 1}, at {speed_ups[step]:.2f}, with {workload.counts[step].tolist()} images.")
+        print(f"Speed-ups of {len(steps)} paced steps: {min(steps):.2f} to {max(steps):.2f}.")
+        print(f"{path} shows step {step + 1}, at {speed_up:.2f}, with {workload.counts[step].tolist()} images.")
     dist.barrier()
     dist.destroy_process_group()
 

@@ -94,7 +94,7 @@ def _figure(panels: Sequence[_Panel]) -> Figure:
         _add_titles(axes, panel, f"{_rounded(panel.timeline.seconds * scale)} {unit}")
         _add_rows(axes, panel)
         _add_bars(axes, panel, styles)
-        _add_marks(axes, panel, _WIDTH / seconds)
+        _add_marks(axes, panel, styles, _WIDTH / seconds)
     axes.set_xlabel(f"time ({unit}); numbers are microbatches", labelpad=2)
     add_legend(figure, styles)
     return figure
@@ -136,7 +136,7 @@ def _add_bars(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style]) -> No
             axes.add_collection(PathCollection(paths, linewidth=0, **style), autolim=False)
 
 
-def _add_marks(axes: Axes, panel: _Panel, points_a_second: float) -> None:
+def _add_marks(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style], points_a_second: float) -> None:
     """Where there is room: a line between microbatches of one colour, and their numbers."""
     rows = [_runs(work, _PADDING / points_a_second) for work in panel.work]
     # All need the room of the longest, or a crowded picture would show only the microbatches below ten.
@@ -149,14 +149,17 @@ def _add_marks(axes: Axes, panel: _Panel, points_a_second: float) -> None:
                 lines.append([(run.start, row - _BAR / 2), (run.start, row + _BAR / 2)])
         for run in runs if panel.row_height >= _THIN_ROW else ():
             if (run.end - run.start) * points_a_second >= room:
-                numbers[ink_on(run.activity)].append((run.microbatch, ((run.start + run.end) / 2, row)))
+                numbers[run.activity].append((run.microbatch, ((run.start + run.end) / 2, row)))
     axes.add_collection(LineCollection(lines, colors="black", alpha=0.45, linewidths=0.5), autolim=False)
     glyphs = {number: _glyphs(number) for number in {number for found in numbers.values() for number, _ in found}}
     in_points = Affine2D().scale(1 / 72) + axes.figure.dpi_scale_trans
-    for colour, found in numbers.items():
+    for activity, found in numbers.items():
         paths, places = [glyphs[number] for number, _ in found], [place for _, place in found]
         options: dict[str, Any] = {"offsets": places, "offset_transform": axes.transData, "transform": in_points}
-        axes.add_collection(PathCollection(paths, facecolor=colour, linewidth=0, zorder=3, **options), autolim=False)
+        # A halo in the bar's colour keeps a number legible where collectives break its bar up.
+        for colour, outline in ((styles[activity]["facecolor"], _PADDING), (ink_on(activity), 0)):
+            glyph_style = {"color": colour, "linewidth": outline, "joinstyle": "round", "zorder": 3}
+            axes.add_collection(PathCollection(paths, **glyph_style, **options), autolim=False)
 
 
 def _runs(work: Sequence[Span], longest_break: float) -> list[_Run]:

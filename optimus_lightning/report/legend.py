@@ -1,6 +1,7 @@
 """How each activity looks in a picture."""
 
 from collections.abc import Collection, Mapping
+from math import ceil
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -19,6 +20,7 @@ HUES = (
     ("#db95c9", "#c14492", "#6a105b"),
 )
 _HATCHING = "#a6a6a6"
+_MOST_COLUMNS = 6
 _OTHERS: dict[Activity, Style] = {
     "pp_warmup": {"facecolor": "white", "hatch": "/////"},
     "pp_cooldown": {"facecolor": "white", "hatch": "\\" * 5},
@@ -50,7 +52,7 @@ def ink_on(activity: Activity) -> str:
 
 
 def add_legend(figure: Figure, styles: Mapping[Activity, Style]) -> None:
-    """Below the figure, with a column for each module."""
+    """Below the figure, with each module's passes one above the other."""
     columns: dict[str | int, list[Activity]] = {}
     for activity in styles:
         if isinstance(activity, tuple):
@@ -58,13 +60,15 @@ def add_legend(figure: Figure, styles: Mapping[Activity, Style]) -> None:
     for number, activity in enumerate(each for each in styles if isinstance(each, str)):
         columns.setdefault(number // len(PASSES), []).append(activity)
     cells = [cell for column in columns.values() for cell in [*column, *[None] * (len(PASSES) - len(column))]]
+    stacked = ceil(len(columns) / _MOST_COLUMNS)
+    cells += [None] * (-len(columns) % stacked * len(PASSES))
     handles = [Patch(visible=False) if cell is None else Patch(linewidth=0.5, **styles[cell]) for cell in cells]
     legend = figure.legend(
         handles,
         [" "] * len(cells),
         loc="upper center",
         bbox_to_anchor=(0.5, 0.0),
-        ncols=len(columns),
+        ncols=ceil(len(columns) / stacked),
         frameon=False,
         handleheight=1.1,
         labelspacing=0.3,
