@@ -22,10 +22,11 @@ def python_path(*folders):
 
 
 @contextlib.contextmanager
-def started(*command, cwd, env=None, output=subprocess.PIPE, cold=False):
+def started(*command, cwd, env=None, output=subprocess.PIPE, cold=False, forks=1):
     """A running process, whose whole group is killed on leaving. It imports this checkout, whichever is installed.
 
-    Unless it is ``cold``, a Python command skips its imports by being forked. The processes that it starts never do.
+    Unless it is ``cold``, a Python command skips its imports by being forked. So do the first ``forks`` Python
+    processes that it starts, and the first that each of those starts.
     """
     variables = {name: value for name, value in os.environ.items() if name not in LAUNCH_VARIABLES}
     variables |= {"PYTHONPATH": python_path()} | {name: str(value) for name, value in (env or {}).items()}
@@ -34,7 +35,7 @@ def started(*command, cwd, env=None, output=subprocess.PIPE, cold=False):
         streams = {"stdout": output, "stderr": subprocess.STDOUT, "text": True}
         process = subprocess.Popen(words, cwd=cwd, env=variables, start_new_session=True, **streams)
     else:
-        process = Forked(words if command[0] == OPTIMUS else words[1:], cwd, variables, output)
+        process = Forked(words if command[0] == OPTIMUS else words[1:], cwd, variables, output, forks)
     with process:
         try:
             yield process
@@ -43,9 +44,9 @@ def started(*command, cwd, env=None, output=subprocess.PIPE, cold=False):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run(*command, cwd, env=None, status=0, timeout=120, cold=False):
+def run(*command, cwd, env=None, status=0, timeout=120, **options):
     """The command's output. It must end with this exit status, and leave no process that could add to that output."""
-    with started(*command, cwd=cwd, env=env, cold=cold) as process:
+    with started(*command, cwd=cwd, env=env, **options) as process:
         output, _ = process.communicate(timeout=timeout)
     assert process.returncode == status, output
     return output

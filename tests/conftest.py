@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import Phase, settings
@@ -16,6 +18,10 @@ def ranks():
     yield lambda world, backend="gloo": pools.setdefault((world, backend), Ranks(world, backend))
     for pool in pools.values():
         pool.close()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections need not walk what was imported.
 
 
 def pytest_runtest_setup(item):

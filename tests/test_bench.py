@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import subprocess
 import sys
 from dataclasses import replace
 from itertools import combinations
@@ -12,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from commands import run
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 from rich.console import Console
@@ -178,7 +178,7 @@ def test_lanes_take_turns_and_count_only_their_own_memory():
     turns = []
 
     def loop(name, mebibytes):
-        def run(step_done):
+        def take_steps(step_done):
             torch.empty(64, 2**18)  # set-up, which does not count
             weights = torch.empty(mebibytes, 2**18)
             for step in range(WARMUP_STEPS):
@@ -186,7 +186,7 @@ def test_lanes_take_turns_and_count_only_their_own_memory():
                 turns.append(name)
                 step_done(Step(float(step)))
 
-        return Lane(name, run, CPU)
+        return Lane(name, take_steps, CPU)
 
     lanes = [loop("a", 8), loop("b", 1)]
     for lane in lanes:
@@ -263,15 +263,9 @@ def test_a_contender_with_another_loss_voids_the_race(monkeypatch, capsys, loss)
 @pytest.mark.timeout(300)
 def test_command_races_every_contender_on_the_same_work(tmp_path):
     options = "ranks=2 microbatches=2 counts=skewed steps=1 rounds=1 product_ms=3 output=out.json"
-    done = subprocess.run(
-        [sys.executable, "-m", "optimus_lightning.cli", "bench", *options.split()],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert "Trainer" not in done.stdout + done.stderr
-    assert "paced: 2 ranks, 2 microbatches, skewed counts" in done.stdout
+    output = run(sys.executable, "-m", "optimus_lightning.cli", "bench", *options.split(), cwd=tmp_path, timeout=280)
+    assert "Trainer" not in output
+    assert "paced: 2 ranks, 2 microbatches, skewed counts" in output
     assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
 
     results = json.loads((tmp_path / "out.json").read_text())

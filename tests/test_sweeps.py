@@ -74,8 +74,8 @@ def test_a_sweep_outlives_its_failures_and_matches_a_solo_run(tmp_path):
     command = (OPTIMUS, "train", "--config-dir", "mine", *SHORT, "+callbacks.probe._target_=probe.Probe")
     command += ("+callbacks.probe.stamp=${now:%S-%f}",)
     options = {"cwd": tmp_path, "env": {"PYTHONPATH": python_path(tmp_path)}, "timeout": 400}
-    output = run(*command, f"experiment={','.join(EXPERIMENTS)}", "-m", status=1, **options)
-    run(*command, "experiment=two", "hydra.run.dir=solo", **options)
+    output = run(*command, f"experiment={','.join(EXPERIMENTS)}", "-m", status=1, forks=4, **options)
+    run(*command, "experiment=two", "callbacks.probe.pause=0", "hydra.run.dir=solo", **options)
 
     (sweep,) = tmp_path.glob("multirun/*/*")
     assert not (tmp_path / "outputs").exists()
@@ -126,7 +126,7 @@ def test_optuna_on_submitit_goes_on_after_a_failed_trial(tmp_path):
         cwd=tmp_path,
         status=1,
         timeout=280,
-        cold=True,
+        forks=0,  # These jobs start in fresh interpreters.
     )
     good, bad = table(tmp_path / "sweep" / "results.csv")
     assert "Plan(pp=2) does not fit 1 devices" in bad["reason"] and bad["reason"] in output
@@ -152,7 +152,7 @@ main()
 def test_a_grid_that_ends_on_a_failed_trial_has_a_best_one(tmp_path):
     (tmp_path / "script.py").write_text(FAILING_LAST)
     arguments = ("-m", "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweep.dir=sweep", "+x=choice(1,2)")
-    assert "1 of 2 jobs finished" in run(sys.executable, "script.py", *arguments, cwd=tmp_path, status=1)
+    assert "1 of 2 jobs finished" in run(sys.executable, "script.py", *arguments, cwd=tmp_path, status=1, forks=2)
     best = OmegaConf.load(tmp_path / "sweep" / "optimization_results.yaml")
     assert best.best_value == int((tmp_path / "first").read_text())
 
@@ -191,7 +191,7 @@ main()
 def test_no_process_outlives_its_job_or_the_sweep(tmp_path, ends, stop):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = (sys.executable, "script.py", "-m", f"+end={ends}", "hydra.sweep.dir=sweep")
-    with started(*command, cwd=tmp_path, env={"SLURM_NTASKS": 1, "SLURM_JOB_NAME": "sweep"}) as sweep:
+    with started(*command, cwd=tmp_path, env={"SLURM_NTASKS": 1, "SLURM_JOB_NAME": "sweep"}, forks=2) as sweep:
         deadline = time.monotonic() + 200
         while not (tmp_path / "waiting").exists():
             assert sweep.poll() is None and time.monotonic() < deadline, sweep.communicate(timeout=1)

@@ -1,5 +1,6 @@
 """Starts the ranks once for all races, and ends them all if one fails or stalls."""
 
+import gc
 import logging
 import os
 import pickle
@@ -19,7 +20,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from optimus_lightning.bench.race import run_race
-from optimus_lightning.bench.results import Results
+from optimus_lightning.bench.results import Race, Results
 from optimus_lightning.bench.settings import Settings, usable_cores
 
 _START_METHOD = "spawn"
@@ -78,7 +79,12 @@ def _rank(rank: int, settings: Settings, folder: Path, messages: "SimpleQueue[st
     )
     control = dist.new_group(backend="gloo", timeout=timeout)
     progress = messages.put if rank == 0 else lambda message: None
-    races = [run_race(settings, kind, control, progress) for kind in settings.counts]
+    races: list[Race] = []
+    for kind in settings.counts:
+        if races:
+            gc.collect()
+        gc.freeze()  # Each contender's warm-up collects twice, which would walk all that was imported.
+        races.append(run_race(settings, kind, control, progress))
     if rank == 0:
         results = Results(settings=settings, machine=_machine(device), races=races)
         (folder / "results").write_bytes(pickle.dumps(results))

@@ -1,6 +1,6 @@
-"""Runs a Python command line in a fork of the ranks' server, which saves the 8 s that importing Lightning takes."""
+"""Runs a Python command line in a fork of the server, which has done its imports."""
 
-import multiprocessing
+import gc
 import os
 import runpy
 import subprocess
@@ -8,14 +8,25 @@ import sys
 import time
 from multiprocessing.connection import Connection, wait
 
+from support import spares
+from support.server import CONTEXT
 
-def _main(arguments, cwd, variables, output):
-    from lightning.fabric.utilities.rank_zero import _get_rank, rank_zero_only
 
+def _main(arguments, cwd, variables, output, forks):
+    gc.freeze()
     os.setsid()
     with output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    while command := spares.keep(forks):
+        (arguments, cwd, variables), forks = command, 1  # This is a spare now, and may start a second rank.
+    _run(arguments, cwd, variables)
+
+
+def _run(arguments, cwd, variables):
+    from lightning.fabric.utilities.rank_zero import _get_rank, rank_zero_only
+
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)
@@ -35,12 +46,11 @@ def _main(arguments, cwd, variables, output):
 class Forked:
     """The part of ``Popen`` that the tests use, for ``python *arguments`` in a session of its own."""
 
-    def __init__(self, arguments, cwd, variables, output):
+    def __init__(self, arguments, cwd, variables, output, forks):
         self.args = arguments
         self._reader, writer = os.pipe() if output == subprocess.PIPE else (None, os.dup(output.fileno()))
         with Connection(writer, readable=False) as shared:  # A connection takes its descriptor to another process.
-            context = multiprocessing.get_context("forkserver")
-            self._process = context.Process(target=_main, args=(arguments, cwd, variables, shared))
+            self._process = CONTEXT.Process(target=_main, args=(arguments, cwd, variables, shared, forks))
             self._process.start()
         self.pid, self.terminate = self._process.pid, self._process.terminate
 

@@ -1,7 +1,7 @@
 """Real gloo ranks that stay up between tests, as starting one costs more than most cases do."""
 
+import gc
 import logging
-import multiprocessing
 import os
 import tempfile
 import time
@@ -14,11 +14,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["optimus_lightning", "transformers.modeling_utils"])
+from support.server import CONTEXT
 
 
 def _serve(rank, world, folder, port, backend, timeout, pipe):
+    gc.freeze()  # A full collection would walk the imports' 600,000 objects, and copy their pages.
     os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0")
     os.chdir(folder)
     torch.set_num_threads(1)
@@ -81,9 +81,9 @@ class Ranks:
         self._folder = tempfile.TemporaryDirectory()
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         for rank in range(self.world):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = CONTEXT.Pipe()
             arguments = (rank, self.world, self._folder.name, self._store.port, self.backend, self.timeout, theirs)
-            self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
+            self._processes.append(CONTEXT.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
             theirs.close()
