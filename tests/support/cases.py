@@ -1,0 +1,25 @@
+"""The grids and presets that a case is tried on, and a short run of the toy model against one process."""
+
+import pytest
+import torch.distributed as dist
+
+from optimus_lightning import Plan
+from support import toy
+from support.toy import LAYOUT, Toy, collate
+from support.training import compare
+
+GRIDS = pytest.mark.parametrize(("world", "pp"), [(2, 2), (4, 4), (4, 2)])
+PRESETS = pytest.mark.parametrize("schedule", ["first_stage", "balanced", "phases", "optimus"])
+
+
+def strategy(pp=None, **arguments):
+    return {"llm": Plan(pp=pp), "layout": LAYOUT} | arguments
+
+
+def train(build=Toy, steps=2, batch_size=2, arguments=None, **options):
+    samples = toy.mixed_samples(steps * batch_size * dist.get_world_size() * options.get("accumulate_grad_batches", 1))
+    return compare(build, samples, collate, strategy(**arguments or {}), batch_size, **options)
+
+
+def check(**options):
+    train(**options)
