@@ -52,13 +52,13 @@ def run(*command, cwd, env=None, status=0, timeout=120, **options):
     return output
 
 
-def run_together(launches, *, cwd, status=0, timeout=180):
+def run_together(launches, *, cwd, status=0, timeout=180, **options):
     """The outputs of several ``(command, env)`` launches that run at the same time."""
     deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in launches]
         processes = [
-            stack.enter_context(started(*command, cwd=cwd, env=env, output=file))
+            stack.enter_context(started(*command, cwd=cwd, env=env, output=file, **options))
             for (command, env), file in zip(launches, files, strict=True)
         ]
         while True:

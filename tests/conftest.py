@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate]
 )
 settings.load_profile("seeded")
+
+# On a busy machine, threads that spin while they wait for each other make a tiny model ten times slower.
+torch.set_num_threads(1)
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the commands, which choose their own number
 
 
 @pytest.fixture(scope="session")

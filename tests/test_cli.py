@@ -198,7 +198,6 @@ def test_train_runs_two_ranks_from_another_folder(tmp_path, strategy):
         *("--config-dir", "mine"),  # Last, where Lightning appends the overrides of the other ranks.
         cwd=tmp_path,
         env={"PYTHONPATH": python_path(tmp_path)},
-        cold=strategy == "optimus",
     )
 
     (folder,) = tmp_path.glob("outputs/*/*")

@@ -84,15 +84,16 @@ if state := trainer.strategy.full_state_dict():
 @pytest.mark.parametrize(("launcher", "nodes"), [("Lightning", 2), ("Kubeflow", 2), ("SLURM", 1), ("TorchElastic", 1)])
 def test_a_plain_script_trains_as_one_process_does(tmp_path, meeting, launcher, nodes):
     (tmp_path / "script.py").write_text(SCRIPT)
-    torchrun = ("torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={meeting['MASTER_PORT']}")
-    command = (*(torchrun if launcher == "TorchElastic" else [sys.executable]), "script.py", launcher, nodes)
+    address = ("--master-addr=127.0.0.1", f"--master-port={meeting['MASTER_PORT']}")
+    torchrun = (OPTIMUS.with_name("torchrun"), "--nproc-per-node=2", *address) if launcher == "TorchElastic" else ()
+    command = (sys.executable, *torchrun, "script.py", launcher, nodes)
     variables = {
         "Lightning": [{"NODE_RANK": node} for node in range(2)],
         "Kubeflow": [{"RANK": rank, "WORLD_SIZE": 2} for rank in range(2)],
         "SLURM": [slurm(rank) for rank in range(2)],
         "TorchElastic": [{}],
     }[launcher]
-    run_together([(command, meeting | each) for each in variables], cwd=tmp_path)
+    run_together([(command, meeting | each) for each in variables], cwd=tmp_path, forks=2 if torchrun else 0)
 
     samples, weights = mixed_samples(12), torch.load(tmp_path / "weights.pt")
     expected = one_process(Toy(), [collate(samples[start : start + 4]) for start in (0, 4, 8)]).module.state_dict()

@@ -21,6 +21,7 @@ from support.training import assert_close, loader, make_trainer, one_process, wi
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from optimus_lightning import Plan
+from optimus_lightning.parallel import watchdog
 
 SAMPLES = toy.mixed_samples(48)
 
@@ -60,6 +61,7 @@ class Faulty(Toy):
 
 
 def fit(rank, place, fault, timeout):
+    watchdog._LAST_CHANCE = 3.0  # The stalled rank would only sleep through the rest.
     trainer = make_trainer(
         {"llm": Plan(pp=2), "layout": LAYOUT, "timeout": timedelta(seconds=timeout)}, val_check_interval=1
     )

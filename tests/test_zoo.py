@@ -22,15 +22,6 @@ def smolvlm_data():
     return SmolVLMDigits()
 
 
-@pytest.fixture
-def one_thread():
-    """On a busy machine, threads that wait for each other make a tiny model ten times slower."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 def question(*digits):
     return Question(np.random.default_rng(0).random((len(digits), 8, 8), dtype=np.float32), list(digits))
 
@@ -98,7 +89,7 @@ def test_accuracy_counts_digits_and_nothing_else(data):
     assert metrics["val/accuracy"] == pytest.approx((data.val_set.digits[rows(data.val_set)] != 7).mean())
 
 
-def test_tiny_llava_learns_to_read(one_thread):
+def test_tiny_llava_learns_to_read():
     torch.manual_seed(0)
     module, data = TinyLlava(text_layers=1, vision_layers=1), TinyLlavaDigits(batch_size=32, max_images=1)
     trainer = one_device_trainer(max_steps=400, gradient_clip_val=1.0)

@@ -7,6 +7,8 @@ _PRELOADED = [
     *(f"optimus_lightning.{room}" for room in ("bench", "cli", "zoo")),
     "transformers.modeling_utils",
     "peft",
+    "pytest",
+    "hypothesis",
 ]
 
 CONTEXT = multiprocessing.get_context("forkserver")

@@ -20,7 +20,7 @@ _spares = []
 def keep(count):
     """Have spares serve the next ``Popen`` calls that start Python. Later calls start fresh interpreters.
 
-    Like ``fork``, it returns in each process: None here, and ``(arguments, cwd, variables)`` in a spare once it is used.
+    Like ``fork``, it returns in each process: None here, and ``(arguments, cwd, variables)`` in a spare that is used.
     """
     for _ in range(count):
         ours, theirs = socket.socketpair()
@@ -52,7 +52,7 @@ def _hand_over(process, *arguments):
         messages.send((command, list(files), call["start_new_session"]))
         sendfds(channel, list(files.values()))
         channel.recv(1)  # It closes its end once it is in its session.
-    process._close_pipe_fds(*(call[name] for name in "p2cread p2cwrite c2pread c2pwrite errread errwrite".split()))
+    process._close_pipe_fds(*(call[pipe + end] for pipe in ("p2c", "c2p", "err") for end in ("read", "write")))
 
 
 def _await_command(channel):
