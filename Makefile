@@ -3,18 +3,21 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable
 # On all cores, where pip would take one. Some packages ship files for a newer Python, which do not compile.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib || true
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: run test
 
 run: .venv/.installed
 	$(BIN)/optimus train
 
+# Under PYTHONDONTWRITEBYTECODE, each process would compile the checkout again. mypy alone would leave a core idle.
 test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m compileall -q optimus_lightning tests
+	$(BIN)/mypy > .venv/mypy.log 2>&1 & $(PYTEST); tests=$$?; wait $$!; types=$$?; \
+		cat .venv/mypy.log; exit $$((tests || types))
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
