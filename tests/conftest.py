@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 import torch
 from hypothesis import Phase, settings
@@ -8,6 +11,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# On a busy machine, threads that spin while they wait for each other make a tiny model ten times slower.
+torch.set_num_threads(1)
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the commands, which choose their own number
+
 
 @pytest.fixture(scope="session")
 def ranks():
@@ -16,6 +23,10 @@ def ranks():
     yield lambda world, backend="gloo": pools.setdefault((world, backend), Ranks(world, backend))
     for pool in pools.values():
         pool.close()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections need not walk what was imported.
 
 
 def pytest_runtest_setup(item):
