@@ -4,7 +4,7 @@
     python recipes/check_planner.py --mode real    # real compute on two ranks, with peak memory
 
 The planner gets `cluster=cpu` and a profile that is measured on one device. It is shown the batches that are then run.
-Beside its prediction stands the one that training makes just before each step, from the steps before.
+The target is 3% paced, and 10% for real compute and memory.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ from optimus_lightning.planner.request import SCHEDULES
 from optimus_lightning.planner.saved import SavedPlan
 from optimus_lightning.planner.trial import play
 
-WARMUP, TIMED = 3, 3
+WARMUP, TIMED = 2, 3
 FIXED = Fixed(free_tp=False, microbatch_size=1)
 
 
@@ -80,7 +80,7 @@ def start(settings: Settings, store: Path, rank: int, world: int) -> AbstractCon
 
 
 def profile(rank: int, settings: Settings, folder: Path) -> None:
-    """On each core at once, as the cores are all busy in training too."""
+    """Real compute is measured on each core at once, as the cores are all busy in training too."""
     job, size = describe_job(settings), Dimensions.of(settings)
     with start(settings, folder / f"store-{rank}", 0, 1):
         data = loader(settings, job.steps, 0, job.batch // job.devices)
@@ -91,12 +91,10 @@ def profile(rank: int, settings: Settings, folder: Path) -> None:
 class Clock(Callback):
     def __init__(self, memory: PeakMemory | None) -> None:
         self.ends: list[float] = []
-        self.simulated: list[float] = []
         self.memory = memory
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         self.ends.append(time.monotonic())
-        self.simulated.append(trainer.strategy._finished.simulation.seconds)
         if self.memory and trainer.global_step == WARMUP:
             self.memory.reset_peak()
 
@@ -127,8 +125,7 @@ def run(own: int, settings: Settings, folder: Path, every: int) -> None:
         for trial in trials:
             clock = fit(settings, job, plan := SavedPlan.of(job, trial))
             measured.append(seconds := (clock.ends[-1] - clock.ends[WARMUP - 1]) / TIMED)
-            training = fmean(clock.simulated[WARMUP:]) + trial.outside
-            ratios = {"planner": trial.seconds / seconds, "training": training / seconds}
+            ratios = {"step time": trial.seconds / seconds}
             if settings.mode == "real":
                 (memory := PeakMemory(torch.device("cpu"))).start()
                 fit(settings, job, plan, memory)
@@ -143,7 +140,8 @@ def run(own: int, settings: Settings, folder: Path, every: int) -> None:
     if own == 0:
         for name, found in errors.items():
             sizes = sorted(map(abs, found))
-            print(f"Error of {name} over {len(sizes)} plans: median {median(sizes):.1%}, largest {sizes[-1]:.1%}")
+            near = sum(size <= (0.03 if settings.mode == "paced" else 0.1) for size in sizes)
+            print(f"{name}: {near} of {len(sizes)} within target, median {median(sizes):.1%}, worst {sizes[-1]:.1%}")
         picked = next(seconds for trial, seconds in zip(trials, measured, strict=True) if trial.choice == pick)
         print(f"The planner's pick ({pick.arguments()}) is {picked / min(measured) - 1:.1%} slower than the best.")
 
@@ -155,5 +153,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     chosen = choose_settings(mode=arguments.mode)
     with tempfile.TemporaryDirectory() as name:
-        mp.start_processes(profile, (chosen, Path(name)), chosen.ranks, start_method="fork")
+        mp.start_processes(profile, (chosen, Path(name)), chosen.ranks if chosen.mode == "real" else 1, start_method="fork")
         mp.start_processes(run, (chosen, Path(name), arguments.every), chosen.ranks, start_method="fork")

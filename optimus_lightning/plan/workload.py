@@ -136,5 +136,6 @@ def piece_count(
     llm, own = (shapes[name].work(0, len(shapes[name].layers)).forward for name in (LLM, encoder))
     if not (llm and own and llm_tokens):
         return pipelines
-    task = llm * llm_tokens / (sum(map(bool, placement.counts(LLM))) * grid.tp) / (_SLICED if grid.tp > 1 else 1)
+    parts = max(placement.pod, sum(map(bool, placement.counts(LLM))))  # a shallow pod needs small pieces to even out
+    task = llm * llm_tokens / (parts * grid.tp) / (_SLICED if grid.tp > 1 else 1)
     return max(1, round(own * tokens / (len(chunks) * width) / task))
