@@ -1,1 +1,7 @@
-"""Manifests, media and the DataModule."""
+"""Reads the data sets that people have. docs/data.md lists the layouts and the limits."""
+
+from optimus_lightning.data.manifest import read_manifest
+from optimus_lightning.data.media import load_audio, load_image
+from optimus_lightning.data.sample import Sample
+
+__all__ = ["Sample", "load_audio", "load_image", "read_manifest"]

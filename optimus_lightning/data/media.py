@@ -1,0 +1,165 @@
+"""Decodes images and audio, and reads their sizes from their headers."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from optimus_lightning.data import limits
+from optimus_lightning.data.locations import cause, open_media
+from optimus_lightning.report.sweep_table import one_line
+from optimus_lightning.plan.errors import OptimusError
+
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)
+_TOO_MANY_PIXELS = f"It has more than the limit of {limits.PIXELS:,} pixels. Scale it down."
+
+
+@dataclass(frozen=True, eq=False)
+class Waveform:
+    """Audio that is already decoded: one channel, or channels along the shorter axis."""
+
+    values: np.ndarray
+    rate: int
+
+    def __str__(self) -> str:
+        return "in the row"
+
+
+def load_image(path: Any) -> Image.Image:
+    """Upright and in RGB. What is transparent becomes white, and an animation gives its first frame.
+
+    ``path`` is a path, or any entry of a sample's ``images``.
+    """
+    with _image(path) as image:
+        turn = _TURNS.get(_orientation(image))
+        rgb = _rgb(image)
+        rgb.info = {}  # or a processor would apply the EXIF orientation again
+        return rgb if turn is None else rgb.transpose(turn)
+
+
+def image_size(path: Any) -> tuple[int, int]:
+    """The width and height that ``load_image`` gives, without decoding."""
+    with _image(path) as image:
+        return (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size
+
+
+def load_audio(path: Any, rate: int = 16_000) -> np.ndarray:
+    """One channel of float32, at ``rate`` samples a second. ``path`` is a path, or any entry of ``audios``."""
+    from scipy.signal import resample_poly
+
+    if not isinstance(rate, int) or rate not in limits.AUDIO_RATES:
+        raise OptimusError(f"rate must be a whole number {_rates()}, not {rate!r}.")
+    with _naming("audio", path):
+        if isinstance(path, Waveform):
+            values, own_rate = _channels_last(path), path.rate
+        else:
+            with _sound(path) as sound:
+                values, own_rate = sound.read(dtype="float32", always_2d=True), sound.samplerate
+        _check_audio(*values.shape, own_rate)
+        _check_audio(-(-len(values) * rate // own_rate), 1, rate)
+        if not np.isfinite(values).all():
+            raise ValueError("It holds NaN or infinite values")
+        mono = values.mean(axis=1)
+        return mono if own_rate == rate else resample_poly(mono, rate, own_rate).astype(np.float32)
+
+
+def audio_seconds(path: Any) -> float:
+    """The length of what ``load_audio`` gives, without decoding."""
+    with _naming("audio", path):
+        if isinstance(path, Waveform):
+            frames, channels = _channels_last(path).shape
+            _check_audio(frames, channels, path.rate)
+            return frames / path.rate
+        with _sound(path) as sound:
+            return sound.frames / sound.samplerate
+
+
+@contextlib.contextmanager
+def _naming(kind: str, source: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Decoders raise errors of every kind on damaged files.
+        name = "in the row" if isinstance(source, Image.Image) else f"{source!s:.4096}"
+        raise OptimusError(one_line(f"The {kind} {name} cannot be read: {cause(error)}")) from error
+
+
+@contextlib.contextmanager
+def _image(source: Any) -> Iterator[Image.Image]:
+    with _naming("image", source), contextlib.ExitStack() as stack:
+        image = source
+        if not isinstance(source, Image.Image):
+            try:
+                image = Image.open(stack.enter_context(open_media(source)), formats=_formats())
+            except UnidentifiedImageError:
+                raise ValueError("It is not in an image format that Pillow knows") from None
+            except Image.DecompressionBombError:
+                raise ValueError(_TOO_MANY_PIXELS) from None
+        if image.width * image.height > limits.PIXELS:
+            raise ValueError(_TOO_MANY_PIXELS)
+        if 0 in image.size:
+            raise ValueError("It has no pixels")
+        yield image
+
+
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name != "EPS"]  # which is a program, and would be run by Ghostscript
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself.
+        return 1
+    try:
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))  # PNG's own method would decode.
+    except Exception:  # Damaged metadata leave the picture usable.
+        return 1
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        top, clear = values.max(), values == image.info.get("transparency")
+        white = 1 if image.mode == "F" and top <= 1 else 255 if image.mode == "F" and top <= 255 else max(top, 65535)
+        image = Image.fromarray(np.where(clear, 255, (values / white).clip(0, 1) * 255).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@contextlib.contextmanager
+def _sound(source: Any) -> Iterator[Any]:
+    import soundfile
+
+    with open_media(source) as file, soundfile.SoundFile(file) as sound:
+        _check_audio(sound.frames, sound.channels, sound.samplerate)
+        yield sound
+
+
+def _channels_last(waveform: Waveform) -> np.ndarray:
+    values = np.atleast_2d(waveform.values)
+    return values.T if values.shape[0] <= values.shape[1] else values
+
+
+def _check_audio(frames: int, channels: int, rate: int) -> None:
+    if not frames * channels:
+        raise ValueError("It has no samples")
+    if frames * channels > limits.AUDIO_VALUES:
+        raise ValueError(f"It has more than the limit of {limits.AUDIO_VALUES:,} samples, or is cut short")
+    if rate not in limits.AUDIO_RATES:
+        raise ValueError(f"Its sampling rate is {rate}, and must be {_rates()}")
+
+
+def _rates() -> str:
+    return f"from {limits.AUDIO_RATES[0]:,} to {limits.AUDIO_RATES[-1]:,}"
