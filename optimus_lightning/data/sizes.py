@@ -1,0 +1,119 @@
+"""How large a sample is for a model, from its text and its media's headers."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from math import ceil
+from typing import Any, NamedTuple
+
+from optimus_lightning.data.media import audio_seconds, image_size
+from optimus_lightning.data.processors import is_gridded, is_tiled
+from optimus_lightning.data.sample import Sample
+from optimus_lightning.data.templates import Template
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.mix import Size
+from optimus_lightning.report.sweep_table import one_line
+
+# Guesses, for a processor that comes without its model's config.
+_PATCH, _ENCODER_SHARE = 14, 0.25
+_UNKNOWN_IMAGE = 256  # tokens, for a processor that cannot tell
+
+
+class _Item(NamedTuple):
+    """The LLM's tokens for an image or clip, its tiles, and the encoder's tokens for all of them."""
+
+    tokens: int
+    tiles: int
+    encoded: int
+
+
+class Sizer:
+    """``Sizer(load_processor(name))(sample)`` is the sample's whole size. Errors begin with its origin.
+
+    It decodes no media and loads no weights.
+    """
+
+    def __init__(self, processor: Any) -> None:
+        self.processor, self.template = processor, Template(processor)
+        config = _config_of(processor)
+        self._patch = getattr(getattr(config, "vision_config", None), "patch_size", None) or _PATCH
+        self.shares = {name: _share(config, f"{name}_config") for name in ("vision", "audio")}
+        self._images: dict[tuple[int, int], _Item] = {}
+
+    def __call__(self, sample: Sample) -> Size:
+        with naming(sample):
+            kinds = Counter(map(self.template.kind_of, self.template.tokenise(sample).ids))
+            found = {
+                "vision": [self._image(*image_size(image)) for image in sample.images[: kinds["image"]]],
+                "audio": [self._clip(audio_seconds(audio)) for audio in sample.audios[: kinds["audio"]]],
+            }
+        items = {name: sum(item.tiles for item in each) for name, each in found.items() if each}
+        each = {name: sum(item.encoded for item in found[name]) / count for name, count in items.items()}
+        return Size(kinds[None] + sum(item.tokens for items in found.values() for item in items), items, each)
+
+    def cost(self, size: Size) -> float:
+        """The work that it makes, counted in tokens of the LLM."""
+        return size.tokens + sum(self.shares[name] * size.encoder_tokens(name) for name in size.items)
+
+    def _image(self, width: int, height: int) -> _Item:
+        if (width, height) not in self._images:
+            if len(self._images) > 10_000:
+                self._images.clear()
+            self._images[width, height] = self._measure(width, height)
+        return self._images[width, height]
+
+    def _measure(self, width: int, height: int) -> _Item:
+        processor, images = self.processor, self.processor.image_processor
+        if is_tiled(processor) and hasattr(processor, "replace_image_token"):  # Its own count lacks the separators.
+            _, rows, columns = images.get_number_of_image_patches(height, width, {})
+            tiles = rows * columns + 1
+            patches = (images.max_image_size["longest_edge"] // self._patch) ** 2
+            return _Item(_tiled_tokens(processor, processor.image_seq_len, rows, columns), tiles, tiles * patches)
+        if not hasattr(processor, "_get_num_multimodal_tokens"):
+            return _Item(_UNKNOWN_IMAGE, 1, _UNKNOWN_IMAGE)
+        counts = processor._get_num_multimodal_tokens(image_sizes=[[height, width]])
+        tokens, patches = int(counts["num_image_tokens"][0]), int(counts["num_image_patches"][0])
+        return _Item(tokens, 1, patches) if is_gridded(processor) else _Item(tokens, patches, tokens)
+
+    def _clip(self, seconds: float) -> _Item:
+        """As in Qwen2-Audio: the encoder halves a whole window's frames, and those with sound are pooled in pairs."""
+        extractor = self.processor.feature_extractor
+        frames = min(ceil(round(seconds * extractor.sampling_rate) / extractor.hop_length), extractor.nb_max_frames)
+        return _Item((frames + 1) // 4, 1, extractor.nb_max_frames // 2)
+
+
+@contextmanager
+def naming(sample: Sample) -> Iterator[None]:
+    """Processors refuse media with ValueError, as Qwen-VL does a very narrow image."""
+    try:
+        yield
+    except (OptimusError, ValueError) as error:
+        raise OptimusError(one_line(f"{sample.origin}: {error}")) from error
+
+
+@functools.lru_cache(maxsize=256)
+def _tiled_tokens(processor: Any, per_tile: int, rows: int, columns: int) -> int:
+    text = processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+    return len(processor.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _config_of(processor: Any) -> Any:
+    from transformers import AutoConfig
+
+    with suppress(OSError, ValueError):
+        if name := processor.tokenizer.name_or_path:
+            return AutoConfig.from_pretrained(name)
+    return None
+
+
+def _share(config: Any, name: str) -> float:
+    """The cost of an encoder's token, as a share of that of the LLM's."""
+
+    def weights(part: Any) -> int:
+        return (getattr(part, "depth", None) or part.num_hidden_layers) * part.hidden_size**2
+
+    try:
+        return weights(getattr(config, name)) / weights(config.get_text_config())
+    except (AttributeError, TypeError):
+        return _ENCODER_SHARE
