@@ -1,11 +1,11 @@
 """What the readers refuse, so that no file exhausts memory or time. docs/data.md states the same figures."""
 
 ROW_CHARACTERS = 64 * 2**20
+PYTHON_CELL_CHARACTERS = 2**20  # Python's parser needs hundreds of bytes for each.
 NESTING = 64
 PIXELS = 150_000_000
 AUDIO_VALUES = 2**29  # samples of all channels
 AUDIO_RATES = range(1_000, 768_001)
 DOWNLOAD_BYTES = 256 * 2**20
 DOWNLOAD_SECONDS = 60.0
-SILENCE_SECONDS = 20.0
-SHARDS = 1_000_000
+PATTERN_NAMES = 1_000_000

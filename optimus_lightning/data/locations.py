@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from optimus_lightning.data import limits
+from optimus_lightning.data.downloads import download
 from optimus_lightning.plan.errors import OptimusError
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,20})://", re.IGNORECASE)
@@ -56,8 +56,7 @@ class Url:
     address: str
 
     def read_bytes(self) -> bytes:
-        with urllib.request.urlopen(self.address, timeout=limits.SILENCE_SECONDS) as response:
-            return response.read(limits.DOWNLOAD_BYTES)
+        return download(self.address)
 
     def __str__(self) -> str:
         return self.address

@@ -1,6 +1,7 @@
 """Decodes images and audio, and reads their sizes from their headers."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from optimus_lightning.data import limits
 from optimus_lightning.data.locations import cause, open_media
-from optimus_lightning.report.sweep_table import one_line
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.report.sweep_table import one_line
 
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -23,6 +24,8 @@ _TURNS = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_WAV_SIZES = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)  # libsndfile logs this, and reads on.
+_WAV_STREAMED = 0x7FFF0000  # Programs that write to a pipe claim a size above this.
 _TOO_MANY_PIXELS = f"It has more than the limit of {limits.PIXELS:,} pixels. Scale it down."
 
 
@@ -67,7 +70,7 @@ def load_audio(path: Any, rate: int = 16_000) -> np.ndarray:
         else:
             with _sound(path) as sound:
                 values, own_rate = sound.read(dtype="float32", always_2d=True), sound.samplerate
-        _check_audio(*values.shape, own_rate)
+        _check_audio(len(values), values.shape[1], own_rate)
         _check_audio(-(-len(values) * rate // own_rate), 1, rate)
         if not np.isfinite(values).all():
             raise ValueError("It holds NaN or infinite values")
@@ -131,7 +134,8 @@ def _rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         top, clear = values.max(), values == image.info.get("transparency")
-        white = 1 if image.mode == "F" and top <= 1 else 255 if image.mode == "F" and top <= 255 else max(top, 65535)
+        sixteen_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+        white = 65535 if sixteen_bits else next((each for each in (1, 255, 65535) if top <= each), top)
         image = Image.fromarray(np.where(clear, 255, (values / white).clip(0, 1) * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -144,6 +148,8 @@ def _sound(source: Any) -> Iterator[Any]:
 
     with open_media(source) as file, soundfile.SoundFile(file) as sound:
         _check_audio(sound.frames, sound.channels, sound.samplerate)
+        if (sizes := _WAV_SIZES.search(sound.extra_info)) and int(sizes[2]) + 1 < int(sizes[1]) < _WAV_STREAMED:
+            raise ValueError(f"It is cut short, at {sizes[2]} of {sizes[1]} bytes")
         yield sound
 
 
