@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from math import isqrt
 from typing import Any
 
+from optimus_lightning.data.sources import digest
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.plan import check_count
 
@@ -67,6 +68,17 @@ def without_video(kind: Any) -> Any:
 
 def _blank(kind: Any) -> Any:
     return object.__new__(without_video(kind))
+
+
+def describe_processor(processor: Any) -> dict[str, str]:
+    """Digests of what decides its outputs, whichever folder it came from."""
+    parts = (getattr(processor, name, None) for name in ("image_processor", "feature_extractor"))
+    media = [[type(part).__name__, part.to_dict()] for part in parts if part is not None]
+    return {
+        "image_size or processor": digest([media, getattr(processor, "image_seq_len", None)]),
+        "chat template": digest(processor.chat_template),
+        "vocabulary": digest(processor.tokenizer.get_vocab()),
+    }
 
 
 def is_tiled(processor: Any) -> bool:

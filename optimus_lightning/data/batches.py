@@ -1,0 +1,189 @@
+"""Makes any batch of any rank from its number alone, so it is the same whichever process makes it."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optimus_lightning.data.collating import fill_rows, packed, padded
+from optimus_lightning.data.encoding import Encoded, SampleEncoder
+from optimus_lightning.data.sizes import Sizer
+from optimus_lightning.data.sources import Sources, draw_epoch
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.mix import Size
+from optimus_lightning.report.sweep_table import one_line
+
+COUNTS = ("samples", "bad", "too_long", "truncated", "dropped_items")
+_BALANCED = 1024  # About the most samples that a rank sizes for one step. Beyond that, ranks balance in teams.
+_PROBED = 64
+_NOTHING = Size(1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What decides the batches, besides the rows and the processor. :class:`ChatDataModule` explains each."""
+
+    batch_size: int
+    max_length: int | None
+    too_long: str
+    bad_rows: str
+    packing: bool
+    balance: bool
+    weights: list[float] | None
+    seed: int
+
+
+class Order(NamedTuple):
+    """Asks for a rank's batch ``index`` of an epoch, and if it ``foresees``, for the sizes of the step after it."""
+
+    epoch: int
+    index: int
+    rank: int
+    ranks: int
+    accumulate: int
+    foresees: bool = False
+
+
+class Made(NamedTuple):
+    """A batch, with what became of its samples.
+
+    Attributes:
+        counts: By the names in ``COUNTS``.
+        problems: Why each sample that the batch lacks is left out.
+        error: What stops the run, if anything.
+        coming: The size of each row of each batch of the next step, if it was asked for.
+    """
+
+    batch: dict[str, Any]
+    counts: dict[str, int]
+    problems: list[str]
+    error: str | None = None
+    coming: list[list[Size]] | None = None
+
+
+class Batches:
+    """One split's batches. A step takes the epoch's next rows, however they are then dealt to the ranks."""
+
+    def __init__(
+        self, sources: Sources, pools: Sequence[np.ndarray], sizer: Sizer, settings: Settings, shuffle: bool
+    ) -> None:
+        self.settings, self._sources, self._pools, self._sizer, self._shuffle = settings, sources, pools, sizer, shuffle
+        self._encode = SampleEncoder(sizer.processor, sizer.template, settings.max_length)
+        self._epoch: tuple[int, np.ndarray] | None = None
+        self._sizes: dict[int, Size] = {}
+
+    def count(self, ranks: int) -> int:
+        return ceil(sum(map(len, self._pools)) / (ranks * self.settings.batch_size))
+
+    def __getitem__(self, order: Order) -> Made:
+        counts, problems, error = Counter[str](), [], None
+        samples: list[Encoded] = []
+        for row in self.deal(order)[order.index % order.accumulate]:
+            try:
+                sample = self._sources[row]
+                encoded = self._encode(sample)
+            except OptimusError as problem:
+                if self.settings.bad_rows == "raise":
+                    error = f"{problem} To leave such rows out, set bad_rows=skip in the data's settings."
+                    break
+                counts["bad"] += 1
+                problems.append(str(problem))
+                continue
+            if not encoded.length or (encoded.cut and self.settings.too_long == "skip"):
+                counts["too_long"] += 1
+                problems.append(one_line(f"{sample.origin}: It is too long (max_length={self.settings.max_length})."))
+                continue
+            samples.append(encoded)
+            dropped = (len(sample.images) + len(sample.audios) - len(encoded.media)) * encoded.cut
+            counts.update(samples=1, truncated=int(encoded.cut), dropped_items=dropped)
+        coming = self.foresee(order) if order.foresees else None
+        return Made(self._collate(samples or [self._encode.blank()]), dict(counts), problems, error, coming)
+
+    def deal(self, order: Order) -> list[list[int]]:
+        """The rows of each of this rank's batches, in the step that has the ordered one."""
+        size, first = self.settings.batch_size, order.index - order.index % order.accumulate
+        batches = min(order.accumulate, self.count(order.ranks) - first)
+        step = self._rows(order.epoch)[first * order.ranks * size : (first + batches) * order.ranks * size]
+        own = step[order.rank :: order.ranks].tolist()
+        if self.settings.balance and order.ranks * batches > 1:
+            teams = max(1, min(ceil(len(step) / _BALANCED), order.ranks // 2))
+            team = range(order.rank % teams, order.ranks, teams)  # spread over the replicas
+            shares = [step[rank :: order.ranks].tolist() for rank in team]
+            sizes = {row: self._size(row) for share in shares for row in share}
+            costs = {row: self._sizer.cost(size) for row, size in sizes.items()}
+            own = _even_out(shares, costs)[team.index(order.rank)]
+            if self.settings.packing:  # Packed batches are best about equally long, and padded ones each of one length.
+                return [own[start::batches] for start in range(batches)]
+            own.sort(key=lambda row: sizes[row].tokens)
+        return [own[start * size : (start + 1) * size] for start in range(batches)]
+
+    def foresee(self, order: Order) -> list[list[Size]]:
+        """The size of each row of each of this rank's batches, in the epoch's next step. Nothing is decoded."""
+        index = order.index - order.index % order.accumulate + order.accumulate
+        if index >= self.count(order.ranks):
+            return []
+        batches = [[self._size(row) for row in rows] or [_NOTHING] for rows in self.deal(order._replace(index=index))]
+        if not self.settings.packing:
+            return batches
+        filled = [fill_rows([size.tokens for size in sizes], self.settings.max_length or 0) for sizes in batches]
+        return [[_total([sizes[i] for i in row]) for row in rows] for sizes, rows in zip(batches, filled, strict=True)]
+
+    def check(self) -> None:
+        """Refuse data of which nothing seems usable, which skipping would turn into a run that learns nothing."""
+        problems = []
+        for row in self._rows(0)[:_PROBED].tolist():
+            try:
+                sample = self._sources[row]
+                encoded = self._encode(sample)
+                if encoded.length and not (encoded.cut and self.settings.too_long == "skip"):
+                    return
+                problems.append(f"{sample.origin}: It is too long. Raise max_length, or lower image_size.")
+            except OptimusError as error:
+                problems.append(str(error))
+        raise OptimusError(one_line(f"None of the first {len(problems)} training samples is usable. {problems[0]}"))
+
+    def _rows(self, epoch: int) -> np.ndarray:
+        if not self._shuffle:
+            return self._pools[0]
+        if self._epoch is None or self._epoch[0] != epoch:
+            self._epoch = epoch, draw_epoch(self._pools, self.settings.weights, self.settings.seed, epoch)
+        return self._epoch[1]
+
+    def _size(self, row: int) -> Size:
+        """A bad row has none. It is reported by the rank that gets it."""
+        if row not in self._sizes:
+            if len(self._sizes) > 4 * _BALANCED:
+                del self._sizes[next(iter(self._sizes))]
+            try:
+                size = self._sizer(self._sources[row])
+            except OptimusError:
+                size = _NOTHING
+            self._sizes[row] = replace(size, tokens=min(size.tokens, self.settings.max_length or size.tokens))
+        return self._sizes[row]
+
+    def _collate(self, samples: Sequence[Encoded]) -> dict[str, Any]:
+        if self.settings.packing:
+            return packed(samples, self._sizer.processor, self.settings.max_length or 0)
+        return padded(samples, self._sizer.processor)
+
+
+def _even_out(shares: Sequence[list[int]], costs: dict[int, float]) -> list[list[int]]:
+    """The costliest row first, each to the least loaded rank that has room. Ranks keep their numbers of rows."""
+    dealt: list[list[int]] = [[] for _ in shares]
+    loads = [(0.0, rank) for rank, share in enumerate(shares) if share]
+    for row in sorted((row for share in shares for row in share), key=lambda row: -costs[row]):
+        load, rank = heapq.heappop(loads)
+        dealt[rank].append(row)
+        if len(dealt[rank]) < len(shares[rank]):
+            heapq.heappush(loads, (load + costs[row], rank))
+    return dealt
+
+
+def _total(sizes: Sequence[Size]) -> Size:
+    items = sum((Counter(size.items) for size in sizes), Counter[str]())
+    each = {name: sum(size.encoder_tokens(name) for size in sizes) / count for name, count in items.items()}
+    return Size(sum(size.tokens for size in sizes), dict(items), each)

@@ -1,0 +1,151 @@
+"""One rank's batches, in order. Its whole state is two numbers, whatever makes the batches and however far ahead."""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from optimus_lightning.data.batches import Batches, Made, Order
+from optimus_lightning.plan.mix import Size
+
+Supply = Callable[[Iterable[Order]], Generator[Made, None, None]]
+
+
+class Share(NamedTuple):
+    """Which of how many ranks loads, and how many batches make a step."""
+
+    rank: int
+    ranks: int
+    accumulate: int
+
+
+class Loader:
+    """Serves a DataModule.
+
+    Args:
+        share: Is asked once, when it is first needed.
+        note: Is told of each batch before it is handed out.
+        trained: Gives the epoch's batches that a Trainer has done, if one is training. An iteration begins there, as
+            Lightning does not restore a loader that ``estimated_stepping_batches`` made it create early.
+    """
+
+    batch_sampler = None  # Lightning expects it of whatever has a sampler.
+
+    def __init__(
+        self,
+        batches: Batches,
+        supply: Supply,
+        share: Callable[[], Share],
+        note: Callable[[Made], None],
+        trained: Callable[[], int | None],
+    ) -> None:
+        self.batch_size, self._batches = batches.settings.batch_size, batches
+        self._supply, self._ask_share, self._note, self._trained = supply, share, note, trained
+        self._epoch = self._done = self._start = 0
+        self._foresees = False
+        self._coming: list[list[Size]] | None = None
+        self._running: Generator[Made, None, None] | None = None
+
+    @cached_property
+    def share(self) -> Share:
+        return self._ask_share()
+
+    @property
+    def sampler(self) -> "Loader":
+        """Where Lightning looks for ``set_epoch``."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._done, self._start = epoch, 0, 0
+
+    def seek(self, batches: int) -> None:
+        """Make the next iteration begin after this many batches of the epoch."""
+        self._done = self._start = batches
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self._epoch, "batches": self._done}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.set_epoch(state["epoch"])
+        self.seek(state["batches"])
+
+    def coming_sizes(self) -> list[list[Size]]:
+        """The size of each row of each batch of the next step. Once asked, it has them worked out with the batches."""
+        self._foresees = True
+        if self._coming is None:
+            return self._batches.foresee(Order(self._epoch, self._done - 1, *self.share))
+        return self._coming
+
+    def __len__(self) -> int:
+        return self._batches.count(self.share.ranks)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Nothing happens until the first batch is asked for, as Lightning sets the epoch after this call."""
+        self.close()
+        self._done, self._start = self._trained() or self._start, 0
+        self._running = running = self._supply(self._orders(self._epoch, self._done))
+        atexit.register(running.close)  # before multiprocessing waits for the workers
+        try:
+            with closing(running):
+                for made in running:
+                    self._done, self._coming = self._done + 1, made.coming
+                    self._note(made)
+                    yield made.batch
+        finally:
+            atexit.unregister(running.close)
+
+    def close(self) -> None:
+        if self._running is not None:
+            self._running.close()
+        self._running = None
+
+    def _orders(self, epoch: int, start: int) -> Iterator[Order]:
+        for index in range(start, len(self)):
+            ends_step = (index + 1) % self.share.accumulate == 0
+            yield Order(epoch, index, *self.share, foresees=self._foresees and ends_step)
+
+
+def locally(batches: Any, workers: int, orders: Iterable[Order]) -> Generator[Made, None, None]:
+    """The generator of its own keeps a DataLoader from drawing on the run's random numbers."""
+    yield from DataLoader(
+        batches,
+        batch_size=None,
+        sampler=orders,
+        num_workers=workers,
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,  # They start every epoch.
+        collate_fn=_unchanged,
+        pin_memory=torch.cuda.is_initialized(),
+        worker_init_fn=_outlast_signals,
+        generator=torch.Generator(),
+    )
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _unchanged(made: Made) -> Made:
+    return made
+
+
+def _outlast_signals(_: int) -> None:
+    """Terminals and schedulers signal every process, and a worker that died would stop its rank from saving."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_obey_only, args=(os.getppid(),), daemon=True).start()
+
+
+def _obey_only(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)

@@ -1,0 +1,249 @@
+"""``ChatDataModule``."""
+
+import math
+import os
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from datetime import timedelta
+from functools import cached_property, partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.utilities import rank_zero_info
+
+from optimus_lightning.data.batches import COUNTS, Batches, Made, Settings
+from optimus_lightning.data.collating import PACKABLE
+from optimus_lightning.data.feed import Feed
+from optimus_lightning.data.loader import Loader, Share, Supply, locally, usable_cores
+from optimus_lightning.data.processors import IMAGE_SIZE, describe_processor, load_processor
+from optimus_lightning.data.sizes import Sizer
+from optimus_lightning.data.sources import Sources, digest, hold_out, listed
+from optimus_lightning.parallel.consensus import Attempt
+from optimus_lightning.parallel.groups import host_world
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.plan import check_count
+
+_SHOWN = 5  # skipped samples that a rank warns of
+_MOST_WORKERS = 4
+
+
+class ChatDataModule(LightningDataModule):
+    """Conversations with images or audio, as batches for ``model(**batch)`` with labels on the assistant's turns.
+
+    Args:
+        path: A file or folder that ``read_manifest`` opens, a ``datasets.Dataset``, a list of rows, or several.
+        processor: The model's Hub name or folder, or its processor, which is then used as it is.
+        image_size: With a name or folder, images are scaled down to about this many pixels a side. None leaves that to
+            the processor.
+        batch_size: Samples for each device.
+        weights: Each source's share of an epoch. By default, every row is used once.
+        val_path: Validation data, given as ``path`` is.
+        val_size: Otherwise, the number or share of rows to hold out. By default 5%, and at most 256.
+        max_length: The most tokens in a row, those of images and audio included.
+        too_long: Whether to ``"truncate"`` a longer sample, between items, or to ``"skip"`` it.
+        bad_rows: Whether to ``"raise"`` on every rank at a bad row or file, or to ``"skip"`` it.
+        packing: Whether a batch's samples share rows.
+        balance: Whether a step's samples are dealt to the ranks by cost.
+        seed: Of the order.
+        workers: Processes that make batches for each rank. By default, one for each core that it can spare, up to 4.
+        producers: The ``host:port`` of each ``optimus preprocess`` that makes the training batches instead.
+        prefetch: The batches that a rank orders ahead from producers.
+        producer_timeout: The seconds to wait for a producer.
+        media_root, allow_urls, encoding: As in ``read_manifest``.
+
+    Attributes:
+        counts: Over all ranks, this run's training ``samples``, those skipped as ``bad`` or ``too_long``, those
+            ``truncated``, and their ``dropped_items``.
+    """
+
+    def __init__(
+        self,
+        path: Any,
+        *,
+        processor: Any,
+        image_size: int | None = IMAGE_SIZE,
+        batch_size: int = 4,
+        weights: Sequence[float] | None = None,
+        val_path: Any = None,
+        val_size: float | None = None,
+        max_length: int | None = 2048,
+        too_long: Literal["truncate", "skip"] = "truncate",
+        bad_rows: Literal["raise", "skip"] = "raise",
+        packing: bool = False,
+        balance: bool = True,
+        seed: int = 0,
+        workers: int | None = None,
+        producers: str | Sequence[str] | None = None,
+        prefetch: int = 8,
+        producer_timeout: float = 120,
+        media_root: str | os.PathLike[str] | None = None,
+        allow_urls: bool = False,
+        encoding: str | None = None,
+    ) -> None:
+        super().__init__()
+        if path is None or processor is None:
+            raise OptimusError("The data needs a path and a processor: data.path=FILE and model.name=NAME in a config.")
+        paths, val_paths = listed(path), [] if val_path is None else listed(val_path)
+        shares = None if weights is None else _checked_weights(weights, len(paths))
+        settings = Settings(batch_size, max_length, too_long, bad_rows, packing, balance, shares, seed)
+        _check(settings, workers, val_size, bool(val_paths), allow_urls)
+        self._workers, self._feed = workers, Feed(producers, prefetch, producer_timeout) if producers else None
+        named = isinstance(processor, str | os.PathLike)
+        if not named and image_size not in (None, IMAGE_SIZE):
+            raise OptimusError("A processor object is used as it is. Set its image size, or pass the model's name.")
+
+        self._sources = Sources([*paths, *val_paths], media_root, allow_urls, encoding)
+        pools = [self._sources.rows(number) for number in range(len(paths) + len(val_paths))]
+        if val_paths:
+            pools, self._held_out = pools[: len(paths)], np.concatenate(pools[len(paths) :])
+        else:
+            pools, self._held_out = hold_out(pools, val_size)
+        self.processor = load_processor(processor, image_size) if named else processor
+        if packing and type(self.processor).__name__.removesuffix("Processor") not in PACKABLE:
+            raise OptimusError(f"packing works for the processors of {', '.join(PACKABLE)}. Turn it off.")
+        self._sizer = Sizer(self.processor)
+        self._train = Batches(self._sources, pools, self._sizer, settings, shuffle=True)
+        self._val = Batches(self._sources, [self._held_out], self._sizer, replace(settings, balance=False), False)
+        self._train.check()
+        self.counts: Counter[str] = Counter()
+        self._loaders: list[Loader] = []
+        self._unsettled: Counter[str] = Counter()
+        self._attempt, self._ranks, self._shown = Attempt(), 1, 0
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        """All that decides the training batches."""
+        data = {"path": self._sources.describe(), "val_size": len(self._held_out)}
+        model = describe_processor(self.processor) | {"model's config": digest(self._sizer.shares)}
+        return data | asdict(self._train.settings) | model
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.counts.clear()
+        self._unsettled.clear()
+        self._attempt = Attempt()
+        if self._feed is not None and stage == "fit":
+            with self._attempt.guard():
+                self._feed.meet(self._identity)
+            self._settle()
+
+    def train_dataloader(self) -> Loader:
+        supply: Supply = partial(locally, self._train, self._worker_count())
+        if self._feed is not None:
+            supply = partial(self._feed.supply, self._identity, self._train)
+        loader = self._loader(self._train, supply, training=True)
+        self._ranks = loader.share.ranks if self._in_trainer else 1
+        return loader
+
+    def val_dataloader(self) -> Loader | list[Loader]:
+        supply = partial(locally, self._val, self._worker_count())
+        return self._loader(self._val, supply, training=False) if len(self._held_out) else []
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Every rank comes here with every batch, so this is where one rank's bad row stops them all."""
+        assert self.trainer is not None
+        self._settle()
+        return self.trainer.lightning_module.on_before_batch_transfer(batch, dataloader_idx)
+
+    def teardown(self, stage: str) -> None:
+        self._close()
+        if stage == "fit" and any(self.counts[name] for name in COUNTS[1:]):
+            rank_zero_info(
+                "Trained on {samples} samples, of which {truncated} were truncated and lost {dropped_items} images or "
+                "clips. Skipped {bad} bad and {too_long} too long ones.".format_map(self.counts)
+            )
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._close()
+
+    @property
+    def _in_trainer(self) -> bool:
+        return self.trainer is not None and self.trainer.state.status == TrainerStatus.RUNNING
+
+    def _loader(self, batches: Batches, supply: Supply, training: bool) -> Loader:
+        share = partial(self._share, training)
+        if self._in_trainer:  # The strategy's answer depends on the Trainer's stage, so it is taken now.
+            share = partial(Share, *share())
+        self._loaders.append(
+            Loader(batches, supply, share, partial(self._note, training), partial(self._done, training))
+        )
+        return self._loaders[-1]
+
+    def _share(self, training: bool) -> Share:
+        if self.trainer is None or not self._in_trainer:
+            return Share(dist.get_rank(), dist.get_world_size(), 1) if dist.is_initialized() else Share(0, 1, 1)
+        shares = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return Share(shares["rank"], shares["num_replicas"], self.trainer.accumulate_grad_batches if training else 1)
+
+    def _done(self, training: bool) -> int | None:
+        if self.trainer is None or not (training and self._in_trainer):
+            return None
+        return self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+    def _worker_count(self) -> int:
+        if self._workers is not None:
+            return self._workers
+        return max(0, min(_MOST_WORKERS, usable_cores() // (self.trainer.num_devices if self.trainer else 1) - 1))
+
+    def _note(self, training: bool, made: Made) -> None:
+        for problem in made.problems[: max(0, _SHOWN - self._shown)]:
+            warnings.warn(f"Skipped {problem}", stacklevel=1)
+        self._shown += len(made.problems)
+        if training:
+            self._unsettled.update(made.counts)
+        if made.error is not None:
+            self._attempt.error = OptimusError(made.error)
+        if not self._in_trainer:
+            self._settle()
+
+    def _settle(self) -> None:
+        (attempt, self._attempt), own = (self._attempt, Attempt()), [self._unsettled.pop(name, 0) for name in COUNTS]
+        if self.trainer is not None and self._in_trainer and self.trainer.world_size > 1:
+            timeout: timedelta | None = getattr(self.trainer.strategy, "_timeout", None)
+            totals, world = torch.tensor([*own, attempt.error is not None], device="cpu"), host_world(timeout)
+            dist.all_reduce(totals, group=world)
+            if totals[-1]:
+                attempt.settle(world)
+            own = (totals[:-1] * self._ranks // world.size()).tolist()  # a replica's ranks may load the same batches
+        attempt.raise_any([])
+        self.counts.update(dict(zip(COUNTS, own, strict=True)))
+
+    def _close(self) -> None:
+        for loader in self._loaders:
+            loader.close()
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _checked_weights(weights: Any, sources: int) -> list[float]:
+    if not isinstance(weights, Sequence) or len(weights) != sources or not all(map(_is_number, weights)):
+        raise OptimusError(f"weights needs a number of at least 0 for each of {sources} sources, not {weights!r}.")
+    if not any(weights):
+        raise OptimusError("weights must not all be 0.")
+    return [float(weight) for weight in weights]
+
+
+def _check(settings: Settings, workers: int | None, val_size: float | None, has_val: bool, allow_urls: bool) -> None:
+    check_count("batch_size", settings.batch_size)
+    check_count("seed", settings.seed, 0)
+    check_count("workers", 0 if workers is None else workers, 0)
+    check_count("max_length", 2 if settings.max_length is None else settings.max_length, 2)
+    values = asdict(settings) | {"allow_urls": allow_urls}
+    choices = {"too_long": ("truncate", "skip"), "bad_rows": ("raise", "skip")}
+    for name, allowed in (choices | dict.fromkeys(("packing", "balance", "allow_urls"), (True, False))).items():
+        if values[name] not in allowed:
+            raise OptimusError(f"{name} takes {allowed[0]!r} or {allowed[1]!r}, not {values[name]!r}.")
+    if settings.packing and settings.max_length is None:
+        raise OptimusError("packing needs a max_length, which is the length of a row.")
+    if val_size is not None and (not _is_number(val_size) or (val_size >= 1 and not isinstance(val_size, int))):
+        raise OptimusError(f"val_size takes a number of rows or a share below 1, not {val_size!r}.")
+    if val_size is not None and has_val:
+        raise OptimusError("Give val_path or val_size, not both.")

@@ -1,0 +1,131 @@
+"""Several data sets as one list of rows, split for validation and drawn by weight."""
+
+import hashlib
+import json
+import os
+import zlib
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optimus_lightning.data.manifest import read_manifest
+from optimus_lightning.data.rows import parse_row
+from optimus_lightning.data.sample import Sample
+from optimus_lightning.plan.errors import OptimusError
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 256
+_PROBED_ROWS, _HASHED_BYTES = 64, 2**30
+
+
+def listed(sources: Any) -> list[Any]:
+    """A list or tuple holds sources, unless it holds rows."""
+    is_many = isinstance(sources, list | tuple) and sources and not hasattr(sources[0], "keys")
+    return list(sources) if is_many else [sources]
+
+
+class Sources:
+    """Rows are numbered through all sources. A bad row raises when it is read."""
+
+    def __init__(self, sources: Sequence[Any], media_root: Any, allow_urls: bool, encoding: str | None) -> None:
+        self._root, self._allow_urls = media_root, allow_urls
+        self._paths = [source if isinstance(source, str | os.PathLike) else None for source in sources]
+        options: dict[str, Any] = {"media_root": media_root, "allow_urls": allow_urls, "encoding": encoding}
+        self._sources = [
+            _indexable(source) if path is None else read_manifest(source, bad_rows="defer", **options)
+            for source, path in zip(sources, self._paths, strict=True)
+        ]
+        self._starts = [0, *accumulate(map(len, self._sources))]
+        for number, source in enumerate(self._sources):
+            if not len(source):
+                raise OptimusError(f"{self._name(number)} has no rows.")
+
+    def rows(self, source: int) -> np.ndarray:
+        return np.arange(self._starts[source], self._starts[source + 1])
+
+    def __getitem__(self, row: int) -> Sample:
+        number = bisect_right(self._starts, row) - 1
+        index = row - self._starts[number]
+        origin = f"{self._name(number)}, index {index}"
+        try:
+            found = self._sources[number][index]
+        except OptimusError:
+            raise
+        except Exception as error:  # `datasets` decodes media as it reads a row
+            raise OptimusError(f"{origin}: {type(error).__name__}: {error}") from error
+        return found if isinstance(found, Sample) else parse_row(found, self._root, origin, allow_urls=self._allow_urls)
+
+    def describe(self) -> list[str]:
+        """What tells a source from another, wherever it lies: its length, a file's first GiB, and some rows' text."""
+        found = []
+        for number, path in enumerate(self._paths):
+            checksum, rows = 0, self.rows(number)
+            if path is not None and Path(path).is_file():
+                with open(path, "rb") as file:
+                    while file.tell() < _HASHED_BYTES and (block := file.read(2**22)):
+                        checksum = zlib.crc32(block, checksum)
+            texts = [self._text(int(row)) for row in rows[:: -(-len(rows) // _PROBED_ROWS)]]
+            found.append(f"{len(rows)} rows with digest {digest([checksum, texts])}")
+        return found
+
+    def _text(self, row: int) -> Any:
+        try:
+            return self[row].messages
+        except OptimusError:
+            return None
+
+    def _name(self, number: int) -> str:
+        return str(self._paths[number] or f"Data set {number + 1}")
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def _indexable(source: Any) -> Any:
+    kind = type(source).__name__
+    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")) or hasattr(source, "keys"):
+        raise OptimusError(
+            f"A source is a path, a list of rows or one split of a `datasets` object that is not streamed, not {kind}."
+        )
+    return source
+
+
+def hold_out(pools: Sequence[np.ndarray], size: float | None) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each source's training rows, and the validation rows. They are the same under every seed.
+
+    ``size`` is a count or a share. Each source gives its part of it, and keeps at least one row.
+    """
+    total = sum(map(len, pools))
+    if size is None:
+        count = min(max(1, round(_HELD_OUT_SHARE * total)), _MOST_HELD_OUT, total - len(pools))
+    else:
+        count = int(size) if size >= 1 or not size else max(1, round(size * total))
+    if count > total - len(pools):
+        raise OptimusError(f"val_size={size} leaves too few of the {total} rows to train on. Lower it.")
+    counts = _divide(count, [len(pool) - 1 for pool in pools]) if count else [0] * len(pools)
+    held = [np.random.default_rng(0).choice(len(p), n, replace=False) for p, n in zip(pools, counts, strict=True)]
+    pairs = list(zip(pools, held, strict=True))
+    return [np.delete(pool, own) for pool, own in pairs], np.sort(np.concatenate([pool[own] for pool, own in pairs]))
+
+
+def draw_epoch(pools: Sequence[np.ndarray], weights: Sequence[float] | None, seed: int, epoch: int) -> np.ndarray:
+    """As many rows as the pools have, shuffled, of which each pool gives its weight's share.
+
+    A pool is read in shuffled passes that run on from one epoch to the next, so all its rows are used equally often.
+    """
+    sizes, drawn = [len(pool) for pool in pools], []
+    for number, (pool, count) in enumerate(zip(pools, _divide(sum(sizes), weights or sizes), strict=True)):
+        first, skip = divmod(epoch * count, len(pool))
+        passes = range(first, first + (skip + count) // len(pool) + bool((skip + count) % len(pool)))
+        shuffled = [np.random.default_rng([seed, 1, number, each]).permutation(pool) for each in passes]
+        drawn.append(np.concatenate([pool[:0], *shuffled])[skip : skip + count])
+    return np.random.default_rng([seed, 2, epoch]).permutation(np.concatenate(drawn))
+
+
+def _divide(total: int, weights: Sequence[float]) -> list[int]:
+    sums = np.cumsum([0, *weights])
+    return np.diff(np.floor(total * sums / sums[-1] + 0.5)).astype(int).tolist()
