@@ -11,12 +11,17 @@ from optimus_lightning.model.catching import Catcher
 from optimus_lightning.model.items import Call, Fields
 from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.model.seeding import mix
+from optimus_lightning.plan.mix import Size
 from optimus_lightning.plan.workload import Microbatch, Piece
 from optimus_lightning.runtime.first_batch import FirstBatch
 from optimus_lightning.runtime.tools import Step, Tools
 from optimus_lightning.runtime.window import Loaded, Shared, Skeleton
 
 Prepared = tuple[Shared, list[Packed]]  # what the other stages need, and the encoder call for each piece
+
+
+class Rows(tuple[Size, ...]):
+    """Stands for a microbatch that is not loaded yet."""
 
 
 class Intake:
@@ -34,15 +39,19 @@ class Intake:
         return [self._prepare(mb, step, mix(seed, dist.get_rank(), index)) for index, mb in enumerate(window)]
 
     def guess(self, loaded: Loaded) -> Microbatch:
-        """A microbatch's size from its keys alone, without running the step."""
-        fields, tokens, pieces = fields_of(loaded.data), count_tokens(loaded.data, loaded.samples), []
-        for name, encoder in self._encoders.items():
-            if encoder.items.expected(fields):
-                items, size = self._inputs(name, fields, tokens)
-                count = max(1, min(items, self._pieces(name, tokens, size)))
-                pieces += [
-                    Piece(name, items * i // count, items * (i + 1) // count, size / count) for i in range(count)
-                ]
+        """A microbatch's size from its keys alone, or from its ``Rows``, without running the step."""
+        fields: Fields = {}
+        if isinstance(rows := loaded.data, Rows):
+            tokens, names = sum(row.tokens for row in rows), self._encoders
+            calls = {n: (sum(r.items.get(n, 0) for r in rows), sum(r.encoder_tokens(n) for r in rows)) for n in names}
+        else:
+            fields, tokens = fields_of(loaded.data), count_tokens(loaded.data, loaded.samples)
+            expected = [name for name, encoder in self._encoders.items() if encoder.items.expected(fields)]
+            calls = {name: self._inputs(name, fields, tokens) for name in expected}
+        pieces = []
+        for name, (items, size) in calls.items():
+            count = min(items, max(1, self._pieces(name, tokens, size)))
+            pieces += [Piece(name, items * i // count, items * (i + 1) // count, size / count) for i in range(count)]
         return Microbatch(self._owner, tokens, tuple(pieces), self._generated(fields, tokens))
 
     def _prepare(self, loaded: Loaded, step: Step, seed: int) -> Prepared:

@@ -1,14 +1,32 @@
-"""Reads the next window's batches one step early, for a schedule search, without the run noticing."""
+"""Learns of the next window one step early, for a schedule search: from the loader, or by reading ahead unnoticed."""
 
 from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
+from dataclasses import replace
+from math import ceil
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.types import _Stateful
 
 from optimus_lightning.model.seeding import Seeder
+from optimus_lightning.runtime.intake import Rows
+from optimus_lightning.runtime.window import _DEFAULT_MICROBATCHES, Batching, Loaded
+
+
+def announced(trainer: pl.Trainer, batching: Batching) -> list[Loaded] | None:
+    """The next window's microbatches, as the ``Size`` of each row, if the loader has a ``coming_sizes()`` to tell."""
+    loader: Any = trainer.train_dataloader
+    if not hasattr(loader, "coming_sizes"):
+        return None
+    coming = []
+    for rows in loader.coming_sizes():
+        width, size = max(row.tokens for row in rows), batching.size or ceil(len(rows) / _DEFAULT_MICROBATCHES)
+        padded = [replace(row, tokens=width) for row in rows]
+        parts = (Rows(padded[first : first + size]) for first in range(0, len(rows), size))
+        coming += [Loaded(part, (), len(part), 0.0, None) for part in parts]
+    return coming
 
 
 class Lookahead:

@@ -40,7 +40,7 @@ from optimus_lightning.strategy import refusals
 from optimus_lightning.strategy.checkpoints import Checkpointing
 from optimus_lightning.strategy.cluster import check_launch
 from optimus_lightning.strategy.evaluation import Evaluating
-from optimus_lightning.strategy.lookahead import Lookahead
+from optimus_lightning.strategy.lookahead import Lookahead, announced
 from optimus_lightning.strategy.signals import Signals
 from optimus_lightning.strategy.step import TrainingStep
 from optimus_lightning.strategy.updating import Updating
@@ -295,6 +295,8 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         """The next window, as far as it can be told. Whatever is wrong with it is raised in its own step."""
         engine, coming = self._engine, []
         if self._batching.split is None and not (self._by_replica and engine.groups.seat):
+            if (told := announced(self._module.trainer, self._batching)) is not None:
+                return told
             batches = self._lookahead.peek(self._module.trainer)
             with suppress(Exception), engine.tools.seeder.preserved():
                 coming = [mb for b in batches for mb in self._batching.load(b, arguments, engine.anatomy, loader_size)]
