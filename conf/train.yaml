@@ -15,6 +15,8 @@ defaults:
 
 seed: 0
 ckpt_path: null # a checkpoint to resume from, or last
+save_every: null # steps between checkpoints; null saves after each epoch
+export: null # huggingface or peft: what to write to the output folder at the end
 objective: step_seconds # what a sweeper such as Optuna optimises
 
 hydra:
@@ -25,8 +27,11 @@ hydra:
     template: |
       usage: optimus train [group=option ...] [key=value ...]
 
-      Train a model, and report its held-out accuracy before and after.
+      Train a model, and report its held-out loss or accuracy before and after.
 
+        optimus train model.name=NAME data.path=my.jsonl    fine-tune on your own files, and export the result;
+                                                            add --help for its keys
+        optimus train resume=FOLDER                go on with the run in this output folder
         optimus train                              a small LLaVA from scratch, on two ranks
         optimus train experiment=smolvlm_digits    fine-tune SmolVLM-256M-Instruct
         optimus train strategy=ddp                 the same training under DDP
@@ -34,13 +39,13 @@ hydra:
         optimus train -m strategy.llm.pp=1,2       a sweep, which ends with a ranked table
 
       Groups and their options:
-        model:      tiny_llava, smolvlm, two_encoders
-        data:       tiny_llava_digits, smolvlm_digits, two_encoders_digits (follows the model)
+        model:      tiny_llava, smolvlm, two_encoders, finetune
+        data:       tiny_llava_digits, smolvlm_digits, two_encoders_digits (follows the model), chat
         strategy:   optimus, ddp
         trainer:    default, kubeflow
         callbacks:  optimus, ddp, none (follows the strategy)
         logger:     csv, none
-        experiment: smolvlm_digits, two_encoders_digits
+        experiment: smolvlm_digits, two_encoders_digits, finetune, qwen2_5_vl_7b, qwen2_5_vl_72b
 
       Set a key below with key=value, and add any other argument of its _target_ with +key=value.
 

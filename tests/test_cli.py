@@ -54,12 +54,16 @@ def optimus(tmp_path, monkeypatch, capsys):
     return call
 
 
-@pytest.mark.parametrize(("group", "option"), options("strategy", "trainer", "callbacks", "logger", "experiment"))
+@pytest.mark.parametrize(
+    ("group", "option"),
+    # test_finetuning.py has the experiments that need GPUs.
+    [each for each in options("strategy", "trainer", "callbacks", "logger", "experiment") if "qwen" not in each[1]],
+)
 def test_every_trainer_config_builds(config, monkeypatch, group, option):
     if option == "kubeflow":
         monkeypatch.setenv("WORLD_SIZE", "2")
         monkeypatch.setenv("RANK", "0")
-    cfg = config(f"{group}={option}")
+    cfg = config(f"{group}={option}", "trainer.devices=2" if option == "finetune" else "seed=0")
     trainer = build_trainer(cfg)
     assert (trainer.world_size, trainer.max_steps) == (2, cfg.trainer.max_steps)
     assert cfg.strategy._target_.endswith(type(trainer.strategy).__name__)
@@ -68,8 +72,8 @@ def test_every_trainer_config_builds(config, monkeypatch, group, option):
     assert {callback._target_.rpartition(".")[2] for callback in cfg.callbacks.values()} <= built
 
 
-# test_check.py runs two_encoders, on tiny models in place of its three downloads.
-@pytest.mark.parametrize("model", [option for _, option in options("model") if option != "two_encoders"])
+# test_check.py runs two_encoders, on tiny models in place of its three downloads. test_finetuning.py runs finetune.
+@pytest.mark.parametrize("model", [name for _, name in options("model") if name not in ("two_encoders", "finetune")])
 def test_every_model_learns_from_its_data(config, model):
     cfg = config(f"model={model}")
     module, data = instantiate(cfg.model), instantiate(cfg.data)
@@ -85,7 +89,8 @@ def test_every_model_learns_from_its_data(config, model):
 
 
 def test_every_data_config_belongs_to_a_model(config):
-    used = {config(f"model={model}").data._target_ for _, model in options("model")}
+    choices = ["experiment=finetune" if model == "finetune" else f"model={model}" for _, model in options("model")]
+    used = {config(choice).data._target_ for choice in choices}
     assert {config(f"data={data}").data._target_ for _, data in options("data")} == used
 
 
@@ -160,6 +165,13 @@ def test_train_help_names_every_option(optimus):
         ("train trainer.max_step=3", "Could not override 'trainer.max_step'"),
         ("train +max_steps=3", "has no key 'max_steps'"),
         ("train +trainer.strategy=ddp", "Set strategy=... instead"),
+        ("train model.name=some/model", "needs a path and a processor: data.path=FILE"),
+        ("train model.name=some/model data.path=gone.jsonl", "gone.jsonl"),
+        ("train data.path=a.jsonl model.tune=full export=peft", "export=peft needs adapters"),
+        ("train export=onnx", "export must be huggingface, peft or null"),
+        ("train save_every=0", "save_every must be a number of steps"),
+        ("train resume=gone", "resume=gone is not a run's output folder"),
+        ("preprocess", "needs the model.name=NAME and data.path=FILE"),
         ("train seed=-1", "seed must be an integer"),
         ("train strategy.schedule=fastest", "fastest"),
         ("train strategy=ddp +trainer.epochs=3", "unexpected keyword argument 'epochs'"),

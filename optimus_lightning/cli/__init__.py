@@ -5,8 +5,10 @@ import importlib
 import sys
 from pathlib import Path
 
+from optimus_lightning.cli.arguments import rewritten
 from optimus_lightning.cli.summary import RunSummary
 from optimus_lightning.cli.sweep import hydra_main
+from optimus_lightning.plan.errors import OptimusError
 
 __all__ = ["RunSummary", "hydra_main"]
 
@@ -16,7 +18,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf")
 
 COMMANDS = {
-    "train": "train a model, and report its held-out accuracy before and after",
+    "train": "fine-tune a model on your files, or train a recipe",
+    "preprocess": "make training batches on CPU nodes, for trainers elsewhere",
     "check": "compare one step's gradient with that of one process",
     "bench": "race the schedules against PyTorch's pipelines, DDP and FSDP2",
     "export": "convert a checkpoint to a Hugging Face folder, a peft adapter or one Lightning file",
@@ -39,4 +42,9 @@ def main() -> None:
         parser.print_help(sys.stderr)
         sys.exit(2)
     del sys.argv[1]  # Hydra reads sys.argv, and would take the command's name for an override.
+    if command in ("train", "preprocess"):
+        try:
+            sys.argv[1:] = rewritten(sys.argv[1:])
+        except OptimusError as error:
+            sys.exit(f"optimus {command}: {error}")
     importlib.import_module(f"{__name__}.{command}").main()

@@ -1,29 +1,35 @@
-"""`optimus train`: validate, fit and validate again, with everything built from `conf/train.yaml`."""
+"""`optimus train`: validate, fit, validate again and export, with everything built from `conf/train.yaml`."""
 
 import itertools
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import InstantiationException
 from hydra.types import RunMode
 from hydra.utils import instantiate
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ParallelStrategy
-from omegaconf import DictConfig
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from omegaconf import DictConfig, OmegaConf
 
-from optimus_lightning import MFU, BubbleRatio, OptimusStrategy
+from optimus_lightning import MFU, BubbleRatio, OptimusStrategy, export_checkpoint
 from optimus_lightning.cli import CONF_DIR, rendezvous
+from optimus_lightning.cli.arguments import resume_command
+from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.cli.summary import RunSummary
 from optimus_lightning.cli.sweep import hydra_main
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.strategy.cluster import check_launch
 
-_KEYS = ("seed", "ckpt_path", "objective", "model", "data", "strategy", "trainer", "callbacks", "logger")
+_GROUPS = ("model", "data", "strategy", "trainer", "callbacks", "logger")
+_KEYS = ("seed", "ckpt_path", "save_every", "export", "objective", *_GROUPS)
 
 
 @hydra_main(config_path=CONF_DIR, config_name="train", version_base="1.3")
@@ -32,17 +38,19 @@ def main(cfg: DictConfig) -> float | None:
     _restore_command_line()
     try:
         return _train(cfg)
-    except OptimusError as error:
-        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+    except (OptimusError, InstantiationException) as error:
+        cause = error if isinstance(error, OptimusError) else error.__cause__
+        if os.environ.get("HYDRA_FULL_ERROR") == "1" or not isinstance(cause, OptimusError):
             raise
-        raise SystemExit(f"optimus train: {error}\nSet HYDRA_FULL_ERROR=1 for a stack trace.") from error
+        raise SystemExit(f"optimus train: {cause}\nSet HYDRA_FULL_ERROR=1 for a stack trace.") from cause
 
 
 def _train(cfg: DictConfig) -> float | None:
     """The value of `objective`, for a sweeper."""
     seed_everything(cfg.seed, workers=True, verbose=False)
     trainer, summary, checkpoint = _join_ranks(cfg), RunSummary(), cfg.get("ckpt_path")
-    trainer.callbacks.insert(0, summary)  # type: ignore[attr-defined]
+    saver = SaveOnSignal(at_end=bool(cfg.get("export") or (cfg.get("save_every") and trainer.checkpoint_callback)))
+    trainer.callbacks[:0] = summary, saver  # type: ignore[attr-defined]
     data = instantiate(cfg.data, _convert_="all")
     model = instantiate(cfg.model, _convert_="all")
     if checkpoint and trainer.is_global_zero:
@@ -50,22 +58,41 @@ def _train(cfg: DictConfig) -> float | None:
 
     before = trainer.validate(model, datamodule=data, verbose=False, ckpt_path=checkpoint)
     objective = _objective(cfg, trainer, before)
-    trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
+    folder = HydraConfig.get().runtime.output_dir
+    try:
+        trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
+    except SIGTERMException:
+        if trainer.is_global_zero and HydraConfig.get().mode != RunMode.MULTIRUN:
+            print(f"To go on: {resume_command(sys.argv[2:], _overrides(), folder)}", flush=True)
+        raise
+    trained = saver.saved or trainer.ckpt_path  # A run that was complete already saves nothing.
     after = trainer.validate(model, datamodule=data, verbose=False)
 
     if trainer.is_global_zero:
         _print_change(before, after)
-        print(f"Output folder: {HydraConfig.get().runtime.output_dir}")
+        if cfg.get("export") and trained:
+            output = Path(folder, "adapter" if cfg.export == "peft" else "model")
+            _set_aside(output)
+            print(f"Exported to {export_checkpoint(trained, output, format=cfg.export)}")
+        print(f"Output folder: {folder}")
     return next((figures[objective] for figures in (summary._figures, *after) if objective in figures), None)
 
 
 def build_trainer(cfg: DictConfig) -> Trainer:
     callbacks = list(instantiate(cfg.callbacks, _convert_="all").values()) if cfg.get("callbacks") else []
     if cfg.trainer.get("enable_checkpointing") and not any(isinstance(each, Checkpoint) for each in callbacks):
-        callbacks.append(ModelCheckpoint(filename="last"))  # Lightning's default, under a name that "last" finds
+        # Under the name that "last" finds, also where a signal has left a checkpoint of that name.
+        every = cfg.get("save_every")
+        callbacks.append(ModelCheckpoint(filename="last", every_n_train_steps=every, enable_version_counter=False))
+    options: dict[str, Any] = {"accelerator": _accelerator(cfg.trainer)}
+    if cfg.trainer.get("precision") == "auto":
+        has_bf16 = options["accelerator"] in ("cuda", "gpu") and torch.cuda.is_bf16_supported(False)
+        options["precision"] = "bf16-mixed" if has_bf16 else "32-true"
+    if cfg.trainer.get("max_steps") == -1 and "max_epochs" in cfg.trainer and cfg.trainer.max_epochs is None:
+        options["max_epochs"] = 1
     return instantiate(
         cfg.trainer,
-        accelerator=_accelerator(cfg.trainer),
+        **options,
         strategy=instantiate(cfg.strategy, _convert_="all"),
         callbacks=callbacks,
         logger=instantiate(cfg.logger, _convert_="all") if cfg.get("logger") else False,
@@ -96,7 +123,7 @@ def _check(cfg: DictConfig) -> None:
     for key in cfg:
         if key not in _KEYS:
             sys.exit(f"optimus train has no key {key!r}. Keys begin with one of: {', '.join(_KEYS)}.")
-    for key in ("model", "data", "strategy", "trainer"):
+    for key in _GROUPS[:4]:
         if not isinstance(cfg.get(key), DictConfig) or "_target_" not in cfg[key]:
             sys.exit(f"optimus train needs a {key} with a _target_. `optimus train --help` lists the options.")
     for key in ("strategy", "callbacks", "logger"):
@@ -106,6 +133,12 @@ def _check(cfg: DictConfig) -> None:
         sys.exit(f"seed must be an integer from 0 to {2**32 - 1}, not {cfg.get('seed')!r}.")
     if not isinstance(cfg.get("ckpt_path"), str | None):
         sys.exit(f"ckpt_path must be a path, last or null, not {cfg.ckpt_path!r}.")
+    if (every := cfg.get("save_every")) is not None and (type(every) is not int or every < 1):
+        sys.exit(f"save_every must be a number of steps or null, not {every!r}.")
+    if cfg.get("export") not in ("huggingface", "peft", None):
+        sys.exit(f"export must be huggingface, peft or null, not {cfg.export!r}.")
+    if cfg.get("export") == "peft" and cfg.model.get("tune", "lora") != "lora":
+        sys.exit(f"export=peft needs adapters, which model.tune={cfg.model.tune} has not. Use export=huggingface.")
 
 
 def _objective(cfg: DictConfig, trainer: Trainer, validation: Sequence[Mapping[str, float]]) -> str:
@@ -123,9 +156,20 @@ def _objective(cfg: DictConfig, trainer: Trainer, validation: Sequence[Mapping[s
 def _keep_earlier_metrics(trainer: Trainer) -> None:
     """CSVLogger would delete the file of the run that this one resumes."""
     for logger in trainer.loggers:
-        if isinstance(logger, CSVLogger) and (path := Path(logger.log_dir, "metrics.csv")).exists():
-            names = (path.with_stem(f"metrics-{number}") for number in itertools.count(1))
-            path.rename(next(name for name in names if not name.exists()))
+        if isinstance(logger, CSVLogger):
+            _set_aside(Path(logger.log_dir, "metrics.csv"))
+
+
+def _set_aside(path: Path) -> None:
+    if path.exists():
+        names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
+
+
+def _overrides() -> list[str]:
+    """As they were typed."""
+    groups: Any = OmegaConf.to_container(HydraConfig.get().overrides, resolve=False)
+    return [*groups["task"], *groups["hydra"]]
 
 
 def _restore_command_line() -> None:
@@ -134,8 +178,7 @@ def _restore_command_line() -> None:
     It needs the name that the dispatcher took off. Lightning appends overrides, and Hydra accepts only one unbroken
     run of them, so flags such as `--config-dir` go first.
     """
-    overrides = HydraConfig.get().overrides
-    given = {*overrides.task, *overrides.hydra}
+    given = _overrides()
     sys.argv[1:] = ["train", *sorted(sys.argv[1:], key=lambda argument: argument in given)]
 
 

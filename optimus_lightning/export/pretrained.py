@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from optimus_lightning.export.portable import PORTABLE
 from optimus_lightning.parallel.checkpoint.loading import Saved
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.strategy.provenance import PROCESSOR
@@ -22,7 +23,7 @@ _PEFT_PREFIX = "base_model.model."
 
 class Pretrained:
     def __init__(self, saved: Saved, module: str | None, base: str | None) -> None:
-        self._saved, ours = saved, saved.checkpoint.get(OURS, {})
+        self._saved, ours = saved, saved.checkpoint.get(OURS) or saved.checkpoint.get(PORTABLE, {})
         models = ours.get("models") or _describe_base(saved, base)
         if module is None and len(models) == 1:
             (module,) = models
@@ -125,7 +126,7 @@ class Pretrained:
         return model
 
     def _write_processor(self, folder: Path) -> None:
-        if files := self._saved.files(PROCESSOR):
+        if files := self._saved.files(PROCESSOR) or self._saved.checkpoint.get(PORTABLE, {}).get("processor"):
             for name, data in files.items():
                 if not (file := folder / name).resolve().is_relative_to(folder.resolve()):
                     raise OptimusError(f"{self._saved.location} lists a file outside itself: {name}.")

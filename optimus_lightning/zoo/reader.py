@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
-from transformers import get_cosine_schedule_with_warmup
+
+from optimus_lightning.zoo.optimizing import adamw_with_cosine_decay
 
 
 class DigitReader(LightningModule):
@@ -47,7 +48,4 @@ class DigitReader(LightningModule):
         return [{"params": list(self.model.parameters())}]
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = torch.optim.AdamW(self.parameter_groups(), lr=self.lr)
-        steps = int(self.trainer.estimated_stepping_batches)
-        scheduler = get_cosine_schedule_with_warmup(optimizer, num_warmup_steps=steps // 10, num_training_steps=steps)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return adamw_with_cosine_decay(self.trainer, self.parameter_groups(), self.lr)

@@ -1,0 +1,21 @@
+_target_: optimus_lightning.data.module.ChatDataModule
+path: null # a file or folder, or a list of them
+processor: ${model.name}
+image_size: 512 # about the most pixels a side; null leaves it to the processor
+batch_size: 4 # per device
+weights: null # one for each path
+val_path: null
+val_size: null # rows or a share; null holds out 5%, and at most 256 rows
+max_length: 2048
+too_long: truncate # or skip
+bad_rows: raise # or skip
+packing: false
+balance: true
+seed: ${seed}
+workers: null # per device; null takes its spare cores, up to 4
+producers: null # the host:port of each `optimus preprocess`
+prefetch: 8
+producer_timeout: 120
+media_root: null
+allow_urls: false
+encoding: null

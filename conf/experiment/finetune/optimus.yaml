@@ -1,0 +1,3 @@
+# No rank ever holds the whole model.
+weights: ${model.name}
+evaluation: pipelined

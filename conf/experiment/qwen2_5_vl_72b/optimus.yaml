@@ -1,0 +1,3 @@
+# Not yet run.
+weights: ${model.name}
+evaluation: pipelined

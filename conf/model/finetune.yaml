@@ -1,0 +1,6 @@
+_target_: optimus_lightning.zoo.FineTune
+name: null # a Hub name or a folder
+tune: lora # or projector, or full
+lr: null # null suits `tune`
+lora_rank: 16
+gradient_checkpointing: false

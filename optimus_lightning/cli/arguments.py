@@ -1,0 +1,97 @@
+"""Rewrites a command line before Hydra reads it. Rewriting it again, as the other ranks do, changes nothing."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+
+from optimus_lightning.plan.errors import OptimusError
+
+_FINE_TUNING = ("model.name", "data.path")
+_PATHS = ("model.name", "data.path", "data.val_path", "data.media_root")
+_LISTS = ("data.path", "data.val_path")
+_RESUMING = ("hydra.run.dir", "ckpt_path")
+_PLAIN = re.compile(r"[A-Za-z0-9_./-]*[A-Za-z][./-][A-Za-z0-9_./-]*|null")
+_ESCAPED = re.compile(r"\$\{literal:'[^']*'\}")
+
+# Hydra resolves a string each time that it copies a config, so no escape survives. It leaves a Path alone.
+OmegaConf.register_new_resolver("literal", lambda text: Path(unquote(text)), replace=True)
+
+
+def rewritten(arguments: Sequence[str]) -> list[str]:
+    """Expand ``resume=FOLDER``, choose the fine-tuning recipe for a user's own model or data, and protect paths."""
+    sweeps = bool({"-m", "--multirun"} & set(arguments))
+    found = [_protected(argument, sweeps) for argument in _resumed(list(arguments))]
+    keys = [argument.partition("=")[0] for argument in found]
+    groups = {argument for key, argument in zip(keys, found, strict=True) if key in ("model", "data", "experiment")}
+    first = next((index for index, key in enumerate(keys) if key in _FINE_TUNING), None)
+    own_config = {"-cn", "--config-name", "-cp", "--config-path"} & set(keys)
+    if first is not None and groups <= {"model=finetune", "data=chat"} and not own_config:
+        found.insert(first, "experiment=finetune")
+    return found
+
+
+def resume_command(arguments: Sequence[str], overrides: Sequence[str], folder: str) -> str:
+    """Flags such as ``--config-dir`` are not saved with a run, so they are repeated."""
+    flags = [argument for argument in arguments if argument not in overrides]
+    return shlex.join(["optimus", "train", *flags, f"resume={min(folder, os.path.relpath(folder), key=len)}"])
+
+
+def _resumed(arguments: list[str]) -> list[str]:
+    """Overrides that are given again replace the saved ones."""
+    place = next((index for index, argument in enumerate(arguments) if argument.startswith("resume=")), None)
+    if place is None:
+        return arguments
+    folder = arguments.pop(place).removeprefix("resume=")
+    try:
+        saved = OmegaConf.to_container(OmegaConf.load(Path(folder, ".hydra", "overrides.yaml")), resolve=False)
+    except OSError:
+        raise OptimusError(f"resume={folder} is not a run's output folder: it has no .hydra/overrides.yaml.") from None
+    earlier = [str(override) for override in saved or () if _key(str(override)) not in _RESUMING]
+    run_dir = QuotedString(folder.replace("${", r"\${"), Quote.double).with_quotes()
+    given = set(map(_key, arguments))
+    added = [each for each in (*earlier, f"hydra.run.dir={run_dir}", "ckpt_path=last") if _key(each) not in given]
+    return [*arguments[:place], *added, *arguments[place:]]
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def _protected(argument: str, sweeps: bool) -> str:
+    """A path is taken as it is typed. Only a list, or in a sweep a choice, is divided at its commas."""
+    key, equals, value = argument.partition("=")
+    if key.lstrip("+") not in _PATHS or not equals:
+        return argument
+    if os.path.exists(value) and value != "null":
+        return f"{key}={_literal(value)}"
+    if key.lstrip("+") in _LISTS and value.startswith("[") and value.endswith("]"):
+        return f"{key}=[{_each(value[1:-1])}]"
+    return f"{key}={_each(value) if sweeps else _literal(_unquoted(value))}"
+
+
+def _each(values: str) -> str:
+    found = re.findall(r"""\s*("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^,]+)""", values)
+    return ",".join(_literal(_unquoted(value.strip())) for value in found)
+
+
+def _unquoted(value: str) -> str:
+    if value[:1] in ("'", '"'):
+        try:
+            return str(OverridesParser.create().parse_override(f"key={value}").value())
+        except HydraException:  # The quote is part of the name.
+            return value
+    return value
+
+
+def _literal(text: str) -> str:
+    if "${" in text and not _ESCAPED.fullmatch(text):
+        text = f"${{literal:'{quote(text)}'}}"
+    return text if _PLAIN.fullmatch(text) else QuotedString(text, Quote.double).with_quotes()

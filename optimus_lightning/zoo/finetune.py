@@ -1,0 +1,154 @@
+"""Fine-tunes a pretrained multimodal model on the batches of ``ChatDataModule``."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Any, Literal
+
+import torch
+import transformers
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+
+from optimus_lightning.data.processors import loading
+from optimus_lightning.export.portable import PORTABLE, portable
+from optimus_lightning.model.batches import IGNORED_LABEL
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.plan import check_count
+from optimus_lightning.strategy.strategy import OptimusStrategy
+from optimus_lightning.zoo.optimizing import adamw_with_cosine_decay
+
+_RATES = {"projector": 1e-3, "lora": 2e-4, "full": 1e-5}
+_PROJECTOR = re.compile(r"(projector|connector|merger)[^.]*\.")
+_DECODER_LAYER = re.compile(r"(language_model|text_model)\.(.*\.)?layers\.\d+\.")
+_SETTINGS = "fine_tune"  # in a checkpoint
+
+
+class FineTune(LightningModule):
+    """``val/loss`` is the mean over all supervised tokens. Checkpoints hold no frozen weights.
+
+    Under ``OptimusStrategy(weights=name)``, the model is built on the meta device and each rank reads its own part.
+
+    Args:
+        name: A Hub name or folder.
+        tune: What trains: the ``"projector"`` between encoder and LLM, ``"lora"`` adapters on the linear layers of
+            the LLM's blocks, or the ``"full"`` model.
+        lr: The peak learning rate. By default 1e-3, 2e-4 and 1e-5, in that order.
+        lora_rank: The adapters' rank. Their alpha is twice that.
+        gradient_checkpointing: Whether layers are recomputed in the backward pass.
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        tune: Literal["projector", "lora", "full"] = "lora",
+        lr: float | None = None,
+        lora_rank: int = 16,
+        gradient_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(name, str | os.PathLike):
+            raise OptimusError(f"name takes a Hub name or a folder (model.name=NAME in a config), not {name!r}.")
+        if tune not in tuple(_RATES):
+            raise OptimusError(f"tune takes one of {', '.join(_RATES)}, not {tune!r}.")
+        if lr is not None and not (isinstance(lr, int | float) and lr > 0):
+            raise OptimusError(f"lr must be a positive number, not {lr!r}.")
+        if not isinstance(gradient_checkpointing, bool):
+            raise OptimusError(f"gradient_checkpointing takes true or false, not {gradient_checkpointing!r}.")
+        check_count("lora_rank", lora_rank)
+        self.name = os.path.abspath(name) if os.path.isdir(name) else os.fspath(name)  # An export reads it again.
+        self.tune, self.lr, self.lora_rank = tune, lr or _RATES[tune], lora_rank
+        self.gradient_checkpointing = gradient_checkpointing
+        self.strict_loading = False
+        self.model: Any = None
+        self.val_loss = MeanMetric(nan_strategy=torch.nan)  # NaN stays NaN. With "disable", it ignores weights.
+
+    def configure_model(self) -> None:
+        if self.model is not None:
+            return
+        with loading("model", self.name):
+            model = self._load(by_shard=self._pipelined and self.trainer.strategy._weights is not None)  # type: ignore[attr-defined]
+        if self.gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.tune == "lora":
+            model = self._with_adapters(model)
+        elif self.tune == "projector":
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad = bool(_PROJECTOR.search(name))
+            if not any(parameter.requires_grad for parameter in model.parameters()):
+                raise OptimusError(f"{self.name} has no module named projector, connector or merger. Use another tune.")
+        self.model = model.train()
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+        loss = self._loss(batch)
+        if not self._pipelined:  # A batch may have no labels, or reach nothing that trains, which DDP does not allow.
+            trained = next(parameter for parameter in self.model.parameters() if parameter.requires_grad)
+            loss = torch.where(_supervised(batch) > 0, loss, 0.0) + 0 * trained.flatten()[0]
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch["labels"]))
+        return loss
+
+    def on_validation_start(self) -> None:
+        self.val_loss.reset()  # After trainer.validate(), it holds inference tensors.
+
+    def validation_step(self, batch: dict[str, Any], batch_idx: int) -> None:
+        tokens = _supervised(batch)
+        self.val_loss.update(torch.where(tokens > 0, self._loss(batch), 0.0), tokens)
+        self.log("val/loss", self.val_loss, prog_bar=True, batch_size=len(batch["labels"]))
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        return adamw_with_cosine_decay(self.trainer, [{"params": trained, "weight_decay": 0.0}], self.lr)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for name, parameter in self.named_parameters(remove_duplicate=False):
+            if not parameter.requires_grad:
+                checkpoint["state_dict"].pop(name, None)
+        checkpoint[_SETTINGS] = self._settings()
+        if not self._pipelined:  # which records the same by itself
+            checkpoint[PORTABLE] = portable(self, self.trainer.datamodule)  # type: ignore[attr-defined]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Loading is not strict, so it would pass over weights that were trained in another way."""
+        for key, value in self._settings().items():
+            if (saved := checkpoint.get(_SETTINGS, {}).get(key)) != value:
+                raise OptimusError(
+                    f"The checkpoint was trained with {key}={saved}, not {value}. Resume with the same, or export it "
+                    "and name that folder as the model."
+                )
+
+    @property
+    def _pipelined(self) -> bool:
+        return self._trainer is not None and isinstance(self.trainer.strategy, OptimusStrategy)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"tune": self.tune} | ({"lora_rank": self.lora_rank} if self.tune == "lora" else {})
+
+    def _loss(self, batch: dict[str, Any]) -> Tensor:
+        return self.model(**{**batch, "use_cache": False}).loss
+
+    def _load(self, by_shard: bool) -> Any:
+        kind: Any = transformers.AutoModelForMultimodalLM
+        if not by_shard:
+            return kind.from_pretrained(self.name, dtype=torch.float32)
+        with torch.device("meta"):
+            model = kind.from_config(transformers.AutoConfig.from_pretrained(self.name), dtype=torch.float32)
+        with suppress(OSError):  # It names the tokens that end an answer, which an export must keep.
+            model.generation_config = transformers.GenerationConfig.from_pretrained(self.name)
+        return model
+
+    def _with_adapters(self, model: Any) -> Any:
+        import peft
+
+        linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+        targets = [name for name in linear if _DECODER_LAYER.search(name)]
+        if not targets:
+            raise OptimusError(f"{self.name} has no language_model or text_model with layers. Use another tune.")
+        config = peft.LoraConfig(r=self.lora_rank, lora_alpha=2 * self.lora_rank, target_modules=targets)
+        return peft.get_peft_model(model, config)
+
+
+def _supervised(batch: dict[str, Any]) -> Tensor:
+    return (batch["labels"] != IGNORED_LABEL).sum()

@@ -1,0 +1,292 @@
+"""FineTune and ChatDataModule through a real Trainer, and through `optimus train`."""
+
+import os
+import re
+import shlex
+import signal
+import time
+from contextlib import contextmanager
+from multiprocessing import current_process
+from pathlib import Path
+from unittest import mock
+
+import lightning.pytorch as pl
+import peft
+import pytest
+import torch
+import transformers
+from commands import OPTIMUS, run, started
+from hydra import compose, initialize_config_dir
+from hydra.utils import instantiate
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from support import chats
+from support.training import Observer, assert_close, make_trainer
+
+from optimus_lightning import Plan, export_checkpoint
+from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.cli.arguments import rewritten
+from optimus_lightning.cli.stopping import SaveOnSignal
+from optimus_lightning.data.batches import Order
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.runtime.scheduler import Scheduler
+from optimus_lightning.strategy.lookahead import Lookahead
+from optimus_lightning.zoo import FineTune
+
+pytestmark = pytest.mark.timeout(150)
+
+PP2, DDP = {"llm": Plan(pp=2)}, "ddp_find_unused_parameters_true"
+
+
+class Seen(pl.Callback):
+    def __init__(self):
+        self.numbers = []
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.numbers.append(chats.numbers(batch, trainer.datamodule.processor))
+
+
+class WithSGD(FineTune):
+    def configure_model(self):
+        torch.manual_seed(0)
+        super().configure_model()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([p for p in self.model.parameters() if p.requires_grad], 0.05)
+
+
+def compare_gradients(home):
+    """The last step has one sample, so one rank has none. One process gets each step's samples as one padded batch."""
+    for family, tune, packing, strategy in [
+        ("idefics3", "full", False, PP2 | {"weights": str(home / "idefics3"), "evaluation": "pipelined"}),
+        ("idefics3", "lora", True, PP2),
+        ("qwen2_5_vl", "full", True, PP2 | {"microbatch_size": 1}),
+        ("llava", "projector", False, {"llm": Plan(pp=1)}),
+        ("qwen2_audio", "full", True, PP2 | {"batch_scope": "replica"}),
+    ]:
+        rows, held = chats.mixed_rows(family, 13), chats.mixed_rows(family, 3, 50)
+        options = {"val_path": held, "val_size": None, "max_length": 300 if family == "idefics3" else 150}
+        data = chats.data(
+            home, family, rows, batch_size=6 if "batch_scope" in strategy else 3, packing=packing, **options
+        )
+        trainer = make_trainer(
+            strategy, callbacks=[observer := Observer()], accumulate_grad_batches=2, num_sanity_val_steps=0
+        )
+        trainer.fit(WithSGD(home / family, tune=tune), datamodule=data)
+        assert +data.counts == {"samples": 13}
+
+        whole, single = chats.data(home, family, rows, batch_size=12, **options), WithSGD(home / family, tune=tune)
+        single.configure_model()
+        optimizer = single.configure_optimizers()
+        for step, gradients in enumerate(observer.gradients):
+            optimizer.zero_grad()
+            loss = single.model(**whole._train[Order(0, step, 0, 1, 1)].batch).loss
+            if loss.requires_grad:
+                loss.backward()
+            for name, gradient in gradients.items():
+                expected = single.get_parameter(name).grad
+                assert (gradient is None) == (expected is None), name
+                if gradient is not None:
+                    assert_close(gradient, expected, 2e-4, f"{family}, step {step}, {name}")
+            optimizer.step()
+        assert step == 1
+        expected = single.model(**whole._val[Order(0, 0, 0, 1, 1)].batch).loss.detach()
+        assert_close(trainer.callback_metrics["val/loss"], expected, 2e-4, f"{family}, val/loss")
+
+
+def test_gradients_match_one_process_with_and_without_packing(ranks):
+    ranks(2).run(compare_gradients, home=chats.folder())
+
+
+@contextmanager
+def workers_allowed():
+    with mock.patch.dict(current_process()._config, daemon=False):
+        yield
+
+
+class Interrupt(pl.Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx, trainer.global_rank) == (1, 0, 1):
+            signal.raise_signal(signal.SIGINT)
+
+
+def interrupt_and_resume(home, folder, strategy):
+    def fit(*callbacks, workers=0, batch_size=2, accumulate=2, **options):
+        data = chats.data(home, "idefics3", chats.mixed_rows("idefics3", 15), batch_size=batch_size, workers=workers)
+        saving = [SaveOnSignal(at_end=False), ModelCheckpoint(folder, save_top_k=0)]
+        trainer = make_trainer(
+            strategy,
+            callbacks=[*saving, *callbacks],
+            max_epochs=2,
+            accumulate_grad_batches=accumulate,
+            enable_checkpointing=True,
+        )
+        torch.manual_seed(0)
+        trainer.fit(module := FineTune(home / "idefics3", lr=0.01, lora_rank=2), datamodule=data, **options)
+        return module, trainer
+
+    unbroken, _ = fit(whole := Seen())
+    with workers_allowed():
+        with pytest.raises(SIGTERMException):
+            fit(before := Seen(), Interrupt(), workers=1)
+        resumed, trainer = fit(after := Seen(), workers=2, ckpt_path="last")
+    assert len(before.numbers) == 6 and before.numbers + after.numbers == whole.numbers
+    for (name, ours), theirs in zip(resumed.named_parameters(), unbroken.parameters(), strict=True):
+        if not ours.is_meta:
+            assert_close(ours, theirs, 1e-4, name)
+
+    if strategy != DDP:  # With other batches, it goes straight to the step's samples.
+        fit(wider := Seen(), batch_size=4, accumulate=1, ckpt_path="last")
+        assert [sorted(each) for each in wider.numbers] == [sorted(whole.numbers[6] + whole.numbers[7])]
+    trainer.save_checkpoint(folder / "end.ckpt")
+    state = resumed.state_dict() if strategy == DDP else trainer.strategy.full_state_dict()
+    with pytest.raises(OptimusError, match="was trained with tune=lora, not full"):
+        data = chats.data(home, "idefics3", chats.mixed_rows("idefics3", 4))
+        make_trainer(strategy).fit(
+            FineTune(home / "idefics3", tune="full"), datamodule=data, ckpt_path=folder / "end.ckpt"
+        )
+    return whole.numbers, {name: value.numpy() for name, value in state.items()}
+
+
+@pytest.mark.parametrize("strategy", [PP2, DDP], ids=["optimus", "ddp"])
+def test_an_interrupted_run_resumes_exactly_and_exports(ranks, tmp_path, strategy):
+    home = chats.folder()
+    (first, state), (second, _) = ranks(2).run(interrupt_and_resume, home=home, folder=tmp_path, strategy=strategy)
+    for batches in (slice(4), slice(4, 8)):
+        assert sorted(number for batch in first[batches] + second[batches] for number in batch) == list(range(15))
+
+    trained = FineTune(home / "idefics3", lora_rank=2)
+    trained.configure_model()
+    trained.load_state_dict({name: torch.from_numpy(value) for name, value in state.items()})
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    merged = export_checkpoint(tmp_path / "end.ckpt", tmp_path / "model")
+    adapter = export_checkpoint(tmp_path / "end.ckpt", tmp_path / "adapter", format="peft")
+    (batch,) = chats.data(home, "", chats.mixed_rows("idefics3", 4), processor=merged).train_dataloader()
+    expected = trained.model(**batch).logits
+    assert not torch.allclose(load(home / "idefics3")(**batch).logits, expected, atol=0.01)
+    for model in (load(merged), peft.PeftModel.from_pretrained(load(home / "idefics3"), adapter)):
+        assert_close(model(**batch).logits, expected, 1e-4, "logits")
+
+
+def meet_bad_rows(home, path):
+    for strategy in (PP2, DDP):
+        with pytest.raises(OptimusError, match=r"my\.jsonl, row 4: The image .*gone\.png cannot be read"):
+            make_trainer(strategy).fit(
+                FineTune(home / "llava"), datamodule=chats.data(home, "llava", path, batch_size=1)
+            )
+        # Under DDP, some batches then have no labels, and some no image for the projector.
+        data, module = (
+            chats.data(home, "llava", path, batch_size=1, bad_rows="skip"),
+            FineTune(home / "llava", tune="projector"),
+        )
+        make_trainer(strategy).fit(module, datamodule=data)
+        assert +data.counts == {"samples": 4, "bad": 1}
+        assert all(parameter.is_meta or parameter.isfinite().all() for parameter in module.parameters())
+
+
+def test_one_ranks_bad_row_stops_all_ranks_or_is_counted(ranks, tmp_path):
+    rows = chats.mixed_rows("llava", 5)
+    rows[3]["images"] = ["gone.png"]
+    ranks(2).run(meet_bad_rows, home=chats.folder(), path=chats.write_rows(tmp_path / "my.jsonl", rows))
+
+
+def foresee_sizes(home):
+    def summary(sizes):
+        return [(mb.owner, mb.tokens, mb.items, round(sum(piece.tokens for piece in mb.pieces))) for mb in sizes]
+
+    data = chats.data(home, "llava", chats.mixed_rows("llava", 32), batch_size=2)
+    with (
+        mock.patch.object(Scheduler, "plan", autospec=True, side_effect=Scheduler.plan) as plan,
+        mock.patch.object(Scheduler, "foresee") as foresee,
+        mock.patch.object(Lookahead, "peek", side_effect=AssertionError("read ahead")),
+    ):
+        make_trainer(PP2 | {"schedule": "dip"}, accumulate_grad_batches=2).fit(
+            FineTune(home / "llava"), datamodule=data
+        )
+    planned = [summary(call.args[1]) for call in plan.call_args_list]
+    assert len(planned) == 4 and [summary(call.args[0]) for call in foresee.call_args_list] == [*planned[1:], []]
+
+
+def test_the_schedule_search_is_told_the_next_steps_sizes(ranks):
+    ranks(2).run(foresee_sizes, home=chats.folder())
+
+
+def test_one_command_tunes_stops_on_ctrl_c_resumes_and_exports(tmp_path):
+    home = chats.folder()
+    path = chats.write_rows(tmp_path / "my ${oc.env:HOME}, é.jsonl", chats.mixed_rows("idefics3", 12))
+    arguments = [f"model.name={home / 'idefics3'}", f"data.path={Path(path).name}", f"data.media_root={home}"]
+    arguments += ["data.workers=1", "trainer.max_steps=1000", "trainer.enable_progress_bar=false", "save_every=2"]
+    with started(OPTIMUS, "train", *arguments, cwd=tmp_path) as process:
+        while not list(tmp_path.glob("outputs/*/*/logs/checkpoints/last.ckpt")) and process.poll() is None:
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGINT)
+        output, _ = process.communicate(timeout=60)
+    step, command = re.search(r"Stopped after step (\d+)\..*To go on: optimus (.*?)\n", output, re.DOTALL).groups()
+
+    output = run(OPTIMUS, *shlex.split(command), f"trainer.max_steps={int(step) + 2}", cwd=tmp_path)
+    (folder,) = tmp_path.glob("outputs/*/*")
+    assert "Held-out loss: " in output and f"Exported to {folder / 'model'}" in output
+    assert [path.name for path in (folder / "logs" / "checkpoints").iterdir()] == ["last.ckpt"]
+    processor = transformers.AutoProcessor.from_pretrained(folder / "model")
+    content = [{"type": "image", "path": str(home / "0.png")}, {"type": "text", "text": "Which?"}]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template([{"role": "user", "content": content}], **options)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder / "model")
+    assert model.generate(**inputs, min_new_tokens=2, max_new_tokens=2).shape[1] == inputs["input_ids"].shape[1] + 2
+
+
+def test_paths_reach_the_data_as_they_were_typed():
+    names = [
+        "a.jsonl",
+        "${seed}.csv",
+        "a b,c=(d).csv",
+        "it's",
+        '"x',
+        "C:\\new\\",
+        "2024",
+        "1e3",
+        "true",
+        "é\\${x}",
+        "[a",
+    ]
+    cases = [(name, name) for name in names]
+    cases += [("[a.csv, ${b}.csv,'c,d']", ["a.csv", "${b}.csv", "c,d"]), ("'a b'", "a b")]
+    with initialize_config_dir(CONF_DIR, version_base="1.3"):
+        for typed, expected in cases:
+            arguments = rewritten([f"data.path={typed}", "model.name=${x}"])
+            assert rewritten(arguments) == arguments
+            built = instantiate(compose("train", arguments).data, _target_="builtins.dict", _convert_="all")
+            assert str(built["processor"]) == "${x}"
+            assert (list(map(str, built["path"])) if isinstance(expected, list) else str(built["path"])) == expected
+
+
+def test_only_a_users_own_model_or_data_chooses_the_fine_tuning_recipe():
+    for arguments in ([], ["model.lr=1"], ["experiment=mine", "data.path=a.csv"], ["model=mine", "model.name=a/b"]):
+        assert rewritten(arguments) == arguments
+    assert rewritten(["-m", "data.path=a.csv,b.csv"]) == ["-m", "experiment=finetune", "data.path=a.csv,b.csv"]
+    with pytest.raises(OptimusError, match="resume=nowhere is not a run's output folder"):
+        rewritten(["resume=nowhere"])
+
+
+@pytest.mark.parametrize(("size", "devices", "samples"), [("7b", 8, 128), ("72b", 64, 256)])
+def test_the_large_experiments_load_by_shard(size, devices, samples):
+    with initialize_config_dir(CONF_DIR, version_base="1.3"):
+        cfg = compose("train", rewritten([f"experiment=qwen2_5_vl_{size}", "data.path=a.jsonl"]))
+    assert cfg.trainer.devices * cfg.trainer.num_nodes == devices
+    assert devices * cfg.data.batch_size * cfg.trainer.accumulate_grad_batches == samples
+    assert cfg.data.processor == instantiate(cfg.strategy)._weights == f"Qwen/Qwen2.5-VL-{size.upper()}-Instruct"
+    assert instantiate(cfg.model).tune == "full"
+
+
+@pytest.mark.parametrize("family", chats.FAMILIES)
+def test_each_way_to_tune_trains_its_own_weights(family):
+    for tune, pattern in {
+        "projector": "projector|connector|merger",
+        "lora": r"_model\.layers\..*lora_",
+        "full": "",
+    }.items():
+        module = FineTune(chats.folder() / family, tune=tune)
+        module.configure_model()
+        trains = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
+        trains.pop("model.model.audio_tower.embed_positions.weight", None)  # fixed sinusoids
+        assert any(trains.values()) and trains == {name: bool(re.search(pattern, name)) for name in trains}
