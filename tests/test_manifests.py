@@ -278,6 +278,8 @@ BAD_ROWS = [
     ({"messages": chat("Q", None)}, "Message 2 has no content"),
     ({"messages": "Q"}, "must be a list of messages"),
     ({"messages": []}, "messages is empty"),
+    ({"messages": chat([text(None)], "A")}, "A text part has no text"),
+    ({"instruction": "Q", "output": "", "text": "### Instruction: Q"}, "output is empty"),
     ({"file_name": "a", "text": " "}, "text is empty"),
     ({"file_name": None, "text": "A"}, "file_name is empty"),
     ({"image": "a", "caption": ["A", "B"]}, "2 answers or captions"),

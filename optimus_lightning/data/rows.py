@@ -21,7 +21,8 @@ from optimus_lightning.report.sweep_table import one_line
 # The names of each field. A row's first one that has a value is used.
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "query", "question", "prompt")
-ANSWERS = ("output", "response", "answer", "completion", "text", "caption", "transcription", "sentence", "title")
+REPLIES = ("output", "response", "answer", "completion")
+ANSWERS = (*REPLIES, "text", "caption", "transcription", "sentence", "title")
 IMAGES = ("images", "image", "image_path", "image_url", "image_file_name", "image_file_names")
 AUDIOS = ("audios", "audio", "audio_path", "audio_filepath", "audio_url", "audio_file_name", "audio_file_names")
 FILES = ("file_name", "file_names", "filepath", "file_path", "filename")
@@ -118,6 +119,8 @@ def _turns(fields: Mapping[str, Any], row: Mapping[str, Any], has_media: bool) -
     if (chat := _first(fields, CHATS)) is not None:
         return _chat(chat)
     prompt, answer = _first(fields, PROMPTS), _first(fields, ANSWERS)
+    if prompt is not None and any(field_name(key) in REPLIES for key in row):
+        answer = _first(fields, REPLIES)  # Alpaca's text is the whole row again, and must not stand in for it.
     if isinstance(prompt, list) and isinstance(answer, list):  # TRL's prompt and completion
         return _chat(prompt + answer)
     asked = [_text(each, "The prompt") for each in (prompt, fields.get("input")) if not _blank(each)]
@@ -167,7 +170,9 @@ def _content(content: Any, placed: dict[str, list[Any]]) -> str:
         if kind is None:
             raise OptimusError(f"A part has the type {reprlib.repr(name)}. Use text, image, image_url or audio.")
         if kind == "text":
-            pieces.append(_text(fields.get("text", fields.get("value")), "A message's text"))
+            if (text := fields.get("text", fields.get("value"))) is None:
+                raise OptimusError("A text part has no text.")
+            pieces.append(_text(text, "A message's content"))
         else:
             placed[kind].append(_first(fields, (str(name), kind, f"{kind}_url", "url", "path", "value")))
             if "base64" in fields:
