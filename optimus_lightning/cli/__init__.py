@@ -20,7 +20,7 @@ CONF_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.p
 COMMANDS = {
     "train": "fine-tune a model on your files, or train a recipe",
     "preprocess": "make training batches on CPU nodes, for trainers elsewhere",
-    "check": "compare one step's gradient with that of one process",
+    "check": "list your data's bad rows, or compare one step's gradient with that of one process",
     "bench": "race the schedules against PyTorch's pipelines, DDP and FSDP2",
     "export": "convert a checkpoint to a Hugging Face folder, a peft adapter or one Lightning file",
 }
@@ -42,7 +42,7 @@ def main() -> None:
         parser.print_help(sys.stderr)
         sys.exit(2)
     del sys.argv[1]  # Hydra reads sys.argv, and would take the command's name for an override.
-    if command in ("train", "preprocess"):
+    if command in ("train", "preprocess", "check"):
         try:
             sys.argv[1:] = rewritten(sys.argv[1:])
         except OptimusError as error:

@@ -1,8 +1,13 @@
-"""`optimus check`: one step of a training config under its strategy, against the same step in one process."""
+"""`optimus check`: one step of a training config under its strategy, against the same step in one process.
+
+With ``data.path=``, it checks that data instead.
+"""
 
 import os
 import sys
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import hydra
 import torch
@@ -72,6 +77,8 @@ def main(cfg: DictConfig) -> None:
     _restore_command_line()
     sys.argv[1] = "check"
     try:
+        if str(cfg.data._target_).endswith(".ChatDataModule"):
+            sys.exit(0 if _check_data(cfg, tolerance) else 1)
         verdict = check(cfg, tolerance)
     except OptimusError as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
@@ -81,6 +88,16 @@ def main(cfg: DictConfig) -> None:
         print(verdict)
         if not verdict.passed:
             sys.exit(1)
+
+
+def _check_data(cfg: DictConfig, tolerance: float | None) -> bool:
+    from optimus_lightning.cli.check_data import check_data  # matplotlib takes most of a second to import
+
+    if tolerance is not None:
+        raise OptimusError("tolerance belongs to the gradient check, which does not run with data.path.")
+    options: Any = OmegaConf.to_container(cfg.data, resolve=True)
+    del options["_target_"]
+    return check_data(options, Path(HydraConfig.get().runtime.output_dir))
 
 
 def check(cfg: DictConfig, tolerance: float | None) -> Verdict | None:

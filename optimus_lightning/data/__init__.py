@@ -1,7 +1,8 @@
-"""Reads the data sets that people have. docs/data.md lists the layouts and the limits."""
+"""Reads the data sets that people have, and batches them. docs/data.md lists the layouts and the limits."""
 
 from optimus_lightning.data.manifest import read_manifest
 from optimus_lightning.data.media import load_audio, load_image
+from optimus_lightning.data.module import ChatDataModule
 from optimus_lightning.data.sample import Sample
 
-__all__ = ["Sample", "load_audio", "load_image", "read_manifest"]
+__all__ = ["ChatDataModule", "Sample", "load_audio", "load_image", "read_manifest"]
