@@ -32,6 +32,7 @@ hydra:
         optimus train model.name=NAME data.path=my.jsonl    fine-tune on your own files, and export the result;
                                                             add --help for its keys
         optimus train resume=FOLDER                go on with the run in this output folder
+        optimus train plan=FILE                    train with a plan from `optimus plan`
         optimus train                              a small LLaVA from scratch, on two ranks
         optimus train experiment=smolvlm_digits    fine-tune SmolVLM-256M-Instruct
         optimus train strategy=ddp                 the same training under DDP

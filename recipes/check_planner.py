@@ -153,5 +153,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     chosen = choose_settings(mode=arguments.mode)
     with tempfile.TemporaryDirectory() as name:
-        mp.start_processes(profile, (chosen, Path(name)), chosen.ranks if chosen.mode == "real" else 1, start_method="fork")
+        mp.start_processes(
+            profile, (chosen, Path(name)), chosen.ranks if chosen.mode == "real" else 1, start_method="fork"
+        )
         mp.start_processes(run, (chosen, Path(name), arguments.every), chosen.ranks, start_method="fork")

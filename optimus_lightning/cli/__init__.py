@@ -43,7 +43,7 @@ def main() -> None:
         parser.print_help(sys.stderr)
         sys.exit(2)
     del sys.argv[1]  # Hydra reads sys.argv, and would take the command's name for an override.
-    if command in ("train", "preprocess", "check"):
+    if command in ("train", "plan", "preprocess", "check"):
         try:
             sys.argv[1:] = rewritten(sys.argv[1:])
         except OptimusError as error:

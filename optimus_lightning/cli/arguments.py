@@ -12,7 +12,9 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
+from optimus_lightning.cli.planned import overrides
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.planner.saved import SavedPlan
 
 _FINE_TUNING = ("model.name", "data.path")
 _PATHS = ("model.name", "data.path", "data.val_path", "data.media_root")
@@ -26,9 +28,9 @@ OmegaConf.register_new_resolver("literal", lambda text: Path(unquote(text)), rep
 
 
 def rewritten(arguments: Sequence[str]) -> list[str]:
-    """Expand ``resume=FOLDER``, choose the fine-tuning recipe for a user's own model or data, and protect paths."""
+    """Expand ``resume=`` and ``plan=``, choose the fine-tuning recipe for a user's own files, and protect paths."""
     sweeps = bool({"-m", "--multirun"} & set(arguments))
-    found = [_protected(argument, sweeps) for argument in _resumed(list(arguments))]
+    found = [_protected(argument, sweeps) for argument in _resumed(_planned(list(arguments)))]
     keys = [argument.partition("=")[0] for argument in found]
     groups = {argument for key, argument in zip(keys, found, strict=True) if key in ("model", "data", "experiment")}
     first = next((index for index, key in enumerate(keys) if key in _FINE_TUNING), None)
@@ -38,10 +40,20 @@ def rewritten(arguments: Sequence[str]) -> list[str]:
     return found
 
 
-def resume_command(arguments: Sequence[str], overrides: Sequence[str], folder: str) -> str:
+def resume_command(arguments: Sequence[str], given: Sequence[str], folder: str) -> str:
     """Flags such as ``--config-dir`` are not saved with a run, so they are repeated."""
-    flags = [argument for argument in arguments if argument not in overrides]
+    flags = [argument for argument in arguments if argument not in given]
     return shlex.join(["optimus", "train", *flags, f"resume={min(folder, os.path.relpath(folder), key=len)}"])
+
+
+def _planned(arguments: list[str]) -> list[str]:
+    """Overrides that are given beside a plan replace its own."""
+    place = next((index for index, argument in enumerate(arguments) if argument.startswith("plan=")), None)
+    if place is None:
+        return arguments
+    saved, given = SavedPlan.load(_unquoted(arguments.pop(place).removeprefix("plan="))), set(map(_key, arguments))
+    given |= {"strategy.encoders" for key in given if key.startswith("strategy.encoders.")}
+    return [*arguments[:place], *(each for each in overrides(saved) if _key(each) not in given), *arguments[place:]]
 
 
 def _resumed(arguments: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """`optimus plan`: rank the plans for a job by simulation, and save the best for `optimus train`."""
 
 import json
+import logging
 import os
 import sys
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import InstantiationException
 from omegaconf import DictConfig
 from rich.console import Console
 from rich.progress import Progress
@@ -57,16 +59,19 @@ def _main(cfg: DictConfig) -> None:
     try:
         _check_overrides(cfg)
         _plan(cfg)
-    except OptimusError as error:
-        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+    except (OptimusError, InstantiationException) as error:
+        cause = error if isinstance(error, OptimusError) else error.__cause__
+        if os.environ.get("HYDRA_FULL_ERROR") == "1" or not isinstance(cause, OptimusError):
             raise
-        sys.exit(f"optimus plan: {error}")
+        sys.exit(f"optimus plan: {cause}")
 
 
 def _plan(cfg: DictConfig) -> None:
     paths = {key: writable(key, cfg[key]) for key in ("save", "output", "measure") if cfg[key] is not None}
     if cfg.chart is not None:
         check_path(cfg.chart)
+    for name in ("lightning.pytorch", "lightning.fabric"):  # their banners describe this machine, not the cluster
+        logging.getLogger(name).setLevel(logging.WARNING)
     job, notes = build_job(cfg)
     ranking = search(cfg, job)
     print_plans(ranking, notes)

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from hydra.utils import instantiate
-from lightning.pytorch import LightningModule, seed_everything
+from lightning.pytorch import LightningModule, Trainer, seed_everything
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from optimus_lightning import OptimusStrategy
 from optimus_lightning.model.anatomy import Anatomy
 from optimus_lightning.model.families import recognise
 from optimus_lightning.model.shapes import precision_of, shapes_of
@@ -21,46 +22,57 @@ from optimus_lightning.plan.costs import GPU
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.fields import parse
 from optimus_lightning.plan.mix import Mix
+from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import check_count
 from optimus_lightning.plan.profile import Profile
 from optimus_lightning.plan.transformer import Transformer, shapes_from
 from optimus_lightning.planner.job import Job, nominal_mix
 
+_NODE = 8  # devices, where the config takes all that there are
 _SAMPLES = 256  # that are read for the mix
 _LARGEST = {"devices": 2**20, "batch": 2**18}
 
 
 def option(cfg: DictConfig, key: str, kind: Any) -> Any:
+    return parse(kind, _plain(cfg, key), key)
+
+
+def _plain(cfg: DictConfig, key: str) -> Any:
     value = cfg.get(key)
-    return parse(kind, OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value, key)
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
 def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
     """The job, and a line for each thing that had to be assumed."""
     cluster, notes, mix = _cluster(cfg), [], _given_mix(cfg)
+    recompute = option(cfg, "recompute", bool)
     precision, module, data = option(cfg, "precision", str | None), None, None
     layout = instantiate(cfg.strategy.get("layout"), _convert_="all")
     if cfg.shapes is not None:
         shapes = shapes_from(option(cfg, "shapes", Mapping[str, Transformer]))
     else:
-        module, data = _module(cfg), _data(cfg) if mix is None or cfg.measure else None
+        has_data = cfg.data.get("path", "") is not None and (mix is None or cfg.measure is not None)
+        module, data = _module(cfg), _data(cfg) if has_data else None
         anatomy = Anatomy(module, recognise(module, layout)[1])
-        shapes, precision = shapes_of(anatomy), precision or precision_of(anatomy, str(cfg.trainer.precision))
+        setting = "bf16-mixed" if cfg.trainer.precision == "auto" and cluster.host_link else str(cfg.trainer.precision)
+        shapes, precision = shapes_of(anatomy), precision or precision_of(anatomy, setting)
+        recompute |= any(getattr(layer, "gradient_checkpointing", None) is True for layer in anatomy.layers[LLM])
         if mix is None and data is not None:
             sizes = (size for batch in data.train_dataloader() for size in sizes_in(batch, anatomy))
             mix = Mix.of(islice(sizes, _SAMPLES))
     if mix is None:
         mix = nominal_mix(shapes, GPU.typical_tokens)
         notes.append(f"No mix= is given, so samples are taken to have {GPU.typical_tokens} tokens and 0 to 8 items.")
-    devices = _count(cfg, "devices", cfg.trainer.devices, cfg.trainer.num_nodes)
+    per_node = min(_NODE, cluster.devices_per_node) if cfg.trainer.devices in ("auto", -1) else cfg.trainer.devices
+    devices = _count(cfg, "devices", per_node, cfg.trainer.num_nodes)
     if devices > cluster.devices_per_node and devices % cluster.devices_per_node:
         raise OptimusError(
             f"devices={devices} does not fill nodes of cluster.devices_per_node={cluster.devices_per_node}."
         )
     batch = _count(cfg, "batch", devices, cfg.data.get("batch_size", 1), cfg.trainer.accumulate_grad_batches)
     profile = _profile(cfg, precision) or Profile.analytic(cluster, precision or "bf16-true", shapes)
-    job = Job(shapes=shapes, mix=mix, batch=batch, devices=devices, cluster=cluster, profile=profile)
-    job = replace(job, recompute=option(cfg, "recompute", bool))
+    sizes = {"batch": batch, "devices": devices}
+    job = Job(shapes=shapes, mix=mix, cluster=cluster, profile=profile, recompute=recompute, **sizes)
     if cfg.measure is not None:
         from optimus_lightning.bench.profiling import measure, measure_stand_ins
 
@@ -110,8 +122,10 @@ def _count(cfg: DictConfig, key: str, *factors: Any) -> int:
 
 
 def _module(cfg: DictConfig) -> LightningModule:
+    """Under a strategy with ``weights=``, a module builds its model on the meta device, and nothing is read."""
     seed_everything(cfg.seed, verbose=False)
-    module = instantiate(cfg.model, _convert_="all")
+    module, strategy = instantiate(cfg.model, _convert_="all"), OptimusStrategy(weights=_plain(cfg.strategy, "weights"))
+    module.trainer = Trainer(strategy=strategy, accelerator="cpu", devices=1, logger=False)
     module.configure_model()
     return module
 
