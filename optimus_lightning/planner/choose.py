@@ -19,6 +19,7 @@ from optimus_lightning.planner.search import search
 from optimus_lightning.planner.trial import Trial
 
 _MARGIN = 0.98  # a later candidate has to win clearly, as the workload is a guess
+_BASELINE_MARGIN = 0.8  # its cut suits only the guessed share of encoder work, and cannot follow another
 _MEMORY = 1.08  # with the encoders' copies, that is about the 12% over the baselines which the Optimus paper reports
 _MICROBATCHES = 2  # of each rank
 _EFFORT = 4000
@@ -47,17 +48,18 @@ def choose(
     job = Job(shapes=shapes, mix=mix, batch=_MICROBATCHES * world, devices=world, cluster=cluster, profile=profile)
     for whole in (True, False):
         if trials := _trials(job, replace(fixed, whole_encoders=whole), request):
-            return _best(trials).choice
+            return _best(trials, request.schedule).choice
     return choose(request, shapes, world, device, replace(cluster, memory_gib=cluster.memory_gib * 1.5), precision)
 
 
-def _best(trials: list[Trial]) -> Trial:
+def _best(trials: list[Trial], schedule: str) -> Trial:
     """Of each grid, the first trial is the simplest, and interleaving may take only a little more memory."""
     best, simplest = trials[0], dict[Grid, Trial]()
     for trial in trials:
         placement = trial.choice.placement
         lean = trial.peak_bytes <= _MEMORY * simplest.setdefault(placement.grid, trial).peak_bytes or placement.v_shape
-        best = trial if lean and trial.seconds < best.seconds * _MARGIN else best
+        margin = _BASELINE_MARGIN if best.choice.schedule == schedule != trial.choice.schedule else _MARGIN
+        best = trial if lean and trial.seconds < best.seconds * margin else best
     return best
 
 
