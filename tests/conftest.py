@@ -1,10 +1,15 @@
 import gc
 import os
+import sys
+from unittest import mock
 
 import pytest
 import torch
+from commands import LAUNCH_VARIABLES
 from hypothesis import Phase, settings
 from support.ranks import Ranks
+
+from optimus_lightning.cli import main
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate]
@@ -23,6 +28,24 @@ def ranks():
     yield lambda world, backend="gloo": pools.setdefault((world, backend), Ranks(world, backend))
     for pool in pools.values():
         pool.close()
+
+
+@pytest.fixture
+def optimus(tmp_path, monkeypatch, capsys):
+    """Run a command line that ends before any rank starts, and return its exit status and output."""
+
+    def call(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["optimus", *arguments])
+        monkeypatch.setattr(sys, "gettrace", lambda: None)  # Hydra takes a coverage tool for a debugger.
+        with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ended:
+            for name in ("HYDRA_FULL_ERROR", *LAUNCH_VARIABLES):
+                os.environ.pop(name, None)
+            main()
+        code, output = ended.value.code, "".join(capsys.readouterr())
+        return (1, output + code) if isinstance(code, str) else (code, output)
+
+    return call
 
 
 def pytest_collection_finish():

@@ -4,18 +4,17 @@ import os
 import re
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
-from commands import LAUNCH_VARIABLES, OPTIMUS, python_path, run
+from commands import OPTIMUS, python_path, run
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 
 import optimus_lightning
-from optimus_lightning.cli import CONF_DIR, main
+from optimus_lightning.cli import CONF_DIR
 from optimus_lightning.cli.train import _accelerator, build_trainer
 
 pytestmark = pytest.mark.timeout(150)
@@ -24,7 +23,8 @@ RECIPE = Path(__file__).parents[1] / "recipes" / "digits.py"
 
 
 def options(*groups):
-    return [(group, path.stem) for group in groups for path in sorted(Path(CONF_DIR, group).glob("*.yaml"))]
+    paths = [(group, path) for group in groups for path in sorted(Path(CONF_DIR, group).glob("*.yaml"))]
+    return [(group, path.stem) for group, path in paths if "For `optimus plan`" not in path.read_text()]
 
 
 @pytest.fixture
@@ -34,24 +34,6 @@ def config(tmp_path):
             return compose("train", [f"trainer.default_root_dir='{tmp_path}'", *overrides])
 
     return build
-
-
-@pytest.fixture
-def optimus(tmp_path, monkeypatch, capsys):
-    """Run a command line that ends before any rank starts, and return its exit status and output."""
-
-    def call(*arguments):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["optimus", *arguments])
-        monkeypatch.setattr(sys, "gettrace", lambda: None)  # Hydra takes a coverage tool for a debugger.
-        with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ended:
-            for name in ("HYDRA_FULL_ERROR", *LAUNCH_VARIABLES):
-                os.environ.pop(name, None)
-            main()
-        code, output = ended.value.code, "".join(capsys.readouterr())
-        return (1, output + code) if isinstance(code, str) else (code, output)
-
-    return call
 
 
 @pytest.mark.parametrize(

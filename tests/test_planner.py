@@ -92,7 +92,8 @@ def test_every_row_fits_runs_and_can_be_pasted(devices, per_device, layers, memo
             request = Request(saved.llm, saved.encoders, saved.schedule)
             assert choose(request, job.shapes, devices, GPU).placement == row.trial.choice.placement
             loaders = devices if saved.batch_scope == "rank" else saved.llm.dp
-            assert saved.batch_size * loaders == job.batch and saved.batch_size % saved.microbatch_size == 0
+            assert saved.batch_size * saved.accumulate_grad_batches * loaders == job.batch
+            assert saved.batch_size % saved.microbatch_size == 0
 
 
 @pytest.mark.parametrize("schedule", ["auto", "optimus", "balanced"])

@@ -81,7 +81,8 @@ def _plan(cfg: DictConfig) -> None:
     if ranking.best is not None and ranking.best.trial is not None:
         path = paths.get("save", Path(HydraConfig.get().runtime.output_dir, "plan.json"))
         (saved := SavedPlan.of(job, ranking.best.trial)).save(path)
-        print(f"Wrote {path}, for `optimus train plan=FILE`. In a script, with batch_size={saved.batch_size}:")
+        batches = f"batch_size={saved.batch_size} and accumulate_grad_batches={saved.accumulate_grad_batches}"
+        print(f"Wrote {path}, for `optimus train plan=FILE`. In a script, with {batches}:")
         print(f"OptimusStrategy({', '.join(f'{key}={value!r}' for key, value in saved.arguments().items())})")
         if cfg.chart is not None:
             write_timelines(timelines(ranking), cfg.chart)

@@ -14,7 +14,7 @@ def overrides(plan: SavedPlan) -> list[str]:
         **{f"strategy.{key}": value for key, value in plan.arguments().items() if key not in ("llm", "encoders")},
         "trainer.devices": plan.devices,
         "trainer.num_nodes": plan.num_nodes,
-        "trainer.accumulate_grad_batches": 1,
+        "trainer.accumulate_grad_batches": plan.accumulate_grad_batches,
         "data.batch_size": plan.batch_size,
     }
     # A mapping would be merged into the one plan that the config has for all encoders, so that is removed first.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import fmean, pstdev
 
 from optimus_lightning.plan.cluster import Cluster
 from optimus_lightning.plan.errors import OptimusError
@@ -55,6 +56,7 @@ class Job:
     cluster: Cluster
     profile: Profile
     recompute: bool = False
+    _lengths: dict[int, tuple[float, float]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if missing := [name for name in self.shapes if name not in self.profile.modules]:
@@ -84,6 +86,15 @@ class Job:
     def mean_tokens(self) -> dict[str, float]:
         total = sum(size.weight for size in self.mix.samples)
         return {name: sum(s.weight * self.tokens(name, s) for s in self.mix.samples) / total for name in self.shapes}
+
+    def lengths(self, microbatch_size: int) -> tuple[float, float]:
+        """The mean of the LLM's tokens in a padded microbatch, and their standard deviation."""
+        if microbatch_size not in self._lengths:
+            tokens = [size.tokens for step in self.steps for size in step]
+            starts = range(0, len(tokens), microbatch_size)
+            padded = [microbatch_size * max(tokens[start : start + microbatch_size]) for start in starts]
+            self._lengths[microbatch_size] = fmean(padded), pstdev(padded)
+        return self._lengths[microbatch_size]
 
     @cached_property
     def attending(self) -> dict[str, ModuleShape]:

@@ -1,4 +1,4 @@
-"""DDP and FSDP, in closed form. Both get the largest microbatch that fits, and checkpointing if they need it."""
+"""DDP and FSDP, in closed form. Both get the fastest microbatch size that fits, and checkpointing if they need it."""
 
 from dataclasses import replace
 from statistics import fmean
@@ -27,10 +27,10 @@ def peer(prices: Prices, name: str) -> Row | str:
     if job.batch % job.devices:
         return f"batch={job.batch} does not give {job.devices} devices the same number of samples"
     for option in (prices, Prices(replace(job, recompute=True))):
-        for size in reversed(divisors(job.batch // job.devices)):
-            if (row := _row(option, name, size)).peak_bytes <= job.cluster.usable_bytes:
-                return row
-    return f"a rank needs {row.peak_bytes / GIB:.1f} GiB, even with activation checkpointing"
+        rows = [_row(option, name, size) for size in divisors(job.batch // job.devices)]
+        if fitting := [row for row in rows if row.peak_bytes <= job.cluster.usable_bytes]:
+            return min(reversed(fitting), key=lambda row: row.seconds)
+    return f"a rank needs {rows[0].peak_bytes / GIB:.1f} GiB, even with activation checkpointing"
 
 
 def _row(prices: Prices, name: str, size: int) -> Row:

@@ -10,18 +10,19 @@ from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.job import Job
 from optimus_lightning.planner.request import Request
-from optimus_lightning.planner.trial import Trial, loader_batch
+from optimus_lightning.planner.trial import Trial
 
 FORMAT, VERSION = "optimus-plan", 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class SavedPlan:
-    """``batch_size`` is the loader's, with which an optimizer step has the planned batch without accumulation."""
+    """``batch_size`` is the loader's."""
 
     devices: int
     num_nodes: int
     batch_size: int
+    accumulate_grad_batches: int
     batch_scope: str
     microbatch_size: int
     schedule: str
@@ -31,6 +32,7 @@ class SavedPlan:
 
     def __post_init__(self) -> None:
         fields.require_positive(self, "devices", "num_nodes", "batch_size", "microbatch_size")
+        fields.require_positive(self, "accumulate_grad_batches")
         Request(self.llm, self.encoders, self.schedule, memory_limit=self.memory_limit)
 
     @classmethod
@@ -38,12 +40,16 @@ class SavedPlan:
         (llm, encoders), per_node = trial.choice.plans(), min(job.devices, job.cluster.devices_per_node)
         if trial.choice.schedule == "auto":  # without plans for them, it could settle on a baseline's placement
             encoders = {name: encoders.get(name, Plan(pp=1)) for name in job.shapes if name != LLM}
-        scope, size = loader_batch(job.batch, job.devices, trial.choice.placement.grid.dp, trial.microbatch_size)
+        by_rank = job.batch % (job.devices * trial.microbatch_size) == 0
+        share = job.batch // (job.devices if by_rank else trial.choice.placement.grid.dp)
+        # Where lengths differ, each microbatch is loaded by itself, or it would be padded to a longer one.
+        size = trial.microbatch_size if len({each.tokens for each in job.mix.samples}) > 1 else share
         return cls(
             devices=per_node,
             num_nodes=job.devices // per_node,
             batch_size=size,
-            batch_scope=scope,
+            accumulate_grad_batches=share // size,
+            batch_scope="rank" if by_rank else "replica",
             microbatch_size=trial.microbatch_size,
             schedule=trial.choice.schedule,
             llm=llm,

@@ -1,8 +1,9 @@
 """Sketches every candidate of a schedule, and simulates the most promising ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from math import inf
+from typing import Any
 
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.grid import Grid
@@ -16,7 +17,8 @@ from optimus_lightning.planner.trial import Trial, play
 
 GIB = 2**30
 _HOPELESS = 1.35  # times the best sketch that led to a plan
-_STEP_SHARE = 12  # a trial plays more than one step only while that takes less than this part of the effort
+_STEP_SHARE = 20  # a trial plays more than one step only while that takes less than this part of the effort
+_FIRST_SHARE = 0.75  # of the effort, for the LLM's plan
 _MOST_MISFITS = 4
 
 
@@ -41,18 +43,22 @@ def search(
     prices: Prices, fixed: Fixed, schedule: str, effort: int, progress: Callable[[float], None] = lambda done: None
 ) -> Findings:
     """``effort`` counts simulated tasks and never seconds, so that every rank and every rerun finds the same."""
-    job, found, trials, spent, misfits = prices.job, Findings(), dict[int, Trial](), 0, 0
-    usable, bar = job.cluster.usable_bytes, inf
-    sketched = list(enumerate(sketches(prices, fixed, schedule, found)))
-    sketched.sort(key=lambda entry: (max(usable, entry[1][0].peak), entry[1][0].seconds))
-    for index, (drawn, candidate) in sketched:
-        if drawn.seconds > bar or (spent >= effort and (trials or misfits >= _MOST_MISFITS)):
-            break
+    job, found, trials = prices.job, Findings(), dict[int, Trial]()
+    usable, bar, spent, misfits = job.cluster.usable_bytes, inf, 0, 0
+    sketched = [(drawn, index, one) for index, (drawn, one) in enumerate(sketches(prices, fixed, schedule, found))]
+    sketched.sort(key=lambda entry: (max(usable, entry[0].peak), entry[0].seconds))
+    # Candidates that differ only in their encoders' plans are siblings. The LLM's plan matters more, so it goes first.
+    siblings: dict[Any, list[tuple[Sketch, int, Candidate]]] = {}
+    for entry in sketched:
+        siblings.setdefault((*entry[2][:-1], entry[2].plans[LLM]), []).append(entry)
+
+    def attempt(drawn: Sketch, index: int, candidate: Candidate) -> None:
+        nonlocal bar, spent, misfits
         try:
             choice = candidate.choice(job)
         except OptimusError as error:
             found.error = error if found.error is None or not index else found.error
-            continue
+            return
         tasks = 2 * job.batch // candidate.grid.dp // candidate.microbatch_size * len(choice.placement.chunks[LLM])
         steps = max(1, effort // _STEP_SHARE // (tasks * choice.placement.pod))
         trial = play(prices, choice, candidate.microbatch_size, steps, fixed.thrifty and schedule in THRIFTY)
@@ -64,6 +70,19 @@ def search(
         else:
             misfits += 1
             found.rejected.setdefault(candidate.grid, f"a rank needs {trial.peak_bytes / GIB:.1f} GiB")
+
+    def try_in_turn(entries: Iterable[tuple[Sketch, int, Candidate]], share: float) -> None:
+        for entry in entries:
+            if spent >= share * effort and (trials or misfits >= _MOST_MISFITS):
+                return
+            if entry[0].seconds <= bar:
+                attempt(*entry)
+
+    def measured(family: list[tuple[Sketch, int, Candidate]]) -> float:
+        return trials[family[0][1]].seconds if family[0][1] in trials else inf
+
+    try_in_turn((family[0] for family in siblings.values()), _FIRST_SHARE)
+    try_in_turn((entry for family in sorted(siblings.values(), key=measured) for entry in family[1:]), 1.0)
     found.trials = [trials[index] for index in sorted(trials)]
     for trial in found.trials:
         found.rejected.pop(trial.choice.placement.grid, None)

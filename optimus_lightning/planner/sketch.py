@@ -11,6 +11,7 @@ from optimus_lightning.planner.prices import Prices, State
 from optimus_lightning.planner.units import spans
 
 _FILLED = 0.7  # of the bubbles, by encoder work
+_STALLED = 0.4  # of the spread of lengths, as the stages wait for the longer microbatches
 _LEFT_BY_SPLITTING = {False: 0.5, True: 0.3}  # of a pipeline's bubble, without and with a V
 
 
@@ -32,7 +33,7 @@ class _Load(NamedTuple):
 
 def sketch(prices: Prices, candidate: Candidate, thrifty: bool) -> Sketch:
     job, (schedule, grid, laps, size, plans) = prices.job, candidate
-    count, tokens = job.batch // grid.dp / size, job.mean_tokens[LLM] * size
+    count, (tokens, spread) = job.batch // grid.dp / size, job.lengths(size)
     units = {}
     if schedule == "disttrain":
         units = {name: len(span) for name, span in spans(grid, job.loaded, plans).items()}
@@ -59,6 +60,7 @@ def sketch(prices: Prices, candidate: Candidate, thrifty: bool) -> Sketch:
     bubble += max(0.0, grid.pp - count) * beat * (1 - 1 / laps) + llm.state.gather + llm.state.reduce
     if schedule == "auto" and grid.tp == 1 and not job.recompute:
         bubble *= _LEFT_BY_SPLITTING[plans[LLM].v_shape] * laps
+    bubble += _STALLED * spread / tokens * count * beat * (1 - 1 / grid.pp)
     exposed = 0.0 if units or schedule in CHAINED else count * encoding / grid.pp
     if schedule in ("optimus", "auto"):
         gaps = count * sum(prices.gap(run, backward, tokens) for backward in (False, True)) / grid.pp
@@ -80,7 +82,7 @@ def _load(prices: Prices, candidate: Candidate, name: str, stages: int) -> _Load
     width, parts = (grid.tp, stages) if name == LLM else (plan.tp, plan.pp or 1)
     if name != LLM and schedule in CHAINED:
         width, parts = chain_widths(grid, {name: job.shapes[name]})[name], 1 if schedule == "first_stage" else stages
-    run, tokens = prices.whole(name, width), job.mean_tokens[name] * size
+    run, tokens = prices.whole(name, width), job.lengths(size)[0] if name == LLM else job.mean_tokens[name] * size
     copies = grid.dp * grid.tp // width * (1 if schedule in CHAINED else max(1, stages // parts))
     seconds = prices.round_trip(run, tokens) + (parts - 1) * prices.overhead(name) * (name != LLM)
     kept = prices.kept(run, tokens) - prices.logits(run, tokens)

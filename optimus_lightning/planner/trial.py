@@ -55,11 +55,6 @@ class Trial:
         return {cause: seconds / self.seconds for cause, seconds in idle.items()}
 
 
-def loader_batch(batch: int, devices: int, replicas: int, microbatch_size: int) -> tuple[str, int]:
-    """The ``batch_scope`` and the loader's batch size. Every rank loads if each can have whole microbatches."""
-    return ("replica", batch // replicas) if batch % (devices * microbatch_size) else ("rank", batch // devices)
-
-
 def play(prices: Prices, choice: Choice, microbatch_size: int, steps: int, thrifty: bool = False) -> Trial:
     """If it is ``thrifty``, layers are recomputed as far as the device's memory asks."""
     job, estimate = prices.job, Estimate(prices, choice.placement, microbatch_size)
@@ -94,11 +89,10 @@ def _graph(prices: Prices, choice: Choice, estimate: Estimate, sizes: list[Size]
     starts = range(0, job.batch, share * placement.pod)
     sizes = max((sizes[start : start + share * placement.pod] for start in starts), key=work)
     most = {name: microbatch_size * max(job.tokens(name, size) for size in sizes) for name in job.shapes}
-    loaded, microbatches = loader_batch(job.batch, job.devices, grid.dp, microbatch_size)[1], []
+    microbatches = []
     for start in range(0, len(sizes), microbatch_size):
-        samples, first = sizes[start : start + microbatch_size], start // loaded * loaded
-        padded = samples if choice.schedule == "auto" else sizes[first : first + loaded]
-        tokens = microbatch_size * max(size.tokens for size in padded)
+        samples = sizes[start : start + microbatch_size]
+        tokens = microbatch_size * max(size.tokens for size in samples)
         pieces = tuple(_pieces(prices, choice, estimate, samples, tokens, most))
         made = tuple(Piece(name, 0, 1, sum(job.tokens(name, s) for s in samples)) for name in placement.generators)
         microbatches.append(Microbatch(start // share * grid.seats, tokens, pieces, made))
