@@ -45,13 +45,15 @@ def media(family, *indices):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_labels_are_exactly_the_assistants_turns_and_their_end_tokens(family):
-    long = chat("First?", "One", "Second?", "Two é", "Third?", "", "Unanswered", system="Be brief.", **media(family, 1))
+    long = chat(
+        "First?", "One", "Second?", "\nTwo é", "Third?", "", "Unanswered", system="Be brief.", **media(family, 1)
+    )
     module = data([long, chat("Hi", "Yes")], family)
     (batch,) = module.train_dataloader()
     space = " " if family in ("idefics3", "llava") else ""  # Their generation prompts end before it.
     end = "<end_of_utterance>" if family == "idefics3" else END
     assert module.processor.tokenizer.pad_token == module.processor.tokenizer.eos_token
-    assert answers(batch, module.processor) == [f"{space}One{end}{space}Two é{end}{space}{end}", f"{space}Yes{end}"]
+    assert answers(batch, module.processor) == [f"{space}One{end}{space}\nTwo é{end}{space}{end}", f"{space}Yes{end}"]
     supervised = batch["labels"] != -100
     assert torch.equal(batch["labels"][supervised], batch["input_ids"][supervised])
     assert batch["attention_mask"][supervised].all() and not batch["attention_mask"].all()

@@ -221,6 +221,7 @@ def test_one_command_tunes_stops_on_ctrl_c_resumes_and_exports(tmp_path):
             time.sleep(0.05)
         os.killpg(process.pid, signal.SIGINT)
         output, _ = process.communicate(timeout=60)
+    assert process.returncode == 130, output
     step, command = re.search(r"Stopped after step (\d+)\..*To go on: optimus (.*?)\n", output, re.DOTALL).groups()
 
     output = run(OPTIMUS, *shlex.split(command), f"trainer.max_steps={int(step) + 2}", cwd=tmp_path)

@@ -1,4 +1,4 @@
-_target_: optimus_lightning.data.module.ChatDataModule
+_target_: optimus_lightning.data.ChatDataModule
 path: null # a file or folder, or a list of them
 processor: ${model.name}
 image_size: 512 # about the most pixels a side; null leaves it to the processor

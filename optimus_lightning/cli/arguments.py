@@ -92,6 +92,7 @@ def _unquoted(value: str) -> str:
 
 
 def _literal(text: str) -> str:
+    text = os.path.expanduser(text)  # A shell does not, after a key with a dot.
     if "${" in text and not _ESCAPED.fullmatch(text):
         text = f"${{literal:'{quote(text)}'}}"
     return text if _PLAIN.fullmatch(text) else QuotedString(text, Quote.double).with_quotes()

@@ -19,12 +19,13 @@ from optimus_lightning.strategy.strategy import OptimusStrategy
 class SaveOnSignal(pl.Callback):
     """With ``at_end``, it also saves when training is complete. ``saved`` is then that checkpoint's path.
 
-    Lightning puts the original signal handlers back when the fit ends.
+    ``received`` is the number of the signal that this rank got, or 0. Lightning puts the original handlers back when
+    the fit ends.
     """
 
     def __init__(self, at_end: bool) -> None:
         self._at_end, self._pid = at_end, os.getpid()
-        self._received = False
+        self.received = 0
         self._step = 0
         self.saved: str | None = None
 
@@ -41,11 +42,11 @@ class SaveOnSignal(pl.Callback):
             if number == signal.SIGTERM:
                 os._exit(0)
             return
-        if self._received and number == signal.SIGINT:
+        if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
         if self._speaks and number == signal.SIGINT:
             os.write(2, b"\nSaving after this step. Ctrl-C again quits.\n")
-        self._received = True
+        self.received = number
         if self._passes_on:
             signal.raise_signal(signal.SIGTERM)
 
@@ -54,7 +55,7 @@ class SaveOnSignal(pl.Callback):
         stepped, self._step = trainer.global_step > self._step, trainer.global_step
         if self._passes_on or not stepped:
             return
-        if trainer.strategy.reduce(torch.tensor(int(self._received), device=trainer.strategy.root_device), None, "sum"):
+        if trainer.strategy.reduce(torch.tensor(self.received, device=trainer.strategy.root_device), None, "sum"):
             path = Signals(trainer).save()
             trainer.print(f"Stopped after step {trainer.global_step}. Saved {path}.")
             raise SIGTERMException

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -64,6 +65,8 @@ def _train(cfg: DictConfig) -> float | None:
     except SIGTERMException:
         if trainer.is_global_zero and HydraConfig.get().mode != RunMode.MULTIRUN:
             print(f"To go on: {resume_command(sys.argv[2:], _overrides(), folder)}", flush=True)
+            if saver.received == signal.SIGINT:  # so that a script does not go on to its next command
+                sys.exit(128 + signal.SIGINT)
         raise
     trained = saver.saved or trainer.ckpt_path  # A run that was complete already saves nothing.
     after = trainer.validate(model, datamodule=data, verbose=False)
@@ -81,9 +84,9 @@ def _train(cfg: DictConfig) -> float | None:
 def build_trainer(cfg: DictConfig) -> Trainer:
     callbacks = list(instantiate(cfg.callbacks, _convert_="all").values()) if cfg.get("callbacks") else []
     if cfg.trainer.get("enable_checkpointing") and not any(isinstance(each, Checkpoint) for each in callbacks):
-        # Under the name that "last" finds, also where a signal has left a checkpoint of that name.
-        every = cfg.get("save_every")
-        callbacks.append(ModelCheckpoint(filename="last", every_n_train_steps=every, enable_version_counter=False))
+        # Under the name that "last" finds. A resumed run replaces the checkpoint that a signal left.
+        every, fresh = cfg.get("save_every"), not cfg.get("ckpt_path")
+        callbacks.append(ModelCheckpoint(filename="last", every_n_train_steps=every, enable_version_counter=fresh))
     options: dict[str, Any] = {"accelerator": _accelerator(cfg.trainer)}
     if cfg.trainer.get("precision") == "auto":
         has_bf16 = options["accelerator"] in ("cuda", "gpu") and torch.cuda.is_bf16_supported(False)

@@ -38,10 +38,10 @@ class Settings:
 
 
 class Order(NamedTuple):
-    """Asks for a rank's batch ``index`` of an epoch, and if it ``foresees``, for the sizes of the step after it."""
+    """Asks for a rank's batch ``number`` of an epoch, and if it ``foresees``, for the sizes of the step after it."""
 
     epoch: int
-    index: int
+    number: int
     rank: int
     ranks: int
     accumulate: int
@@ -82,7 +82,7 @@ class Batches:
     def __getitem__(self, order: Order) -> Made:
         counts, problems, error = Counter[str](), [], None
         samples: list[Encoded] = []
-        for row in self.deal(order)[order.index % order.accumulate]:
+        for row in self.deal(order)[order.number % order.accumulate]:
             try:
                 sample = self._sources[row]
                 encoded = self._encode(sample)
@@ -105,7 +105,7 @@ class Batches:
 
     def deal(self, order: Order) -> list[list[int]]:
         """The rows of each of this rank's batches, in the step that has the ordered one."""
-        size, first = self.settings.batch_size, order.index - order.index % order.accumulate
+        size, first = self.settings.batch_size, order.number - order.number % order.accumulate
         batches = min(order.accumulate, self.count(order.ranks) - first)
         step = self._rows(order.epoch)[first * order.ranks * size : (first + batches) * order.ranks * size]
         own = step[order.rank :: order.ranks].tolist()
@@ -123,10 +123,10 @@ class Batches:
 
     def foresee(self, order: Order) -> list[list[Size]]:
         """The size of each row of each of this rank's batches, in the epoch's next step. Nothing is decoded."""
-        index = order.index - order.index % order.accumulate + order.accumulate
+        index = order.number - order.number % order.accumulate + order.accumulate
         if index >= self.count(order.ranks):
             return []
-        batches = [[self._size(row) for row in rows] or [_NOTHING] for rows in self.deal(order._replace(index=index))]
+        batches = [[self._size(row) for row in rows] or [_NOTHING] for rows in self.deal(order._replace(number=index))]
         if not self.settings.packing:
             return batches
         filled = [fill_rows([size.tokens for size in sizes], self.settings.max_length or 0) for sizes in batches]

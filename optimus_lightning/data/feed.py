@@ -146,7 +146,7 @@ class Feed:
                     if order in placed and not placed[order][0].up:
                         placed.pop(order)[1].cancelled.set()
                     if order not in placed and lines:
-                        line = lines[(order.index + order.rank) % len(lines)]
+                        line = lines[(order.number + order.rank) % len(lines)]
                         placed[order] = line, _Task(partial(line.fetch, name, order))
                 made = self._await(*placed.pop(queue[0])) if queue[0] in placed else local[queue[0]]
                 if made is not None:

@@ -67,7 +67,7 @@ class Loader:
         if epoch != self._epoch:
             self._epoch, self._done, self._start = epoch, 0, 0
 
-    def seek(self, batches: int) -> None:
+    def seek_batch(self, batches: int) -> None:
         """Make the next iteration begin after this many batches of the epoch."""
         self._done = self._start = batches
 
@@ -76,7 +76,7 @@ class Loader:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.set_epoch(state["epoch"])
-        self.seek(state["batches"])
+        self.seek_batch(state["batches"])
 
     def coming_sizes(self) -> list[list[Size]]:
         """The size of each row of each batch of the next step. Once asked, it has them worked out with the batches."""
@@ -133,7 +133,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _unchanged(made: Made) -> Made:
+def _unchanged(made: Any) -> Any:
     return made
 
 

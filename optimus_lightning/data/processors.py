@@ -31,7 +31,7 @@ def load_processor(name: str | os.PathLike[str], image_size: int | None = IMAGE_
         except (ImportError, AttributeError, ValueError):
             if transformers.utils.is_torchvision_available():
                 raise
-            kind = PROCESSOR_MAPPING.get(type(transformers.AutoConfig.from_pretrained(os.fspath(name))), None)
+            kind: Any = PROCESSOR_MAPPING.get(type(transformers.AutoConfig.from_pretrained(os.fspath(name))), None)
             if kind is None or "video_processor" not in kind.get_attributes():
                 raise
             processor = without_video(kind).from_pretrained(os.fspath(name))

@@ -63,7 +63,7 @@ class Sources:
         found = []
         for number, path in enumerate(self._paths):
             checksum, rows = 0, self.rows(number)
-            if path is not None and Path(path).is_file():
+            if path is not None and (path := Path(path).expanduser()).is_file():
                 with open(path, "rb") as file:
                     while file.tell() < _HASHED_BYTES and (block := file.read(2**22)):
                         checksum = zlib.crc32(block, checksum)

@@ -40,10 +40,9 @@ class Template:
         self._end_token = re.compile(rf"\s*(?:{self._control.pattern})")
 
         question, answer = Sample([{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]).parts()
-        prompt = self._render([_marked(question)], add_generation_prompt=True)
-        before, _, after = self._render([_marked(question), _marked(answer)]).partition(f"{_ANSWER}!{_ANSWER_END}")
-        # What the template writes between its generation prompt and the answer, the model must write too.
-        self._opening = before[len(prompt) :] if before.startswith(prompt) else ""
+        asked, prompt = (self._render([_marked(question)], add_generation_prompt=each) for each in (False, True))
+        self._cue = prompt.removeprefix(asked)  # Whatever follows it, the model must learn to write.
+        _, _, after = self._render([_marked(question), _marked(answer)]).partition(_ANSWER_END)
         self._ends_turns = bool(self._end_token.match(after))
 
     def kind_of(self, token: int) -> str | None:
@@ -82,12 +81,13 @@ class Template:
         """The text to tokenise, its answers with their end tokens, and the tokens that break up literal ones."""
         messages = [_marked(message) for message in sample.parts()]
         text, *rest = _MARK.split(self._render(messages))
-        eos, start = self._tokenizer.eos_token, None
+        eos, start, said = self._tokenizer.eos_token, None, 0
         answers: list[Span] = []
         breaks: list[Span] = []
         for mark, piece in zip(rest[::2], rest[1::2], strict=True):
             if mark == _ANSWER and start is None:
-                start = len(text.rstrip()) if self._opening.isspace() else len(text.removesuffix(self._opening))
+                cue = text.rfind(self._cue, said)
+                start = len(text) if cue < 0 else cue + len(self._cue)
             if mark in (_PROMPT, _ANSWER):
                 done = 0
                 for literal in self._control.finditer(piece):  # With a token in its midst, it is read as text.
@@ -99,7 +99,7 @@ class Template:
                 end = self._end_token.match(piece)
                 answers.append((start, len(text) + (end.end() if end else 0)))
                 start = None
-            text += piece
+            said, text = len(text), text + piece
         if len(answers) != sum(message["role"] == "assistant" for message in messages):
             raise OptimusError("The model's chat template rewrites or leaves out one of its assistant turns.")
         return text, answers, breaks

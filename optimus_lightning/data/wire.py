@@ -39,7 +39,7 @@ def encode(made: Made) -> tuple[str, list[bytes]]:
     data = safetensors.torch.save(tensors)
     parts = [data[start : start + _PART] for start in range(0, len(data), _PART)]
     plain = {key: None if key in tensors else value for key, value in made.batch.items()}
-    coming = made.coming and [[asdict(size) for size in sizes] for sizes in made.coming]
+    coming = None if made.coming is None else [[asdict(size) for size in sizes] for sizes in made.coming]
     return json.dumps(made._asdict() | {"batch": plain, "coming": coming, "parts": len(parts)}), parts
 
 

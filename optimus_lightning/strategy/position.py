@@ -211,16 +211,16 @@ def _batches_done(trainer: pl.Trainer, saved: int, then: Mapping[str, Any], now:
 
 
 def _seek(trainer: pl.Trainer, count: int, states: list[Any], batches: int) -> None:
-    """Start from the loaders' states after ``count`` batches, and read on to ``batches``, or ``seek`` there."""
+    """Start from the loaders' states after ``count`` batches, and read on to ``batches``, or have them seek it."""
     fetcher = trainer.fit_loop._data_fetcher
     assert fetcher is not None
     for loader, state in zip(_stateful(trainer), deepcopy(states), strict=False):
         loader.load_state_dict(state)
     if len(states) not in (0, len(_loaders(trainer))):
         rank_zero_warn("Some training loaders have no state_dict, so they start their epoch again.")
-    if all(callable(getattr(loader, "seek", None)) for loader in _loaders(trainer)):
+    if all(hasattr(loader, "seek_batch") for loader in _loaders(trainer)):
         for loader in _loaders(trainer):
-            loader.seek(batches)
+            loader.seek_batch(batches)
         count = batches
     elif not states and batches:
         rank_zero_info(f"No saved loader state fits this run, so it reads and drops the first {batches} batches.")
