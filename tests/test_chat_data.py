@@ -71,6 +71,7 @@ def test_inputs_and_sizes_are_those_of_the_models_own_processor(family):
     torch.testing.assert_close(
         {key: value for key, value in batch.items() if key != "labels"},
         dict(processor(text=text, return_tensors="pt", **inputs)),
+        check_dtype=False,
     )
 
     with mock.patch.object(ImageFile.ImageFile, "load", side_effect=AssertionError("decoded")):

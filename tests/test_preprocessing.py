@@ -39,20 +39,20 @@ def data(rows=ROWS, **options):
     return chats.data(chats.folder(), FAMILY, rows, **{"batch_size": 2} | options)
 
 
-def _serve(module, pipe):
+def _serve(module, address, pipe):
     os.setsid()
-    producer = Producer(module._train, module._identity, "127.0.0.1:0", workers=2)
+    producer = Producer(module._train, module._identity, address, workers=2)
     pipe.send(producer.address)
     with suppress(OptimusError):
         producer.serve()
 
 
 @contextmanager
-def producer(module):
+def producer(module, address="127.0.0.1:0"):
     """Its address and its process."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(module, theirs))
+    process = context.Process(target=_serve, args=(module, address, theirs))
     process.start()
     try:
         assert ours.poll(30)
@@ -139,6 +139,25 @@ def test_no_sample_is_lost_or_repeated_when_a_producer_fails(fate):
     assert remote.counts == local.counts
 
 
+def test_a_producer_that_comes_back_is_used_again():
+    local = data()
+    with mock.patch("optimus_lightning.data.feed._RETRY", 0):
+        with producer(local) as (address, _):
+            remote = data(producers=address, prefetch=1)
+            batches = iter(remote.train_dataloader())
+            found = [next(batches)]
+        with pytest.warns(match="this rank itself"):
+            found += [next(batches) for _ in range(3)]
+        with producer(local, address):
+            (line,) = remote._feed._lines
+            line.greeting.join(20)
+            found.append(next(batches))
+            eventually(lambda: line.up)
+            with nothing_local():
+                found += batches
+    chats.assert_same_batches(found, local.train_dataloader())
+
+
 def test_a_producer_refuses_other_data_and_holds_one_batch_for_each_worker():
     local = data()
     with producer(local) as (address, _):
@@ -180,10 +199,10 @@ def test_a_producers_bad_row_is_reported_and_a_missing_producer_is_named():
             next(iter(data(producers=address, producer_timeout=0.3).train_dataloader()))
 
 
-def test_a_large_batch_travels_as_json_and_safetensors_in_parts():
+def test_a_large_batch_travels_as_json_and_bytes_in_parts():
     batch = {"pixel_values": torch.randn(3, 2**20).T, "use_cache": False, "input_ids": torch.arange(3)}
     made = Made(batch, {"samples": 1}, ["a problem"], None, [[Size(3, {"vision": 1}, {"vision": 4.0})]])
     header, parts = wire.encode(made)
-    received = wire.decode(json.loads(header), parts)
+    received = wire.decode(json.loads(header), parts.__getitem__)
     assert len(parts) == 4 and received[1:] == made[1:]
     chats.assert_same_batches([received.batch], [batch])

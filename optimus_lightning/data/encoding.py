@@ -82,6 +82,8 @@ class SampleEncoder:
         text = self._template.placeholders[kind]
         features = dict(self._processor(text=text, add_special_tokens=False, return_tensors="pt", **inputs))
         features.pop("attention_mask", None)
+        if "pixel_attention_mask" in features:  # As int64, it is two thirds the size of the pixels.
+            features["pixel_attention_mask"] = features["pixel_attention_mask"].bool()
         tokens = {key: features.pop(key)[0].tolist() for key in ("input_ids", *_TYPES) if key in features}
         if kind == "audio" and len(tokens["input_ids"]) < 2:  # Qwen2-Audio takes a lone token for a placeholder.
             raise OptimusError("One of its clips is too short for the model.")

@@ -82,15 +82,18 @@ class _Line:
             if cancelled.wait(wire.POLL) or not store.check([wanted]):
                 store.delete_key(wanted)
                 return None
-        header, parts = json.loads(store.get(answer)), []
-        for number in range(header.get("parts", 0)):
+
+        def read(part: int) -> bytes:
             store.add(wanted, 1)
-            parts.append(store.get(f"{answer}/{number}"))
+            return store.get(f"{answer}/{part}")
+
+        header = json.loads(store.get(answer))
+        made = None if "refusal" in header else wire.decode(header, read)
         store.delete_key(wanted)
         idle.append(store)
-        if "refusal" in header:
+        if made is None:
             raise RuntimeError(header["refusal"])
-        return wire.decode(header, parts)
+        return made
 
     def _connect(self) -> dist.TCPStore:
         socket.create_connection(self._place, self._timeout).close()  # A store would keep trying, and log each try.

@@ -1,21 +1,23 @@
-"""What trainers and producers put into a producer's store: JSON and safetensors, and nothing that could run.
+"""What trainers and producers put into a producer's store: JSON and tensors' bytes, and nothing that could run.
 
 ``settings``            the producer's, as JSON
 ``orders``              a queue of JSON orders, each with a name that its trainer made up
 ``wanted/NAME``         a counter that the trainer raises as it reads, and deletes when it is done
-``answer/NAME``         JSON: everything but the tensors, and their number of parts
-``answer/NAME/PART``    the tensors
+``answer/NAME``         JSON: everything but the tensors' values
+``answer/NAME/PART``    those values
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-import safetensors.torch
+import numpy as np
+import torch
 from torch import Tensor
 
 from optimus_lightning.data.batches import Made
+from optimus_lightning.parallel.wire import Described, flat_size, flatten, unflatten
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.mix import Size
 
@@ -24,6 +26,8 @@ SETTINGS, ORDERS = "settings", "orders"
 PORT = 29600
 POLL = 0.005  # seconds
 _PART = 2**22  # bytes; a store refuses values over 8 MiB
+_HOST = torch.device("cpu")
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 def address_of(text: Any) -> tuple[str, int]:
@@ -35,15 +39,24 @@ def address_of(text: Any) -> tuple[str, int]:
 
 
 def encode(made: Made) -> tuple[str, list[bytes]]:
-    tensors = {key: value.contiguous() for key, value in made.batch.items() if isinstance(value, Tensor)}
-    data = safetensors.torch.save(tensors)
-    parts = [data[start : start + _PART] for start in range(0, len(data), _PART)]
-    plain = {key: None if key in tensors else value for key, value in made.batch.items()}
-    coming = None if made.coming is None else [[asdict(size) for size in sizes] for sizes in made.coming]
-    return json.dumps(made._asdict() | {"batch": plain, "coming": coming, "parts": len(parts)}), parts
+    tensors = {key: value for key, value in made.batch.items() if isinstance(value, Tensor)}
+    data = flatten(list(tensors.values()), _HOST).numpy()
+    parts = [data[start : start + _PART].tobytes() for start in range(0, len(data), _PART)]
+    header = {
+        "batch": {key: None if key in tensors else value for key, value in made.batch.items()},
+        "tensors": {key: [value.shape, str(value.dtype)] for key, value in tensors.items()},
+        "coming": None if made.coming is None else [[asdict(size) for size in sizes] for sizes in made.coming],
+    }
+    return json.dumps(made._asdict() | header), parts
 
 
-def decode(header: dict[str, Any], parts: Sequence[bytes]) -> Made:
+def decode(header: dict[str, Any], read: Callable[[int], bytes]) -> Made:
+    """``read`` gives a part by its number. Each is copied once, and small enough not to hold up the training thread."""
+    described = [Described(tuple(shape), _DTYPES[dtype], True, False) for shape, dtype in header["tensors"].values()]
+    flat = torch.empty(flat_size(described), dtype=torch.uint8, device=_HOST)
+    for number, part in enumerate(flat.split(_PART)):
+        np.copyto(part.numpy(), np.frombuffer(read(number), np.uint8).reshape(len(part)))
     made = Made(**{key: header[key] for key in Made._fields})
+    tensors = dict(zip(header["tensors"], unflatten(flat, described, _HOST), strict=True))
     coming = header["coming"] and [[Size(**size) for size in sizes] for sizes in header["coming"]]
-    return made._replace(batch=made.batch | safetensors.torch.load(b"".join(parts)), coming=coming)
+    return made._replace(batch=made.batch | tensors, coming=coming)
