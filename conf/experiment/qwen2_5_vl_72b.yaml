@@ -9,8 +9,6 @@ export: null # It takes about 300 GB of host memory and no GPU, so run `optimus 
 model:
   name: Qwen/Qwen2.5-VL-72B-Instruct
 
-data:
-  batch_size: 1
-
 trainer:
   num_nodes: 8
+  accumulate_grad_batches: 4

@@ -12,10 +12,10 @@ model:
 data:
   image_size: 896 # up to 1,024 tokens an image
   max_length: 4096
-  batch_size: 4
+  batch_size: 1
 
 trainer:
   accelerator: cuda
   devices: 8
   precision: bf16-mixed
-  accumulate_grad_batches: 4
+  accumulate_grad_batches: 16
