@@ -9,6 +9,7 @@ The target is 3% paced, and 10% for real compute and memory.
 
 import argparse
 import logging
+import os
 import tempfile
 import time
 import warnings
@@ -71,6 +72,7 @@ def loader(settings: Settings, steps: Sequence[Sequence[Size]], rank: int, size:
 
 
 def start(settings: Settings, store: Path, rank: int, world: int) -> AbstractContextManager[Any]:
+    os.environ.update(OMP_NUM_THREADS="1", KINETO_LOG_LEVEL="6")  # or Lightning gives a single rank all cores
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

@@ -1,11 +1,13 @@
 """Turns `optimus plan`'s config into a job: the model's shapes, the data's mix, the cluster and the costs."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from hydra.utils import instantiate
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 from omegaconf import DictConfig, OmegaConf
@@ -76,6 +78,9 @@ def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
     if cfg.measure is not None:
         from optimus_lightning.bench.profiling import measure, measure_stand_ins
 
+        if not torch.cuda.is_available() and "OMP_NUM_THREADS" not in os.environ:
+            os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning gives a single rank all cores
+            torch.set_num_threads(1)
         if module is None or data is None or any(parameter.is_meta for parameter in module.parameters()):
             job = replace(job, profile=measure_stand_ins(job))
         else:

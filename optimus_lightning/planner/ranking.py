@@ -111,6 +111,7 @@ def describe(trial: Trial) -> str:
     words = [f"pp={llm.pp}{laps} tp={llm.tp} dp={llm.dp}"]
     words += [f"{name} pp={plan.pp} tp={plan.tp}" for name, plan in plans.items() if plan.pp]
     words += [f"LLM from stage {placement.chunks[LLM][0].position}"] * (trial.choice.schedule == "disttrain")
+    words += [f"{(llm.layers or (0,))[0]} LLM layers first"] * (trial.choice.schedule == "first_stage")
     words += [f"microbatch {trial.microbatch_size}", *["recomputing"] * (trial.memory_limit is not None)]
     return ", ".join(words)
 

@@ -17,7 +17,7 @@ from optimus_lightning.runtime.searcher import Searcher
 from optimus_lightning.schedule.contest import decide, enter, winners
 from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.policies.ordering import across_replicas
-from optimus_lightning.schedule.policies.thrift import least, peak
+from optimus_lightning.schedule.policies.thrift import ROUNDING, least, peak
 from optimus_lightning.schedule.simulator import Simulation
 from optimus_lightning.schedule.transfers import Program, add_transfers
 from optimus_lightning.schedule.validator import validate
@@ -87,7 +87,7 @@ class Scheduler:
             return
         if not graph.limit:
             graph = Graph(self._placement, graph.microbatches, graph.costs, graph.gaps, graph.replicas)
-        needed = max(least(graph), peak(graph, simulation.schedule) / (1 + 1e-5))
+        needed = max(least(graph), peak(graph, simulation.schedule) / ROUNDING)
         if needed > (limit := self._request.memory_limit or 0):
             raise OptimusError(
                 f"No schedule keeps this step's activations within memory_limit={limit:.0f} bytes. The least that "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies import POLICIES
 from optimus_lightning.schedule.policies.dip import Group, interleave
-from optimus_lightning.schedule.policies.thrift import peak
+from optimus_lightning.schedule.policies.thrift import ROUNDING, peak
 from optimus_lightning.schedule.simulator import Simulation, simulate
 
 _PLANNING_SHARE = 0.01  # of the step, for each policy
@@ -75,7 +75,7 @@ def _candidates(graph: Graph, presets: Sequence[str]) -> Iterable[Schedule]:
 
 def _best(graph: Graph, candidates: Iterable[Schedule], replica: int | None, first: int) -> Entry:
     def entry(schedule: Schedule) -> Entry:
-        excess = 0.0 if graph.limit is None else max(0.0, peak(graph, schedule) - graph.limit * (1 + 1e-5))
+        excess = 0.0 if graph.limit is None else max(0.0, peak(graph, schedule) - graph.limit * ROUNDING)
         return Entry(excess, simulate(graph, schedule).seconds, replica, first, schedule)
 
     nothing = Entry(0.0, 0.0, replica, first, Schedule([[] for _ in range(graph.stages)]))

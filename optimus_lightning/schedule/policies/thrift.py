@@ -13,6 +13,7 @@ from optimus_lightning.schedule.policies.memory import Room
 from optimus_lightning.schedule.simulator import simulate
 
 _LEVELS = (0.0, 0.25, 0.5, 0.75, 1.0)  # the share of each LLM chunk's layers that is thrifty
+ROUNDING = 1 + 1e-5  # by which a peak may pass its limit
 _MOVABLE_SHARE = 0.25  # of the limit, at most
 
 
