@@ -4,7 +4,8 @@
     python recipes/check_planner.py --mode real    # real compute on two ranks, with peak memory
 
 The planner gets `cluster=cpu` and a profile that is measured on one device. It is shown the batches that are then run.
-The target is 3% paced, and 10% for real compute and memory.
+The target is 3% paced, and 10% for real compute and memory. A shared core's speed drifts between the profile and a
+run, so real compute is also "rescaled" by how much longer than predicted the run's tasks took in all.
 """
 
 import argparse
@@ -44,12 +45,13 @@ from optimus_lightning.plan.fields import parse
 from optimus_lightning.plan.mix import Mix, Size
 from optimus_lightning.plan.profile import Profile
 from optimus_lightning.planner.candidates import candidates, grids
+from optimus_lightning.planner.estimate import Estimate
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.prices import Prices
 from optimus_lightning.planner.ranking import describe, rank
 from optimus_lightning.planner.request import SCHEDULES
 from optimus_lightning.planner.saved import SavedPlan
-from optimus_lightning.planner.trial import play
+from optimus_lightning.planner.trial import Trial, play
 
 WARMUP, TIMED = 2, 3
 FIXED = Fixed(free_tp=False, microbatch_size=1)
@@ -61,7 +63,7 @@ def describe_job(settings: Settings) -> Job:
     rows = zip(SKEWED_COUNTS, SKEWED_WEIGHTS, strict=True)
     mix = Mix.of(Size(size.tokens, {"vision": count}, {"vision": size.patches}, weight) for count, weight in rows)
     cluster = parse(Cluster, OmegaConf.to_container(OmegaConf.load(Path(CONF_DIR, "cluster", "cpu.yaml"))), "cluster")
-    sizes = {"batch": settings.microbatches, "devices": settings.ranks}
+    sizes = {"batch": settings.microbatches, "devices": settings.ranks, "most_steps": TIMED}
     return Job(shapes=shapes, mix=mix, cluster=cluster, profile=Profile.analytic(cluster, "32-true", shapes), **sizes)
 
 
@@ -91,18 +93,23 @@ def profile(rank: int, settings: Settings, folder: Path) -> None:
 
 
 class Clock(Callback):
-    def __init__(self, memory: PeakMemory | None) -> None:
+    def __init__(self, estimate: Estimate, memory: PeakMemory | None) -> None:
         self.ends: list[float] = []
-        self.memory = memory
+        self.memory, self.measured, self.predicted = memory, 0.0, 0.0
+        self.estimate = estimate
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         self.ends.append(time.monotonic())
+        if trainer.global_step > WARMUP:
+            for task in trainer.strategy._finished.simulation.graph.costs.latest:
+                self.measured += task.seconds
+                self.predicted += self.estimate.seconds(task.kind, task.tokens, task.items)
         if self.memory and trainer.global_step == WARMUP:
             self.memory.reset_peak()
 
 
-def fit(settings: Settings, job: Job, plan: SavedPlan, memory: PeakMemory | None = None) -> Clock:
-    size, clock = Dimensions.of(settings), Clock(memory)
+def fit(settings: Settings, job: Job, trial: Trial, memory: PeakMemory | None = None) -> Clock:
+    size, clock, plan = Dimensions.of(settings), Clock(trial.estimate, memory), SavedPlan.of(job, trial)
     strategy = OptimusStrategy(layout=layout_of(size), cluster_environment=StartedRanks(), **plan.arguments())
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     options = {"accelerator": "cpu", "devices": job.devices, "use_distributed_sampler": False, "max_epochs": 1}
@@ -118,19 +125,20 @@ def run(own: int, settings: Settings, folder: Path, every: int) -> None:
         for grid in grids(job, FIXED, schedule):
             for candidate in candidates(prices, FIXED, schedule, grid):
                 with suppress(OptimusError):
-                    trials.append(play(prices, candidate.choice(job), 1, TIMED))
+                    trials.append(play(prices, candidate.choice(job), 1))
     pick = rank(job, dict.fromkeys(SCHEDULES, FIXED)).best.trial.choice
     trials = [trial for index, trial in enumerate(trials) if index % every == 0 or trial.choice == pick]
     errors: dict[str, list[float]] = {}
     measured = []
     with start(settings, folder / "store", own, job.devices):
         for trial in trials:
-            clock = fit(settings, job, plan := SavedPlan.of(job, trial))
+            clock = fit(settings, job, trial)
             measured.append(seconds := (clock.ends[-1] - clock.ends[WARMUP - 1]) / TIMED)
             ratios = {"step time": trial.seconds / seconds}
             if settings.mode == "real":
+                ratios["rescaled"] = trial.seconds * clock.measured / clock.predicted / seconds
                 (memory := PeakMemory(torch.device("cpu"))).start()
-                fit(settings, job, plan, memory)
+                fit(settings, job, trial, memory)
                 memory.stop()
                 dist.all_reduce(peak := torch.tensor(memory.bytes), dist.ReduceOp.MAX)
                 ratios["memory"] = trial.peak_bytes / int(peak)

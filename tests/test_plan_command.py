@@ -64,6 +64,9 @@ def test_a_saved_plan_becomes_the_strategys_arguments_unless_overridden():
     strategy = instantiate(cfg.strategy, _convert_="all")
     assert (strategy._request.llm, strategy._request.encoders) == (plan.llm, plan.encoders)
     assert (strategy._request.memory_limit, strategy._batching.size, cfg.data.batch_size) == (1e8, 2, 4)
+    assert cfg.trainer.precision == "bf16-mixed"
+    cfg = config("train", "strategy.encoders.vision.tp=2", f"plan={FIXTURES / 'plan-1.json'}")
+    assert (cfg.strategy.encoders.vision.pp, cfg.strategy.encoders.vision.tp) == (2, 2)
     cfg = config("train", "strategy.encoders.pp=1", f"plan={FIXTURES / 'plan-1.json'}", "data.batch_size=6")
     assert (cfg.strategy.encoders.pp, cfg.data.batch_size, cfg.strategy.llm.v_shape) == (1, 6, True)
 
@@ -87,7 +90,20 @@ def test_a_hugging_face_folder_is_planned_from_its_config_alone(tmp_path):
     assert sum(bulk.trained for bulk in bulks[1]) == sum(
         p.numel() for p in model.model.multi_modal_projector.parameters()
     )
-    assert jobs[0].profile.precision == "bf16-mixed"
+    assert jobs[0].profile.precision == "bf16-mixed" and not jobs[0].recompute
+    changes = (
+        "trainer.precision=bf16-true",
+        "trainer.devices=4",
+        "trainer.num_nodes=4",
+        "model.gradient_checkpointing=true",
+    )
+    job, _ = build_job(config("plan", f"model.name={tmp_path}", *changes))
+    assert (job.profile.precision, job.devices, job.cluster.devices_per_node, job.recompute) == (
+        "bf16-true",
+        16,
+        4,
+        True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,6 +117,9 @@ def test_a_hugging_face_folder_is_planned_from_its_config_alone(tmp_path):
         (["+shapes.llm.depth=3"], "shapes.llm.depth is not a field"),
         (["devices=12"], "does not fill nodes"),
         (["devices=8", "llm.pp=3"], "does not fit 8 devices"),
+        (["devices=8", "batch=64", "microbatch_size=3"], "No plan is possible.*whole microbatches"),
+        (["trainer.precision=32-true"], "not read beside shapes="),
+        (["precision=16-mixed"], "cannot be planned for"),
         (["schedules=[fast]"], "names 'fast'"),
         (["strategy.llm.pp=2"], "no effect on a plan"),
         (["data.batch_size=2"], "not read beside shapes="),

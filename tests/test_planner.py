@@ -67,6 +67,7 @@ def test_one_device_takes_its_flops_over_its_rate():
         assert row.mfu == pytest.approx(0.5, rel=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:With 2048 tokens")
 @settings(max_examples=12)
 @given(
     devices=st.sampled_from([2, 3, 4, 8]),
@@ -90,7 +91,7 @@ def test_every_row_fits_runs_and_can_be_pasted(devices, per_device, layers, memo
             validate(row.trial.simulations[0].graph, add_transfers(row.trial.simulations[0]))
             saved = SavedPlan.of(job, row.trial)
             request = Request(saved.llm, saved.encoders, saved.schedule)
-            assert choose(request, job.shapes, devices, GPU).placement == row.trial.choice.placement
+            assert choose(request, job.shapes, devices, GPU, Cluster.around(GPU, 4, memory * 2**29)) == row.trial.choice
             loaders = devices if saved.batch_scope == "rank" else saved.llm.dp
             assert saved.batch_size * saved.accumulate_grad_batches * loaders == job.batch
             assert saved.batch_size % saved.microbatch_size == 0
@@ -100,7 +101,7 @@ def test_every_row_fits_runs_and_can_be_pasted(devices, per_device, layers, memo
 def test_a_short_search_comes_close_to_simulating_every_candidate(schedule):
     prices, fixed = Prices(make_job(mix=Mix((Size(2048, {"vision": 2}, {"vision": 2048}),)))), Fixed(microbatch_size=1)
     listed = [one for grid in grids(prices.job, fixed, schedule) for one in candidates(prices, fixed, schedule, grid)]
-    best = min(play(prices, candidate.choice(prices.job), 1, 1).seconds for candidate in listed)
+    best = min(play(prices, candidate.choice(prices.job), 1).seconds for candidate in listed)
     trials = search(prices, fixed, schedule, effort=1200).trials
     assert len(trials) < len(listed) and min(trial.seconds for trial in trials) <= 1.03 * best
 
@@ -147,7 +148,13 @@ def test_set_up_splits_only_as_far_as_memory_asks():
     roomy, tight = placement(200), placement(16)
     assert roomy.grid.pp > 1 and (len(roomy.chunks["vision"]), roomy.width("vision")) == (1, 1)
     assert len(tight.chunks["vision"]) * tight.width("vision") > 1
-    assert placement(0.01, Plan(pp=2)).grid.pp == 2  # the sizes are a guess, so it is tried all the same
+    with pytest.warns(UserWarning, match="even the leanest plan"):  # the sizes are a guess, so it is tried all the same
+        assert len(placement(0.01, Plan(pp=2)).chunks["vision"]) == 2
+
+
+def test_tensor_parallelism_stays_within_a_node():
+    job = make_job(replace(LLM, heads=48, width=3072), devices=24, batch=24, devices_per_node=8)
+    assert {grid.tp for grid in grids(job, Fixed(), "auto")} == {1, 2, 4, 8}
 
 
 @pytest.mark.parametrize(("world", "pp"), [(2, 2), (3, 3), (29, 1)])

@@ -4,7 +4,7 @@ shapes: null
 devices: null
 batch: null
 precision: null
-recompute: false
+recompute: null
 mix: null
 profile: null
 measure: null

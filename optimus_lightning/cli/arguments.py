@@ -52,7 +52,8 @@ def _planned(arguments: list[str]) -> list[str]:
     if place is None:
         return arguments
     saved, given = SavedPlan.load(_unquoted(arguments.pop(place).removeprefix("plan="))), set(map(_key, arguments))
-    given |= {"strategy.encoders" for key in given if key.startswith("strategy.encoders.")}
+    given |= {"strategy.encoders" for key in given if re.fullmatch(r"strategy\.encoders\.[ptd]p", key)}
+    place = min([place, *(index for index, argument in enumerate(arguments) if argument.startswith("strategy."))])
     return [*arguments[:place], *(each for each in overrides(saved) if _key(each) not in given), *arguments[place:]]
 
 

@@ -76,17 +76,21 @@ def _plan(cfg: DictConfig) -> None:
     ranking = search(cfg, job)
     print_plans(ranking, notes)
     if "output" in paths:
-        paths["output"].write_text(json.dumps(as_json(ranking), indent=1) + "\n")
+        paths["output"].write_text(json.dumps(as_json(ranking, cfg.precision), indent=1) + "\n")
         print(f"Wrote {paths['output']}")
     if ranking.best is not None and ranking.best.trial is not None:
         path = paths.get("save", Path(HydraConfig.get().runtime.output_dir, "plan.json"))
-        (saved := SavedPlan.of(job, ranking.best.trial)).save(path)
+        (saved := SavedPlan.of(job, ranking.best.trial, cfg.precision)).save(path)
         batches = f"batch_size={saved.batch_size} and accumulate_grad_batches={saved.accumulate_grad_batches}"
         print(f"Wrote {path}, for `optimus train plan=FILE`. In a script, with {batches}:")
         print(f"OptimusStrategy({', '.join(f'{key}={value!r}' for key, value in saved.arguments().items())})")
+        if job.recompute:
+            print("The plan needs a model that checkpoints its layers, as with model.gradient_checkpointing=true.")
         if cfg.chart is not None:
             write_timelines(timelines(ranking), cfg.chart)
             print(f"Wrote {cfg.chart}")
+    else:
+        print("None of our plans fits, so none is saved or drawn.")
 
 
 def search(cfg: DictConfig, job: Job) -> Ranking:
@@ -124,12 +128,12 @@ def _schedules(cfg: DictConfig, key: str) -> tuple[str, ...]:
 def _check_overrides(cfg: DictConfig) -> None:
     """The config is `optimus train`'s with more keys, but planning reads only a part of that."""
     known = [*_JOB, *_SEARCH, *_RECIPE, *_TRAINER]
-    unread = ["model", "data", "strategy"] if cfg.shapes is not None else []
+    unread = ["model", "data", "strategy", "trainer.precision"] if cfg.shapes is not None else []
     unread += ["cluster"] * (cfg.cluster_file is not None)
     for override in HydraConfig.get().overrides.task:
         key = override.lstrip("+~").partition("=")[0]
         if not any(f"{key}.".startswith(f"{each}.") for each in known):
             raise OptimusError(f"{key} has no effect on a plan. These keys do: {', '.join(known)}.")
-        if (group := key.partition(".")[0]) in unread:
+        if group := next((each for each in unread if f"{key}.".startswith(f"{each}.")), None):
             instead = "cluster=FILE" if group == "cluster" else "shapes="
             raise OptimusError(f"{key} is not read beside {instead}. Give only one of them.")

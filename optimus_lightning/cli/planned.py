@@ -16,6 +16,7 @@ def overrides(plan: SavedPlan) -> list[str]:
         "trainer.num_nodes": plan.num_nodes,
         "trainer.accumulate_grad_batches": plan.accumulate_grad_batches,
         "data.batch_size": plan.batch_size,
+        **({"trainer.precision": plan.precision} if plan.precision else {}),
     }
     # A mapping would be merged into the one plan that the config has for all encoders, so that is removed first.
     replaced = ["~strategy.encoders", f"+strategy.encoders={_written(encoders)}"]

@@ -17,22 +17,21 @@ from yaml import YAMLError
 from optimus_lightning import OptimusStrategy
 from optimus_lightning.model.anatomy import Anatomy
 from optimus_lightning.model.families import recognise
-from optimus_lightning.model.shapes import precision_of, shapes_of
+from optimus_lightning.model.shapes import checkpoints_layers, precision_of, shapes_of
 from optimus_lightning.model.sizes import sizes_in
 from optimus_lightning.plan.cluster import Cluster
 from optimus_lightning.plan.costs import GPU
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.fields import parse
 from optimus_lightning.plan.mix import Mix
-from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import check_count
-from optimus_lightning.plan.profile import Profile
+from optimus_lightning.plan.profile import Precision, Profile
 from optimus_lightning.plan.transformer import Transformer, shapes_from
 from optimus_lightning.planner.job import Job, nominal_mix
 
 _NODE = 8  # devices, where the config takes all that there are
 _SAMPLES = 256  # that are read for the mix
-_LARGEST = {"devices": 2**20, "batch": 2**18}
+_LARGEST = {"devices": 2**20, "batch": 2**16}
 
 
 def option(cfg: DictConfig, key: str, kind: Any) -> Any:
@@ -47,7 +46,7 @@ def _plain(cfg: DictConfig, key: str) -> Any:
 def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
     """The job, and a line for each thing that had to be assumed."""
     cluster, notes, mix = _cluster(cfg), [], _given_mix(cfg)
-    recompute = option(cfg, "recompute", bool)
+    recompute = option(cfg, "recompute", bool | None)
     precision, module, data = option(cfg, "precision", str | None), None, None
     layout = instantiate(cfg.strategy.get("layout"), _convert_="all")
     if cfg.shapes is not None:
@@ -56,9 +55,11 @@ def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
         has_data = cfg.data.get("path", "") is not None and (mix is None or cfg.measure is not None)
         module, data = _module(cfg), _data(cfg) if has_data else None
         anatomy = Anatomy(module, recognise(module, layout)[1])
-        setting = "bf16-mixed" if cfg.trainer.precision == "auto" and cluster.host_link else str(cfg.trainer.precision)
+        if (setting := str(cfg.trainer.precision)) == "auto":
+            setting = "32-true" if cluster.name.startswith("CPU") else "bf16-mixed"
+        Precision.named(setting)
         shapes, precision = shapes_of(anatomy), precision or precision_of(anatomy, setting)
-        recompute |= any(getattr(layer, "gradient_checkpointing", None) is True for layer in anatomy.layers[LLM])
+        recompute = checkpoints_layers(anatomy) if recompute is None else recompute
         if mix is None and data is not None:
             sizes = (size for batch in data.train_dataloader() for size in sizes_in(batch, anatomy))
             mix = Mix.of(islice(sizes, _SAMPLES))
@@ -67,6 +68,8 @@ def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
         notes.append(f"No mix= is given, so samples are taken to have {GPU.typical_tokens} tokens and 0 to 8 items.")
     per_node = min(_NODE, cluster.devices_per_node) if cfg.trainer.devices in ("auto", -1) else cfg.trainer.devices
     devices = _count(cfg, "devices", per_node, cfg.trainer.num_nodes)
+    if cfg.devices is None and cfg.trainer.num_nodes > 1:
+        cluster = replace(cluster, devices_per_node=per_node)
     if devices > cluster.devices_per_node and devices % cluster.devices_per_node:
         raise OptimusError(
             f"devices={devices} does not fill nodes of cluster.devices_per_node={cluster.devices_per_node}."
@@ -74,7 +77,7 @@ def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
     batch = _count(cfg, "batch", devices, cfg.data.get("batch_size", 1), cfg.trainer.accumulate_grad_batches)
     profile = _profile(cfg, precision) or Profile.analytic(cluster, precision or "bf16-true", shapes)
     sizes = {"batch": batch, "devices": devices}
-    job = Job(shapes=shapes, mix=mix, cluster=cluster, profile=profile, recompute=recompute, **sizes)
+    job = Job(shapes=shapes, mix=mix, cluster=cluster, profile=profile, recompute=bool(recompute), **sizes)
     if cfg.measure is not None:
         from optimus_lightning.bench.profiling import measure, measure_stand_ins
 

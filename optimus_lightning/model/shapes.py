@@ -47,7 +47,14 @@ def precision_of(anatomy: Anatomy, setting: str) -> str:
     """A model that was loaded in 16 bits stays so under the Trainer's default ``setting``."""
     largest = max(_parameters(anatomy.layers[LLM]), key=lambda p: prod(_size(p)), default=None)
     by_size = {2: "bf16-true", 8: "64-true"}.get(4 if largest is None else largest.element_size())
+    if setting in ("bf16-true", "16-true", "64-true"):
+        return setting
     return by_size or ("bf16-mixed" if "16" in setting or "transformer-engine" in setting else "32-true")
+
+
+def checkpoints_layers(anatomy: Anatomy) -> bool:
+    """As far as a Hugging Face model says so."""
+    return any(getattr(layer, "gradient_checkpointing", None) is True for layer in anatomy.layers[LLM])
 
 
 def _shape(

@@ -63,9 +63,12 @@ def load(kind: type[T], path: str | Path, name: str, version: int) -> T:
         raise OptimusError(f"{path} cannot be read as an {name} file: {error}") from error
 
 
+def to_json(record: Any, name: str, version: int) -> dict[str, Any]:
+    return {"format": name, "version": version, **dataclasses.asdict(record)}
+
+
 def save(record: Any, path: str | Path, name: str, version: int) -> None:
-    value = {"format": name, "version": version, **dataclasses.asdict(record)}
-    Path(path).expanduser().write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+    Path(path).expanduser().write_text(json.dumps(to_json(record, name, version), indent=1) + "\n", encoding="utf-8")
 
 
 def _record(kind: Any, value: Any, where: str) -> Any:

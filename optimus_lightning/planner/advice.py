@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import inf, lcm
 
+from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.mix import Mix
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.profile import Profile
@@ -23,7 +24,7 @@ def no_fit(job: Job, fixed: Mapping[str, Fixed], found: Mapping[str, Findings], 
         return f"No plan is possible. Under {name}: {rejected[name]}"
     changes: list[str] = []
     for alternatives in _changes(job, fixed[name]):
-        fitting = (text for text, other, given in alternatives if search(Prices(other), given, name, 1).trials)
+        fitting = (text for text, other, given in alternatives if _fits(other, given, name))
         changes += filter(None, [next(fitting, None)])
     advice = "".join(f"\n  - {change}" for change in changes)
     return (
@@ -33,18 +34,26 @@ def no_fit(job: Job, fixed: Mapping[str, Fixed], found: Mapping[str, Findings], 
     )
 
 
+def _fits(job: Job, fixed: Fixed, schedule: str) -> bool:
+    try:
+        return bool(search(Prices(job), fixed, schedule, 1).trials)
+    except OptimusError:  # the fixed degrees do not suit so many devices
+        return False
+
+
 def _changes(job: Job, fixed: Fixed) -> Iterator[list[tuple[str, Job, Fixed]]]:
     """Of each list, only the first that fits is worth naming."""
-    free = Fixed()
-    if fixed != free:
-        yield [("leave llm=, encoders= and microbatch_size= to the search", job, free)]
-    larger = [(job.devices * 2**power, job.batch) for power in range(1, _DOUBLINGS)]
+    if fixed != Fixed():
+        yield [("leave llm=, encoders= and microbatch_size= to the search", job, Fixed())]
+    node = job.cluster.devices_per_node
+    larger = (job.devices * 2**power for power in range(1, _DOUBLINGS))
+    counts = [count if count <= node else -(-count // node) * node for count in larger]
     yield [
-        (f"devices={count}{f' batch={total}' * (total != batch)}", replace(job, devices=count, batch=total), free)
-        for count, batch in larger
-        for total in dict.fromkeys((batch, lcm(batch, count)))
+        (f"devices={count}{f' batch={total}' * (total != job.batch)}", replace(job, devices=count, batch=total), fixed)
+        for count in counts
+        for total in dict.fromkeys((job.batch, lcm(job.batch, count)))
     ]
-    if job.precision.weight > 2:
+    if job.precision.weight > 2 and job.profile.device == "analytic":
         halved = replace(job, profile=Profile.analytic(job.cluster, "bf16-true", job.shapes))
         yield [("precision=bf16-true", halved, fixed)]
     if not job.recompute:

@@ -1,9 +1,10 @@
-"""Lists the plans that a schedule could have, the simplest first."""
+"""Lists the plans that a schedule could have, the usual ones first."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
+from math import gcd
 from typing import NamedTuple
 
 from optimus_lightning.plan.errors import OptimusError
@@ -38,7 +39,10 @@ class Candidate(NamedTuple):
 def grids(job: Job, fixed: Fixed, schedule: str) -> list[Grid]:
     """A schedule is a pipeline, unless no deeper grid is possible."""
     shape, found = job.shapes[LLM], []
-    widths = [tp for tp in divisors(job.devices) if tp <= job.cluster.devices_per_node and not shape.why_not_split(tp)]
+    node = (
+        job.devices if job.devices <= job.cluster.devices_per_node else gcd(job.devices, job.cluster.devices_per_node)
+    )
+    widths = [tp for tp in divisors(node) if not shape.why_not_split(tp)]
     searched = fixed.free_tp and not any(shape.follows for shape in job.shapes.values())
     for tp in widths if searched else ():
         with suppress(OptimusError):
@@ -66,15 +70,17 @@ def _llm_plans(job: Job, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[tu
     if plan.layers is not None or plan.laps is not None:
         yield plan.laps or len(plan.layers or ()) // grid.pp, plan
         return
+    # Interleaving keeps more activations than 1F1B. A V does not, and with split backwards it has hardly a bubble.
+    v_shapes = [(2, replace(plan, v_shape=True))] * (grid.tp == 1 < grid.pp <= layers // 2)
+    if schedule == "auto":
+        yield from v_shapes
     yield 1, plan
+    if schedule == "optimus" and grid.pp > 2:  # of two stages, the one with both ends takes a tenth more memory
+        yield from v_shapes
     if schedule == "first_stage" and fixed.uneven and 1 < grid.pp <= layers:
         yield 1, replace(plan, layers=_behind_the_encoders(job, grid.pp))
-    if schedule in ("first_stage", "dip", "disttrain") or grid.pp == 1:
-        return
-    # Interleaving keeps more activations than 1F1B. A V does not, and with split backwards it has hardly a bubble.
-    if schedule in ("auto", "optimus") and grid.tp == 1 and 2 * grid.pp <= layers:
-        yield 2, replace(plan, v_shape=True)
-    if schedule == "auto" and grid.tp == 1 and not job.recompute:
+    splits = schedule == "auto" and grid.tp == 1 and not job.recompute
+    if splits or schedule in ("first_stage", "dip", "disttrain") or grid.pp == 1:
         return
     if schedule == "balanced":
         layers = sum(shape.last_cut + 1 for shape in job.shapes.values())

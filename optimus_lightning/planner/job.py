@@ -13,7 +13,7 @@ from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.profile import Precision, Profile
 from optimus_lightning.plan.workload import ModuleShape
 
-_STEPS = 8  # that are drawn from the mix
+_SAMPLES = 512  # over the steps that are drawn from the mix, unless one has more
 _NOMINAL_ITEMS = (0, 2, 6, 8)
 
 
@@ -56,6 +56,7 @@ class Job:
     cluster: Cluster
     profile: Profile
     recompute: bool = False
+    most_steps: int = 8
     _lengths: dict[int, tuple[float, float]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -72,8 +73,8 @@ class Job:
 
     @cached_property
     def steps(self) -> list[list[Size]]:
-        """Some global batches, or one if all are alike."""
-        count = _STEPS if len(self.mix.samples) > 1 else 1
+        """The global batches that every candidate plays: one if all are alike."""
+        count = max(1, min(self.most_steps, _SAMPLES // self.batch)) if len(self.mix.samples) > 1 else 1
         drawn = self.mix.draw(count * self.batch, seed=0)
         return [drawn[start : start + self.batch] for start in range(0, len(drawn), self.batch)]
 

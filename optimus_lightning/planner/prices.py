@@ -29,8 +29,8 @@ class State(NamedTuple):
     reduce: float = 0.0
     update: float = 0.0
 
-    def plus(self, other: "State", share: float = 1.0) -> "State":
-        return State(*(ours + theirs * share for ours, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "State") -> "State":
+        return State(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
 
 class Prices:

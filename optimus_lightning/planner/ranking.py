@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from math import inf
 
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
@@ -79,7 +80,7 @@ def rank(
             rejected[name] = row
         else:
             rows.append(row)
-    if not rows:
+    if not rows or all(each.least_bytes == inf for each in found.values()):
         raise OptimusError(no_fit(job, fixed, found, rejected))
     used = {trial.choice.placement.grid for trial in trials}
     grids = {grid: why for each in reversed(found.values()) for grid, why in each.rejected.items() if grid not in used}
@@ -95,12 +96,12 @@ def _adopted(prices: Prices, found: Mapping[str, Findings]) -> list[Trial]:
     best = min(rivals, key=lambda trial: trial.seconds, default=None)
     if best is None or any(trial.seconds <= best.seconds for trial in found["auto"].trials):
         return []
-    trial = play(prices, replace(best.choice, schedule="auto"), best.microbatch_size, len(best.simulations), True)
+    trial = play(prices, replace(best.choice, schedule="auto"), best.microbatch_size, thrifty=True)
     return [trial] if trial.peak_bytes <= prices.job.cluster.usable_bytes else []
 
 
 def _why(found: Findings) -> str:
-    if found.least_bytes < float("inf"):
+    if found.least_bytes < inf:
         return f"its leanest plan needs {found.least_bytes / GIB:.1f} GiB a rank"
     return str(found.error or next(iter(found.rejected.values())))
 

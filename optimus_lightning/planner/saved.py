@@ -8,6 +8,8 @@ from typing import Any
 from optimus_lightning.plan import fields
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
+from optimus_lightning.plan.profile import Precision
+from optimus_lightning.planner.candidates import CHAINED
 from optimus_lightning.planner.job import Job
 from optimus_lightning.planner.request import Request
 from optimus_lightning.planner.trial import Trial
@@ -17,7 +19,7 @@ FORMAT, VERSION = "optimus-plan", 1
 
 @dataclass(frozen=True, kw_only=True)
 class SavedPlan:
-    """``batch_size`` is the loader's."""
+    """``batch_size`` is the loader's. Without a ``precision``, the Trainer keeps its own."""
 
     devices: int
     num_nodes: int
@@ -29,16 +31,18 @@ class SavedPlan:
     llm: Plan
     encoders: Mapping[str, Plan] = field(default_factory=dict)
     memory_limit: float | None = None
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         fields.require_positive(self, "devices", "num_nodes", "batch_size", "microbatch_size")
         fields.require_positive(self, "accumulate_grad_batches")
+        Precision.named(self.precision or "32-true")
         Request(self.llm, self.encoders, self.schedule, memory_limit=self.memory_limit)
 
     @classmethod
-    def of(cls, job: Job, trial: Trial) -> "SavedPlan":
+    def of(cls, job: Job, trial: Trial, precision: str | None = None) -> "SavedPlan":
         (llm, encoders), per_node = trial.choice.plans(), min(job.devices, job.cluster.devices_per_node)
-        if trial.choice.schedule == "auto":  # without plans for them, it could settle on a baseline's placement
+        if trial.choice.schedule not in CHAINED:  # or set-up would search for the whole encoders' plans again
             encoders = {name: encoders.get(name, Plan(pp=1)) for name in job.shapes if name != LLM}
         by_rank = job.batch % (job.devices * trial.microbatch_size) == 0
         share = job.batch // (job.devices if by_rank else trial.choice.placement.grid.dp)
@@ -55,6 +59,7 @@ class SavedPlan:
             llm=llm,
             encoders=encoders,
             memory_limit=trial.memory_limit,
+            precision=precision,
         )
 
     def arguments(self) -> dict[str, Any]:
@@ -65,6 +70,9 @@ class SavedPlan:
     @classmethod
     def load(cls, path: str | Path) -> "SavedPlan":
         return fields.load(cls, path, FORMAT, VERSION)
+
+    def to_json(self) -> dict[str, Any]:
+        return fields.to_json(self, FORMAT, VERSION)
 
     def save(self, path: str | Path) -> None:
         fields.save(self, path, FORMAT, VERSION)

@@ -17,7 +17,6 @@ from optimus_lightning.planner.trial import Trial, play
 
 GIB = 2**30
 _HOPELESS = 1.35  # times the best sketch that led to a plan
-_STEP_SHARE = 20  # a trial plays more than one step only while that takes less than this part of the effort
 _FIRST_SHARE = 0.75  # of the effort, for the LLM's plan
 _MOST_MISFITS = 4
 
@@ -59,9 +58,7 @@ def search(
         except OptimusError as error:
             found.error = error if found.error is None or not index else found.error
             return
-        tasks = 2 * job.batch // candidate.grid.dp // candidate.microbatch_size * len(choice.placement.chunks[LLM])
-        steps = max(1, effort // _STEP_SHARE // (tasks * choice.placement.pod))
-        trial = play(prices, choice, candidate.microbatch_size, steps, fixed.thrifty and schedule in THRIFTY)
+        trial = play(prices, choice, candidate.microbatch_size, fixed.thrifty and schedule in THRIFTY)
         spent += sum(_work(trial))
         progress(min(1.0, spent / effort))
         found.least_bytes = min(found.least_bytes, trial.peak_bytes)

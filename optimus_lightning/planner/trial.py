@@ -55,10 +55,10 @@ class Trial:
         return {cause: seconds / self.seconds for cause, seconds in idle.items()}
 
 
-def play(prices: Prices, choice: Choice, microbatch_size: int, steps: int, thrifty: bool = False) -> Trial:
+def play(prices: Prices, choice: Choice, microbatch_size: int, thrifty: bool = False) -> Trial:
     """If it is ``thrifty``, layers are recomputed as far as the device's memory asks."""
     job, estimate = prices.job, Estimate(prices, choice.placement, microbatch_size)
-    graphs = [_graph(prices, choice, estimate, sizes, microbatch_size) for sizes in job.steps[:steps]]
+    graphs = [_graph(prices, choice, estimate, sizes, microbatch_size) for sizes in job.steps]
 
     def under(limit: float | None) -> Trial:
         for graph in graphs:

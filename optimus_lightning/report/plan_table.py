@@ -1,7 +1,6 @@
 """The planner's ranking as a table, as JSON and as timelines."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from rich import box
@@ -54,7 +53,7 @@ def print_plans(ranking: Ranking, notes: Sequence[str] = (), console: Console | 
         console.print(Text(line), soft_wrap=True)
 
 
-def as_json(ranking: Ranking) -> dict[str, Any]:
+def as_json(ranking: Ranking, precision: str | None) -> dict[str, Any]:
     def described(row: Row) -> dict[str, Any]:
         return {
             "schedule": row.schedule,
@@ -64,7 +63,7 @@ def as_json(ranking: Ranking) -> dict[str, Any]:
             "bubbles": dict(row.bubbles),
             "mfu": row.mfu,
             "peak_bytes": round(row.peak_bytes),
-            "config": row.trial and asdict(SavedPlan.of(ranking.job, row.trial)),
+            "config": row.trial and SavedPlan.of(ranking.job, row.trial, precision).to_json(),
         }
 
     return {

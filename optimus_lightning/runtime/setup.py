@@ -11,7 +11,7 @@ from torch import nn
 from optimus_lightning.model.anatomy import Anatomy
 from optimus_lightning.model.families.pretrained import pin_kernel_device
 from optimus_lightning.model.layout import Layout
-from optimus_lightning.model.shapes import precision_of, shapes_of
+from optimus_lightning.model.shapes import checkpoints_layers, precision_of, shapes_of
 from optimus_lightning.model.standins import StandIns
 from optimus_lightning.parallel.consensus import Attempt, gather_objects
 from optimus_lightning.parallel.groups import Groups, host_world
@@ -44,7 +44,8 @@ def build_engine(
     with attempt.guard():
         anatomy = Anatomy(root, layout)
         shapes = shapes_of(anatomy)
-        choice = choose(request, shapes, dist.get_world_size(), kind, cluster, precision_of(anatomy, precision))
+        manner = precision_of(anatomy, precision), checkpoints_layers(anatomy)
+        choice = choose(request, shapes, dist.get_world_size(), kind, cluster, *manner)
         holders = anatomy.holders(choice.placement)
         weights = list_weights(anatomy, choice.placement, holders, choice.placement.grid.lane(dist.get_rank()))
     attempt.settle(world)
