@@ -76,8 +76,8 @@ def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
         )
     batch = _count(cfg, "batch", devices, cfg.data.get("batch_size", 1), cfg.trainer.accumulate_grad_batches)
     profile = _profile(cfg, precision) or Profile.analytic(cluster, precision or "bf16-true", shapes)
-    sizes = {"batch": batch, "devices": devices}
-    job = Job(shapes=shapes, mix=mix, cluster=cluster, profile=profile, recompute=bool(recompute), **sizes)
+    counts: Any = {"batch": batch, "devices": devices}
+    job = Job(shapes=shapes, mix=mix, cluster=cluster, profile=profile, recompute=bool(recompute), **counts)
     if cfg.measure is not None:
         from optimus_lightning.bench.profiling import measure, measure_stand_ins
 
