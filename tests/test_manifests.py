@@ -21,7 +21,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from optimus_lightning.data import Sample, json_files, limits, load_audio, load_image, manifest, read_manifest
-from optimus_lightning.data.rows import FIELDS, parse_row
+from optimus_lightning.data.fields import FIELDS
+from optimus_lightning.data.rows import parse_row
 from optimus_lightning.plan.errors import OptimusError
 
 pytestmark = pytest.mark.timeout(60)
@@ -116,6 +117,16 @@ LAYOUTS = {  # a row, and its messages, images and audios
         {"prompt": chat("Q"), "completion": chat("Q", "A")[1:], "image": "a"},
         *(chat("<image>Q", "A"), "a", ""),
     ),
+    "trl text prompt": ({"prompt": "Q", "completion": chat("Q", "A")[1:]}, chat("Q", "A"), "", ""),
+    "trl text completion": ({"prompt": chat("Q", system="S"), "completion": "A"}, chat("Q", "A", system="S"), "", ""),
+    "trl tag in completion": (
+        {"prompt": chat("Q"), "completion": chat("Q", "<image>A")[1:], "image": "a", "text": "U: Q B: <image>A"},
+        *(chat("Q", "<image>A"), "a", ""),
+    ),
+    "weights of one": (
+        {"messages": [turn | {"weight": at, "tool_calls": [], "images": []} for at, turn in enumerate(chat("Q", "A"))]},
+        *(chat("Q", "A"), "", ""),
+    ),
     "openai": (
         {"messages": chat([{"type": "image_url", "image_url": {"url": "a"}}, {"type": "image"}], "A"), "image": "b"},
         *(chat("<image><image>", "A"), "ab", ""),
@@ -125,6 +136,28 @@ LAYOUTS = {  # a row, and its messages, images and audios
         *(chat("<image>H", "G", "Q\nI", "4", system="S"), "a", ""),
     ),
     "query": ({"query": "Q", "response": "A", "input": "", "history": None}, chat("Q", "A"), "", ""),
+    "two prompts": ({"instruction": "I", "question": "Q", "query": "Q", "answer": "A"}, chat("I\nQ", "A"), "", ""),
+    "text asks": ({"text": "A or B?", "answer": "A", "image": "a"}, chat("<image>A or B?", "A"), "a", ""),
+    "text asks too": ({"instruction": "I", "text": "A or B?", "answer": "A"}, chat("I\nA or B?", "A"), "", ""),
+    "answer in the question": (
+        {"question": "A or B?", "prompt": "Pick: A or B?", "answer": "A"},
+        *(chat("A or B?\nPick: A or B?", "A"), "", ""),
+    ),
+    "text is the answer": ({"query": "Q", "response": "A", "text": "A"}, chat("Q", "A"), "", ""),
+    "whole row again": (
+        {"instruction": "Q", "output": "A", "prompt": "### Q\n### A", "text": "[Q] A"},
+        *(chat("Q", "A"), "", ""),
+    ),
+    "picture and clip": (
+        {"file_name": "a.png", "audio_file_name": "c", "text": "A"},
+        *(chat("<image><audio>", "A"), ["a.png"], "c"),
+    ),
+    "clip and picture": (
+        {"file_name": "c.wav", "image": "a", "text": "A"},
+        *(chat("<image><audio>", "A"), "a", ["c.wav"]),
+    ),
+    "name as a label": ({"file_name": "take 1", "audio": "c", "text": "A"}, chat("<audio>", "A"), "", "c"),
+    "other tag in a caption": ({"file_name": "a", "text": "An <audio>"}, chat("<image>", "An <audio>"), "a", ""),
     "caption": ({"file_name": "a", "text": "A", "title": "T"}, chat("<image>", "A"), "a", ""),
     "open_clip": ({"filepath": "a", "title": "A"}, chat("<image>", "A"), "a", ""),
     "clip": ({"file_name": "c.WAV", "caption": "A"}, chat("<audio>", "A"), "", ["c.WAV"]),
@@ -176,17 +209,30 @@ def test_an_array_is_read_in_chunks_that_end_anywhere(tmp_path, monkeypatch, chu
 
 @pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table", "lines", "csv", "tsv", "nan"])
 def test_pandas_saves_the_same_samples(tmp_path, orient):
-    rows = [row for row in ROWS if "prompt" not in row or orient not in ("csv", "tsv")]
-    frame, path = pd.DataFrame(rows, dtype=object), tmp_path / "data"
+    frame, path = pd.DataFrame(ROWS, dtype=object), tmp_path / "data"
     if orient in ("csv", "tsv"):
         frame.to_csv(path, **({"sep": "\t", "index": False} if orient == "tsv" else {}))
     elif orient == "nan":
         write(path, lines(*frame.to_dict("records")))
     else:
         frame.to_json(path, **({"orient": "records", "lines": True} if orient == "lines" else {"orient": orient}))
-    assert list(read_manifest(path)) == [
-        each for each, row in zip(expected(tmp_path), ROWS, strict=True) if row in rows
-    ]
+    rows = read_manifest(path, bad_rows="defer")
+    assert len(rows) == len(ROWS)
+    for index, (layout, wanted) in enumerate(zip(LAYOUTS, expected(tmp_path), strict=True)):
+        if layout == "open_clip" and orient in ("csv", "tsv"):  # A table cannot tell a missing caption from a blank.
+            with pytest.raises(OptimusError, match="is empty"):
+                rows[index]
+        else:
+            assert rows[index] == wanted
+
+
+def test_only_lists_of_messages_are_parsed_in_prompts_and_completions(tmp_path):
+    texts = ["[1, 2]", "[a] or [b]", '[{"name": "Al", "role": "user"}]', str(chat("Q")) + " means?"]
+    cells = [(json.dumps(chat("Q")), str(np.array(chat("Q", "A", "R", "B")[1:]))), *((each, each) for each in texts)]
+    path = write(tmp_path / "data", table([*cells, ("Q", "[{'role': 'assistant', 'con]")], ("prompt", "completion")))
+    rows = read_manifest(path, bad_rows="skip")
+    assert [sample.messages for sample in rows] == [chat("Q", "A", "R", "B"), *(chat(each, each) for each in texts)]
+    assert len(rows.skipped) == 1 and "row 7: Its completion is neither a JSON list" in rows.skipped[0]
 
 
 def test_numpy_arrays_in_cells_are_lists(tmp_path):
@@ -219,6 +265,10 @@ TABLES = {
 @pytest.mark.parametrize("kind", TABLES)
 def test_a_table_gives_the_same_samples_however_it_was_saved(tmp_path, kind):
     assert list(read_manifest(write(tmp_path / "data.json", TABLES[kind]))) == captioned(tmp_path)
+
+
+def test_a_table_may_ask_in_its_text_column(tmp_path):
+    assert list(read_manifest(write(tmp_path / "data", "text,answer\nQ,A\n"))) == [Sample(chat("Q", "A"))]
 
 
 def test_cells_stay_text(tmp_path):
@@ -276,6 +326,17 @@ BAD_ROWS = [
     ({"messages": chat("Q", "A"), "video": "a.mp4"}, "video, which is not supported"),
     ({"messages": [{"role": "tool", "content": "x"}]}, "Message 1 has the role 'tool'"),
     ({"messages": chat("Q", None)}, "Message 2 has no content"),
+    ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{"id": 1}]}]}, "Message 1 has a tool call"),
+    ({"prompt": "Q", "completion": [{"role": "assistant", "function_call": {"name": "f"}}]}, "has a tool call"),
+    ({"messages": [*chat("Q"), {"role": "assistant", "content": "A", "weight": 0}]}, "Message 2 has the weight 0"),
+    ({"messages": [{"role": "user", "content": "Q", "images": ["a"]}]}, "Message 1 has media beside its content"),
+    ({"conversations": [{"from": "human", "value": "Q", "audio": "c"}]}, "Message 1 has media beside its content"),
+    ({"file_name": "a", "text": "An <image> of a cat"}, "caption holds <image>"),
+    (GOOD | {"response": "An <audio> tag", "audio": "c"}, "caption holds <audio>"),
+    (GOOD | {"history": [["H", "<image>"]], "image": "a"}, "caption holds <image>"),
+    ({"prompt": chat("Q"), "question": "R", "completion": "A"}, "The prompt must be text"),
+    ({"file_name": "a", "caption": "", "title": "IMG_001"}, "caption is empty"),
+    ({"file_name": "a", "text": "Q", "answer": ""}, "answer is empty"),
     ({"messages": "Q"}, "must be a list of messages"),
     ({"messages": []}, "messages is empty"),
     ({"messages": chat([text(None)], "A")}, "A text part has no text"),
@@ -335,6 +396,8 @@ BAD_FILES = [
     (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x" * 2000))[:3000], ", row 2: The shard is damaged or cut short"),
     (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x"))[:2100], ", row 1: The shard is damaged or cut short"),
     (tar(("a.png", b"x")), r", row 1 \(a.png\): It has no .txt or .json"),
+    (tar(("a.xyz", b"x"), ("a.txt", "A")), r", row 1 \(a.txt\): It has no picture or clip"),
+    ("file_name,caption,title\na,,IMG_001\n", ", row 2: Its caption is empty"),
     (tar(("a.mp4", b"x"), ("a.txt", "A")), ", row 1 .*video"),
     (tar(("a.1.txt", "A"), ("a.2.txt", "B")), ", row 1 .*Both a.1.txt and a.2.txt"),
 ]
@@ -426,6 +489,18 @@ def test_a_folder_may_have_a_caption_beside_each_picture(tmp_path):
     assert list(read_manifest(tmp_path)) == captioned(tmp_path)
     write(tmp_path / "d.png", b"x")
     assert errors(tmp_path)[3] == f"{tmp_path}, row 4 (d.png): It has no .txt or .json file of the same name."
+
+
+@pytest.mark.parametrize(("suffix", "caption", "other"), [(".txt", "A", "x.json"), (".json", '{"text": "A"}', "x.txt")])
+def test_a_caption_without_media_is_a_bad_row(tmp_path, suffix, caption, other):
+    pictures = [write(tmp_path / name, b"x") for name in ("a.jpg", "b.jfif", "c.HEIC", "notes.png")]
+    for name in ("a", "b", "c", "d", "notebook", "notes", "notes_01", "README", "readme.en", "LICENSE-MIT"):
+        write(tmp_path / f"{name}{suffix}", caption)
+    write(tmp_path / other, "{}")
+    rows = read_manifest(tmp_path, bad_rows="skip")
+    assert list(rows) == [Sample(chat("<image>", "A"), [path]) for path in pictures]
+    for message, name in zip(rows.skipped, ("4 (d", "5 (notebook", "7 (notes_01"), strict=True):
+        assert message.startswith(f"{tmp_path}, row {name}{suffix}): It has no picture or clip of the same name")
 
 
 def test_a_folder_without_one_clear_table_is_refused(tmp_path):

@@ -12,16 +12,30 @@ from pathlib import Path
 from typing import Any
 
 from optimus_lightning.data import limits
+from optimus_lightning.data.fields import (
+    ANSWERS,
+    AUDIOS,
+    CHATS,
+    FIELDS,
+    FILES,
+    IMAGES,
+    LAYOUTS,
+    PROMPTS,
+    REPLIES,
+    VIDEOS,
+    field_name,
+)
 from optimus_lightning.data.json_files import TOO_DEEP, check_nesting, parse_json
-from optimus_lightning.data.rows import ANSWERS, AUDIOS, CHATS, FIELDS, FILES, IMAGES, LAYOUTS, PROMPTS, field_name
 from optimus_lightning.data.text_files import BLANK, Rows, TextRows, row_name, too_long
+from optimus_lightning.data.turns import is_chat
 from optimus_lightning.plan.errors import OptimusError
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES, _HEADER_CHARACTERS = 100, 2**20  # how far down the header may be
-_NOT_TEXT = frozenset((*CHATS, *IMAGES, *AUDIOS, *FILES, "history", "video", "videos"))
+_NOT_TEXT = frozenset((*CHATS, *IMAGES, *AUDIOS, *FILES, *VIDEOS, "history"))
 _ASKING = frozenset((*PROMPTS, *IMAGES, *AUDIOS, *FILES, "input"))
 _NOTHING = frozenset(("", "nan", "none", "null", "na", "n/a", "#n/a", "<na>"))
+_RECORDS = re.compile(r"""\[\s*\{.*?['"](?:role|from)['"]\s*:""", re.IGNORECASE | re.DOTALL)  # that may be messages
 _PYTHON_TOKEN = re.compile(
     r"""(?P<value>'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?|[\]}])(?P<gap>\s+(?=['"\[{]))?"""
     r"|\barray(?=\()|,\s*dtype=[^(),]*|(?P<nan>\bnan\b)"
@@ -115,6 +129,7 @@ def _find_header(rows: TextRows) -> tuple[int, _Header]:
             found = sum(map(bool, header.names)) > 1 or "[{" in following.replace(" ", "")  # or it is a title
         else:
             found = not set(known).isdisjoint(ANSWERS) and not set(known).isdisjoint(_ASKING)
+            found = found or ("text" in known and not set(known).isdisjoint(REPLIES))
         if found:
             if twice := [name for name in FIELDS.intersection(known) if known.count(name) > 1]:
                 raise OptimusError(f"{row_name(rows.path, number)}: The header has two columns named {min(twice)}.")
@@ -127,12 +142,16 @@ def _find_header(rows: TextRows) -> tuple[int, _Header]:
 
 def _cell(name: str, cell: str) -> Any:
     text = cell.strip(BLANK)
+    if name in ("prompt", "completion") and _RECORDS.match(text) and text[-1] == "]":
+        return value if is_chat(value := _parsed(name, text)) else text
     if name not in _NOT_TEXT:
         return text
     if text.lower() in _NOTHING:
         return None
-    if text[0] + text[-1] not in ("[]", "{}"):
-        return text
+    return _parsed(name, text) if text[0] + text[-1] in ("[]", "{}") else text
+
+
+def _parsed(name: str, text: str) -> Any:
     try:
         return parse_json(text)
     except OptimusError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from optimus_lightning.data import limits
-from optimus_lightning.data.rows import CHATS, FIELDS, field_name
+from optimus_lightning.data.fields import CHATS, FIELDS, field_name
 from optimus_lightning.data.text_files import BLANK, Rows, TextRows, row_name, too_long
 from optimus_lightning.plan.errors import OptimusError
 

@@ -10,17 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from optimus_lightning.data import limits
+from optimus_lightning.data.fields import ANSWERS, AUDIO_SUFFIXES, AUDIOS, FILES, IMAGE_SUFFIXES, IMAGES, field_name
 from optimus_lightning.data.json_files import parse_json
 from optimus_lightning.data.locations import Member, cause, open_file
-from optimus_lightning.data.rows import ANSWERS, AUDIO_SUFFIXES, AUDIOS, FILES, IMAGES, field_name
 from optimus_lightning.data.text_files import BLANK, decode, encoding_of, row_name
 from optimus_lightning.plan.errors import OptimusError
 
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".jp2")
-_MEDIA_SUFFIXES = (*_IMAGE_SUFFIXES, *AUDIO_SUFFIXES, ".mp4", ".webm", ".mov", ".mkv", ".avi")
+_MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES, ".mp4", ".webm", ".mov", ".mkv", ".avi")
 _TEXT_SUFFIXES = (".txt", ".json")
 _LINKS = frozenset((*IMAGES, *AUDIOS, *FILES, "path", "url"))
 _HIDDEN = re.compile(r"(^|/)(\.(?!\.?/)|__MACOSX/|__\w+__($|/))")
+_ABOUT_THE_FOLDER = re.compile(
+    r"(read_?me|licen[cs]e|copying|copyright|notice|citation|credits|attribution|authors|changelog|notes?|todo"
+    r"|requirements|classes|labels|sources|urls|info|config|stats|dataset_infos?)(?![a-z]|[ _-]?\d+$)",
+    re.IGNORECASE,
+)
 
 _Entry = tuple[str, int, int]  # a file's name and, in a shard, its offset and size
 
@@ -53,6 +57,8 @@ class Groups:
         described, caption = (self._text(_ending(files, (suffix,))) for suffix in (".json", ".txt"))
         if described is None and caption is None:
             raise OptimusError("It has no .txt or .json file of the same name.")
+        if not _ending(files, _MEDIA_SUFFIXES) and (described is None or self._stamp is None):
+            raise OptimusError("It has no picture or clip of the same name in a known format. Add one, or remove it.")
         value = {} if described is None else parse_json(described)
         if not isinstance(value, dict):
             value = {"messages" if isinstance(value, list) else "text": value}
@@ -61,7 +67,7 @@ class Groups:
         row = {field_name(key): each for key, each in _linked(value, names).items()}
         if caption is not None:
             row = {key: each for key, each in row.items() if key not in ANSWERS} | {"text": caption}
-        images, audios = _ending(files, _IMAGE_SUFFIXES), _ending(files, AUDIO_SUFFIXES)
+        images, audios = _ending(files, IMAGE_SUFFIXES), _ending(files, AUDIO_SUFFIXES)
         for keys, own in ((IMAGES, images), (AUDIOS, audios)):
             listed = next((row[key] for key in keys if row.get(key)), None)
             if own and not (isinstance(listed, list) and all(each in own for each in listed)):
@@ -112,13 +118,21 @@ def open_shard(path: Path, encoding: str | None) -> Groups:
 
 
 def open_pairs(folder: Path, encoding: str | None) -> Groups | None:
-    """None if no picture or clip in the folder has a text file of its name."""
+    """None if no picture or clip in the folder has a text file of its name. A caption without media is a bad row."""
     groups: dict[str, list[_Entry]] = {}
     for entry in os.scandir(folder):
         if _wanted(entry.name) and entry.is_file():
             groups.setdefault(entry.name.rpartition(".")[0], []).append((entry.name, 0, 0))
-    kept = [group for _, group in sorted(groups.items()) if _has(group, _MEDIA_SUFFIXES)]
-    return Groups(folder, kept, encoding) if any(_has(group, _TEXT_SUFFIXES) for group in kept) else None
+    with_media = {name for name, group in groups.items() if _has(group, _MEDIA_SUFFIXES)}
+    captions = tuple(each for each in _TEXT_SUFFIXES if any(_has(groups[name], (each,)) for name in with_media))
+    if not captions:
+        return None
+    kept = (
+        group
+        for name, group in sorted(groups.items())
+        if name in with_media or (_has(group, captions) and not _ABOUT_THE_FOLDER.match(name))
+    )
+    return Groups(folder, kept, encoding)
 
 
 def _wanted(name: str) -> bool:
