@@ -220,6 +220,19 @@ def test_balancing_evens_out_a_step_and_keeps_its_samples(packing):
     assert spreads[1] < 1.15 < 1.3 < spreads[0]
 
 
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_audio"])
+def test_media_at_urls_are_dealt_without_being_fetched(family):
+    rows = [chat("A?", f"{number}.", **media(family, number)) for number in range(4)]
+    for row in rows[1:]:
+        for key in row.keys() - {"messages"}:
+            row[key] = [f"http://127.0.0.1:9/{name}" for name in row[key]]
+    with mock.patch("optimus_lightning.data.locations.download", side_effect=OSError("503")) as download:
+        batches = data(rows, family, allow_urls=True, batch_size=2)._train
+        download.reset_mock()
+        dealt = [row for rank in range(2) for row in batches.deal(Order(0, 0, rank, 2, 1))[0]]
+    assert sorted(dealt) == [0, 1, 2, 3] and all(batches._size(row).items for row in dealt) and not download.called
+
+
 def test_large_steps_are_balanced_in_teams_and_nothing_is_sized_up_front():
     class Million:
         read = 0
@@ -264,6 +277,8 @@ def test_image_size_limits_images_and_is_saved_with_the_processor(tmp_path, fami
     assert (batch["input_ids"] == module.processor.image_token_id).sum() == tokens
     again = data([chat("A?", "1.", images=["4.png"])], processor=tmp_path, image_size=None)
     chats.assert_same_batches(again.train_dataloader(), [batch])
+    with pytest.warns(match=f"limits images to {size} pixels a side, which image_size=24 does not raise"):
+        load_processor(tmp_path, 24)
 
 
 @pytest.mark.parametrize(

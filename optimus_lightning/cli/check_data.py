@@ -4,6 +4,7 @@ import inspect
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,15 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from optimus_lightning.data import Sample, read_manifest
+from optimus_lightning.data.batches import Settings
 from optimus_lightning.data.inspection import Inspector, Tally
 from optimus_lightning.data.loader import usable_cores
-from optimus_lightning.data.module import ChatDataModule, _checked_weights
+from optimus_lightning.data.module import ChatDataModule
+from optimus_lightning.data.options import check_options, checked_weights
 from optimus_lightning.data.processors import load_processor
 from optimus_lightning.data.sources import listed
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.mix import Mix
-from optimus_lightning.plan.plan import check_count
 from optimus_lightning.report.spread import plot_spread, quantile
 from optimus_lightning.report.sweep_table import one_line
 from optimus_lightning.zoo.smolvlm import PRETRAINED
@@ -28,7 +30,7 @@ def check_data(given: Mapping[str, Any], folder: Path) -> bool:
     """Whether no row is bad, and some can be trained on. ``given`` are the arguments of ``ChatDataModule``."""
     options = _with_defaults(given)
     paths, val_paths = listed(options["path"]), [] if options["val_path"] is None else listed(options["val_path"])
-    weights = None if options["weights"] is None else _checked_weights(options["weights"], len(paths))
+    weights = None if options["weights"] is None else checked_weights(options["weights"], len(paths))
     reading = {key: options[key] for key in ("media_root", "allow_urls", "encoding")}
     sources = [read_manifest(path, bad_rows="defer", **reading) for path in (*paths, *val_paths)]
     model = options["processor"] or PRETRAINED
@@ -83,11 +85,10 @@ def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     options = bound.arguments
     if options["path"] is None:
         raise OptimusError("Name the data with data.path=FILE.")
-    for name, least in (("max_length", 2), ("workers", 0), ("image_size", 1)):
-        if options[name] is not None:
-            check_count(f"data.{name}", options[name], least)
-    if options["too_long"] not in ("truncate", "skip"):
-        raise OptimusError(f"data.too_long takes truncate or skip, not {options['too_long']!r}.")
+    settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})
+    check_options(
+        settings, options["workers"], options["val_size"], options["val_path"] is not None, options["allow_urls"]
+    )
     return options
 
 

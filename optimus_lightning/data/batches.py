@@ -1,6 +1,7 @@
 """Makes any batch of any rank from its number alone, so it is the same whichever process makes it."""
 
 import heapq
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -56,6 +57,8 @@ class Made(NamedTuple):
         problems: Why each sample that the batch lacks is left out.
         error: What stops the run, if anything.
         coming: The size of each row of each batch of the next step, if it was asked for.
+        drift: The checksum of its rows, less that of the rows that it has without balancing. Over a step's batches on
+            all ranks, these add up to 0 if each row was dealt once.
     """
 
     batch: dict[str, Any]
@@ -63,6 +66,7 @@ class Made(NamedTuple):
     problems: list[str]
     error: str | None = None
     coming: list[list[Size]] | None = None
+    drift: int = 0
 
 
 class Batches:
@@ -71,18 +75,21 @@ class Batches:
     def __init__(
         self, sources: Sources, pools: Sequence[np.ndarray], sizer: Sizer, settings: Settings, shuffle: bool
     ) -> None:
-        self.settings, self._sources, self._pools, self._sizer, self._shuffle = settings, sources, pools, sizer, shuffle
+        self.settings, self._sources, self.pools, self._sizer, self._shuffle = settings, sources, pools, sizer, shuffle
         self._encode = SampleEncoder(sizer.processor, sizer.template, settings.max_length)
         self._epoch: tuple[int, np.ndarray] | None = None
         self._sizes: dict[int, Size] = {}
 
     def count(self, ranks: int) -> int:
-        return ceil(sum(map(len, self._pools)) / (ranks * self.settings.batch_size))
+        return ceil(sum(map(len, self.pools)) / (ranks * self.settings.batch_size))
 
     def __getitem__(self, order: Order) -> Made:
         counts, problems, error = Counter[str](), [], None
         samples: list[Encoded] = []
-        for row in self.deal(order)[order.number % order.accumulate]:
+        rows, width = self.deal(order)[order.number % order.accumulate], order.ranks * self.settings.batch_size
+        unbalanced = self._rows(order.epoch)[order.number * width + order.rank : (order.number + 1) * width]
+        drift = _checksum(rows) - _checksum(unbalanced[:: order.ranks].tolist())
+        for row in rows:
             try:
                 sample = self._sources[row]
                 encoded = self._encode(sample)
@@ -101,7 +108,7 @@ class Batches:
             dropped = (len(sample.images) + len(sample.audios) - len(encoded.media)) * encoded.cut
             counts.update(samples=1, truncated=int(encoded.cut), dropped_items=dropped)
         coming = self.foresee(order) if order.foresees else None
-        return Made(self._collate(samples or [self._encode.blank()]), dict(counts), problems, error, coming)
+        return Made(self._collate(samples or [self._encode.blank()]), dict(counts), problems, error, coming, drift)
 
     def deal(self, order: Order) -> list[list[int]]:
         """The rows of each of this rank's batches, in the step that has the ordered one."""
@@ -148,9 +155,9 @@ class Batches:
 
     def _rows(self, epoch: int) -> np.ndarray:
         if not self._shuffle:
-            return self._pools[0]
+            return self.pools[0]
         if self._epoch is None or self._epoch[0] != epoch:
-            self._epoch = epoch, draw_epoch(self._pools, self.settings.weights, self.settings.seed, epoch)
+            self._epoch = epoch, draw_epoch(self.pools, self.settings.weights, self.settings.seed, epoch)
         return self._epoch[1]
 
     def _size(self, row: int) -> Size:
@@ -159,7 +166,7 @@ class Batches:
             if len(self._sizes) > 4 * _BALANCED:
                 del self._sizes[next(iter(self._sizes))]
             try:
-                size = self._sizer(self._sources[row])
+                size = self._sizer(self._sources[row], fetch=False)
             except OptimusError:
                 size = _NOTHING
             self._sizes[row] = replace(size, tokens=min(size.tokens, self.settings.max_length or size.tokens))
@@ -181,6 +188,10 @@ def _even_out(shares: Sequence[list[int]], costs: dict[int, float]) -> list[list
         if len(dealt[rank]) < len(shares[rank]):
             heapq.heappush(loads, (load + costs[row], rank))
     return dealt
+
+
+def _checksum(rows: Sequence[int]) -> int:
+    return sum(zlib.crc32(b"%d" % row) for row in rows)
 
 
 def _total(sizes: Sequence[Size]) -> Size:

@@ -32,7 +32,7 @@ class Loader:
 
     Args:
         share: Is asked once, when it is first needed.
-        note: Is told of each batch before it is handed out.
+        note: Is told of each batch before it is handed out. The last of a step has the whole step's ``drift``.
         trained: Gives the epoch's batches that a Trainer has done, if one is training. An iteration begins there, as
             Lightning does not restore a loader that ``estimated_stepping_batches`` made it create early.
     """
@@ -94,11 +94,15 @@ class Loader:
         self._done, self._start = self._trained() or self._start, 0
         self._running = running = self._supply(self._orders(self._epoch, self._done))
         atexit.register(running.close)  # before multiprocessing waits for the workers
+        drifts: list[int] = []
         try:
             with closing(running):
                 for made in running:
                     self._done, self._coming = self._done + 1, made.coming
-                    self._note(made)
+                    first = (self._done - 1) // self.share.accumulate * self.share.accumulate  # of the step
+                    drifts = [made.drift] if self._done - 1 == first else [*drifts, made.drift]
+                    whole = len(drifts) == min(self.share.accumulate, len(self) - first)
+                    self._note(made._replace(drift=sum(drifts) if whole else 0))
                     yield made.batch
         finally:
             atexit.unregister(running.close)

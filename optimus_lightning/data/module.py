@@ -1,6 +1,5 @@
 """``ChatDataModule``."""
 
-import math
 import os
 import warnings
 from collections import Counter
@@ -14,23 +13,29 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import rank_zero_info
 
 from optimus_lightning.data.batches import COUNTS, Batches, Made, Settings
 from optimus_lightning.data.collating import PACKABLE
 from optimus_lightning.data.feed import Feed
 from optimus_lightning.data.loader import Loader, Share, Supply, locally, usable_cores
+from optimus_lightning.data.options import check_options, checked_weights
 from optimus_lightning.data.processors import IMAGE_SIZE, describe_processor, load_processor
+from optimus_lightning.data.resuming import VERSION, KeepPlace, check_same_data
 from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.data.sources import Sources, digest, hold_out, listed
 from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.groups import host_world
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.plan import check_count
 
 _SHOWN = 5  # skipped samples that a rank warns of
 _MOST_WORKERS = 4
+_MISDEALT = (
+    "Balancing dealt a row of this step twice and another not at all, because processes got different sizes for a "
+    "sample: a media file could not be read for a moment, or differs between nodes. The step was not taken. Resume "
+    "from the last checkpoint, and set data.balance=false if it happens again."
+)
 
 
 class ChatDataModule(LightningDataModule):
@@ -90,9 +95,9 @@ class ChatDataModule(LightningDataModule):
         if path is None or processor is None:
             raise OptimusError("The data needs a path and a processor: data.path=FILE and model.name=NAME in a config.")
         paths, val_paths = listed(path), [] if val_path is None else listed(val_path)
-        shares = None if weights is None else _checked_weights(weights, len(paths))
+        shares = None if weights is None else checked_weights(weights, len(paths))
         settings = Settings(batch_size, max_length, too_long, bad_rows, packing, balance, shares, seed)
-        _check(settings, workers, val_size, bool(val_paths), allow_urls)
+        check_options(settings, workers, val_size, bool(val_paths), allow_urls)
         self._workers, self._feed = workers, Feed(producers, prefetch, producer_timeout) if producers else None
         named = isinstance(processor, str | os.PathLike)
         if not named and image_size not in (None, IMAGE_SIZE):
@@ -100,6 +105,7 @@ class ChatDataModule(LightningDataModule):
 
         self._sources = Sources([*paths, *val_paths], media_root, allow_urls, encoding)
         pools = [self._sources.rows(number) for number in range(len(paths) + len(val_paths))]
+        self._rows = [len(pool) for pool in pools[: len(paths)]]
         if val_paths:
             pools, self._held_out = pools[: len(paths)], np.concatenate(pools[len(paths) :])
         else:
@@ -114,23 +120,48 @@ class ChatDataModule(LightningDataModule):
         self.counts: Counter[str] = Counter()
         self._loaders: list[Loader] = []
         self._unsettled: Counter[str] = Counter()
-        self._attempt, self._ranks, self._shown = Attempt(), 1, 0
+        self._attempt, self._ranks, self._shown, self._drift = Attempt(), 1, 0, 0
+
+    @cached_property
+    def _described(self) -> list[str]:
+        return self._sources.describe()
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
         """All that decides the training batches."""
-        data = {"path": self._sources.describe(), "val_size": len(self._held_out)}
+        data = {"path": self._described, "val_size": len(self._held_out)}
         model = describe_processor(self.processor) | {"model's config": digest(self._sizer.shares)}
         return data | asdict(self._train.settings) | model
 
     def setup(self, stage: str) -> None:
-        if stage == "fit":
-            self.counts.clear()
         self._unsettled.clear()
-        self._attempt = Attempt()
-        if self._feed is not None and stage == "fit":
-            with self._attempt.guard():
+        self._attempt, self._drift = Attempt(), 0
+        if stage != "fit":
+            return
+        self.counts.clear()
+        if self.trainer is not None:
+            KeepPlace.attach(self.trainer)
+        with self._attempt.guard():
+            self.state_dict()  # takes the digest before a file can change under the run
+            if self._feed is not None:
                 self._feed.meet(self._identity)
+        self._settle()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What decides the order of the training rows. A fit refuses to resume with anything else."""
+        return {
+            "version": VERSION,
+            "rows": self._rows,
+            "held_out": sum(self._rows) - sum(map(len, self._train.pools)),
+            "weights": self._train.settings.weights,
+            "seed": self._train.settings.seed,
+            "digest": digest(self._described[: len(self._rows)]),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING:
+            with self._attempt.guard():
+                check_same_data(state_dict, self.state_dict())
             self._settle()
 
     def train_dataloader(self) -> Loader:
@@ -197,6 +228,7 @@ class ChatDataModule(LightningDataModule):
         self._shown += len(made.problems)
         if training:
             self._unsettled.update(made.counts)
+        self._drift = made.drift if self._in_trainer else 0  # Only a Trainer adds up those of all ranks.
         if made.error is not None:
             self._attempt.error = OptimusError(made.error)
         if not self._in_trainer:
@@ -204,46 +236,20 @@ class ChatDataModule(LightningDataModule):
 
     def _settle(self) -> None:
         (attempt, self._attempt), own = (self._attempt, Attempt()), [self._unsettled.pop(name, 0) for name in COUNTS]
+        drift, self._drift = self._drift, 0
         if self.trainer is not None and self._in_trainer and self.trainer.world_size > 1:
             timeout: timedelta | None = getattr(self.trainer.strategy, "_timeout", None)
-            totals, world = torch.tensor([*own, attempt.error is not None], device="cpu"), host_world(timeout)
+            totals, world = torch.tensor([*own, drift, attempt.error is not None], device="cpu"), host_world(timeout)
             dist.all_reduce(totals, group=world)
             if totals[-1]:
                 attempt.settle(world)
-            own = (totals[:-1] * self._ranks // world.size()).tolist()  # a replica's ranks may load the same batches
+            drift = int(totals[-2])
+            own = (totals[:-2] * self._ranks // world.size()).tolist()  # a replica's ranks may load the same batches
         attempt.raise_any([])
+        if drift:
+            raise OptimusError(_MISDEALT)
         self.counts.update(dict(zip(COUNTS, own, strict=True)))
 
     def _close(self) -> None:
         for loader in self._loaders:
             loader.close()
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
-
-
-def _checked_weights(weights: Any, sources: int) -> list[float]:
-    if not isinstance(weights, Sequence) or len(weights) != sources or not all(map(_is_number, weights)):
-        raise OptimusError(f"weights needs a number of at least 0 for each of {sources} sources, not {weights!r}.")
-    if not any(weights):
-        raise OptimusError("weights must not all be 0.")
-    return [float(weight) for weight in weights]
-
-
-def _check(settings: Settings, workers: int | None, val_size: float | None, has_val: bool, allow_urls: bool) -> None:
-    check_count("batch_size", settings.batch_size)
-    check_count("seed", settings.seed, 0)
-    check_count("workers", 0 if workers is None else workers, 0)
-    check_count("max_length", 2 if settings.max_length is None else settings.max_length, 2)
-    values = asdict(settings) | {"allow_urls": allow_urls}
-    choices = {"too_long": ("truncate", "skip"), "bad_rows": ("raise", "skip")}
-    for name, allowed in (choices | dict.fromkeys(("packing", "balance", "allow_urls"), (True, False))).items():
-        if values[name] not in allowed:
-            raise OptimusError(f"{name} takes {allowed[0]!r} or {allowed[1]!r}, not {values[name]!r}.")
-    if settings.packing and settings.max_length is None:
-        raise OptimusError("packing needs a max_length, which is the length of a row.")
-    if val_size is not None and (not _is_number(val_size) or (val_size >= 1 and not isinstance(val_size, int))):
-        raise OptimusError(f"val_size takes a number of rows or a share below 1, not {val_size!r}.")
-    if val_size is not None and has_val:
-        raise OptimusError("Give val_path or val_size, not both.")

@@ -2,13 +2,14 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import ceil
 from typing import Any, NamedTuple
 
+from optimus_lightning.data.locations import Url
 from optimus_lightning.data.media import audio_seconds, image_size
-from optimus_lightning.data.processors import is_gridded, is_tiled
+from optimus_lightning.data.processors import IMAGE_SIZE, is_gridded, is_tiled
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.templates import Template
 from optimus_lightning.plan.errors import OptimusError
@@ -18,6 +19,7 @@ from optimus_lightning.report.sweep_table import one_line
 # Guesses, for a processor that comes without its model's config.
 _PATCH, _ENCODER_SHARE = 14, 0.25
 _UNKNOWN_IMAGE = 256  # tokens, for a processor that cannot tell
+_UNFETCHED_IMAGE, _UNFETCHED_SECONDS = (IMAGE_SIZE, IMAGE_SIZE), 10.0
 
 
 class _Item(NamedTuple):
@@ -41,13 +43,17 @@ class Sizer:
         self.shares = {name: _share(config, f"{name}_config") for name in ("vision", "audio")}
         self._images: dict[tuple[int, int], _Item] = {}
 
-    def __call__(self, sample: Sample) -> Size:
+    def __call__(self, sample: Sample, fetch: bool = True) -> Size:
+        """Without ``fetch``, media at URLs count as of one fixed size."""
+
+        def read(header: Callable[[Any], Any], media: list[Any], guess: Any) -> list[Any]:
+            return [guess if isinstance(each, Url) and not fetch else header(each) for each in media]
+
         with naming(sample):
             kinds = Counter(map(self.template.kind_of, self.template.tokenise(sample).ids))
-            found = {
-                "vision": [self._image(*image_size(image)) for image in sample.images[: kinds["image"]]],
-                "audio": [self._clip(audio_seconds(audio)) for audio in sample.audios[: kinds["audio"]]],
-            }
+            shapes = read(image_size, sample.images[: kinds["image"]], _UNFETCHED_IMAGE)
+            seconds = read(audio_seconds, sample.audios[: kinds["audio"]], _UNFETCHED_SECONDS)
+            found = {"vision": [self._image(*shape) for shape in shapes], "audio": list(map(self._clip, seconds))}
         items = {name: sum(item.tiles for item in each) for name, each in found.items() if each}
         each = {name: sum(item.encoded for item in found[name]) / count for name, count in items.items()}
         return Size(kinds[None] + sum(item.tokens for items in found.values() for item in items), items, each)

@@ -21,7 +21,7 @@ from optimus_lightning.parallel.wire import Described, flat_size, flatten, unfla
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.mix import Size
 
-VERSION = {"protocol": 1}
+VERSION = {"protocol": 2}
 SETTINGS, ORDERS = "settings", "orders"
 PORT = 29600
 POLL = 0.005  # seconds

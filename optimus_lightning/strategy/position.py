@@ -70,7 +70,7 @@ class Position:
         """What is the same on all ranks."""
         if self._resumed is not None:
             return {"mark": tuple(self._resumed[0]), "loading": self._resumed[2]}
-        return None if self._mark is None else {"mark": tuple(self._mark), "loading": _loading(trainer)}
+        return None if self._mark is None else {"mark": tuple(self._mark), "loading": describe_loading(trainer)}
 
     def own(self, trainer: pl.Trainer) -> dict[str, Any]:
         """This rank's loader and random state, from before any batch that it has not trained on."""
@@ -94,7 +94,7 @@ class Position:
         epochs, batches = rewound[_EPOCHS], rewound[_BATCHES]
         epoch, ended = epochs["current"]["started"] - 1, epochs["current"]["processed"] == epochs["current"]["started"]
         loader_states = rewound["state_dict"].pop("combined_loader", None)
-        if shared is None:  # from another strategy, or from before the first step
+        if shared is None or "mark" not in shared:  # from another strategy, or from before the first step
             done = batches["current"]["processed"]
             mark = Mark(epoch, done, batches["total"]["processed"], batches["is_last_batch"])
             own = {"loaders": (done, loader_states), **own} if loader_states else own
@@ -123,7 +123,7 @@ class Position:
         if self._resumed is None:
             return
         (mark, within, loading, own), self._resumed = self._resumed, None
-        loop, now = trainer.fit_loop, _loading(trainer)
+        loop, now = trainer.fit_loop, describe_loading(trainer)
         while self._unread:
             loader, state = self._unread.pop()
             loader.load_state_dict(state)
@@ -182,7 +182,7 @@ def _stateful(trainer: pl.Trainer) -> list[Any]:
     return [loader for loader in _loaders(trainer) if isinstance(loader, _Stateful)]
 
 
-def _loading(trainer: pl.Trainer) -> dict[str, Any]:
+def describe_loading(trainer: pl.Trainer) -> dict[str, Any]:
     """What a loader's state depends on. A batch size that is not known counts as 1."""
     loaders = _loaders(trainer)
     strategy: Any = trainer.strategy
@@ -191,7 +191,7 @@ def _loading(trainer: pl.Trainer) -> dict[str, Any]:
         for each in loaders
     ]
     return {
-        "ranks": strategy._engine.groups.grid.dp if strategy._by_replica else trainer.world_size,
+        "ranks": strategy._engine.groups.grid.dp if getattr(strategy, "_by_replica", False) else trainer.world_size,
         "batch_sizes": [int(size or 1) for size in sizes],
         "workers": [getattr(loader, "num_workers", 0) for loader in loaders],
     }
