@@ -42,6 +42,12 @@ def test_the_command_lists_bad_rows_as_plain_text_and_saves_its_files(tmp_path):
     assert sum(size.weight for size in Mix.load(re.search("Mix: (.*)", output)[1]).samples) == 37
 
 
+def test_overrides_that_the_data_check_does_not_read_are_refused(tmp_path):
+    keys = "data.path=a.jsonl", "model.tune=full", "strategy.llm.pp=7"
+    output = run(sys.executable, "-m", "optimus_lightning.cli", "check", *keys, cwd=tmp_path, status=1)
+    assert "does not read strategy.llm.pp" in output and "Traceback" not in output
+
+
 @pytest.mark.filterwarnings("ignore:Skipped")
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_audio"])
 def test_the_mix_has_the_lengths_that_training_gets(check, tmp_path, family):
@@ -95,8 +101,10 @@ def test_rows_are_checked_where_the_default_model_is_out_of_reach(check, tmp_pat
         ({"path": None}, "data.path=FILE"),
         ({"processor": "/no/such/model"}, "Cannot load the processor"),
         ({"max_lenght": 9}, "max_lenght"),
-        ({"workers": -1}, "data.workers"),
-        ({"too_long": "cut"}, "data.too_long"),
+        ({"workers": -1}, "workers must be"),
+        ({"too_long": "cut"}, "too_long takes"),
+        ({"packing": "maybe"}, "packing takes"),
+        ({"bad_rows": "x"}, "bad_rows takes"),
         ({"weights": [1, 2]}, "weights needs"),
     ],
 )

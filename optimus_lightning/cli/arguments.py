@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -20,6 +21,7 @@ _FINE_TUNING = ("model.name", "data.path")
 _PATHS = ("model.name", "data.path", "data.val_path", "data.media_root")
 _LISTS = ("data.path", "data.val_path")
 _RESUMING = ("hydra.run.dir", "ckpt_path")
+_LATEST, _TRAINED = Path(".hydra", "overrides.yaml"), Path(".hydra", "trained.yaml")
 _PLAIN = re.compile(r"[A-Za-z0-9_./-]*[A-Za-z][./-][A-Za-z0-9_./-]*|null")
 _ESCAPED = re.compile(r"\$\{literal:'[^']*'\}")
 
@@ -46,6 +48,12 @@ def resume_command(arguments: Sequence[str], given: Sequence[str], folder: str) 
     return shlex.join(["optimus", "train", *flags, f"resume={min(folder, os.path.relpath(folder), key=len)}"])
 
 
+def keep_overrides(folder: str) -> None:
+    """For ``resume=``, once training has begun. Hydra replaces its own file even for a command that is then refused."""
+    if (latest := folder / _LATEST).exists():
+        os.replace(shutil.copyfile(latest, latest.with_suffix(".partial")), folder / _TRAINED)
+
+
 def _planned(arguments: list[str]) -> list[str]:
     """Overrides that are given beside a plan replace its own."""
     place = next((index for index, argument in enumerate(arguments) if argument.startswith("plan=")), None)
@@ -63,7 +71,8 @@ def _resumed(arguments: list[str]) -> list[str]:
         return arguments
     folder = arguments.pop(place).removeprefix("resume=")
     try:
-        saved = OmegaConf.to_container(OmegaConf.load(Path(folder, ".hydra", "overrides.yaml")), resolve=False)
+        file = folder / (_TRAINED if (folder / _TRAINED).exists() else _LATEST)
+        saved = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
     except OSError:
         raise OptimusError(f"resume={folder} is not a run's output folder: it has no .hydra/overrides.yaml.") from None
     earlier = [str(override) for override in saved or () if _key(str(override)) not in _RESUMING]

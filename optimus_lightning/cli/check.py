@@ -3,7 +3,7 @@
 With ``data.path=``, it checks that data instead.
 """
 
-import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.cli.errors import exit_on_bad_input
 from optimus_lightning.cli.recording import Record, Recorder
 from optimus_lightning.cli.reference import Errors, Reference, measure
 from optimus_lightning.cli.train import _check, _join_ranks, _restore_command_line
@@ -76,25 +77,23 @@ def main(cfg: DictConfig) -> None:
     _check(cfg)
     _restore_command_line()
     sys.argv[1] = "check"
-    try:
+    with exit_on_bad_input("check"):
         if str(cfg.data._target_).endswith(".ChatDataModule"):
-            sys.exit(0 if _check_data(cfg, tolerance) else 1)
+            sys.exit(0 if _check_data(cfg) else 1)
         verdict = check(cfg, tolerance)
-    except OptimusError as error:
-        if os.environ.get("HYDRA_FULL_ERROR") == "1":
-            raise
-        sys.exit(f"optimus check: {error}\nSet HYDRA_FULL_ERROR=1 for a stack trace.")
     if verdict is not None:
         print(verdict)
         if not verdict.passed:
             sys.exit(1)
 
 
-def _check_data(cfg: DictConfig, tolerance: float | None) -> bool:
+def _check_data(cfg: DictConfig) -> bool:
     from optimus_lightning.cli.check_data import check_data  # matplotlib takes most of a second to import
 
-    if tolerance is not None:
-        raise OptimusError("tolerance belongs to the gradient check, which does not run with data.path.")
+    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False)
+    for key in (override.partition("=")[0].lstrip("+~") for override in overrides):
+        if not re.fullmatch(r"experiment|(data|model)(\..*)?", key):
+            raise OptimusError(f"With data.path, only the data is checked, which does not read {key}. Leave it out.")
     options: Any = OmegaConf.to_container(cfg.data, resolve=True)
     del options["_target_"]
     return check_data(options, Path(HydraConfig.get().runtime.output_dir))

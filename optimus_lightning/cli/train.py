@@ -1,7 +1,6 @@
 """`optimus train`: validate, fit, validate again and export, with everything built from `conf/train.yaml`."""
 
 import itertools
-import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,11 +9,10 @@ from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import InstantiationException
 from hydra.types import RunMode
 from hydra.utils import instantiate
-from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import Callback, Checkpoint, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -22,7 +20,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from optimus_lightning import MFU, BubbleRatio, OptimusStrategy, export_checkpoint
 from optimus_lightning.cli import CONF_DIR, rendezvous
-from optimus_lightning.cli.arguments import resume_command
+from optimus_lightning.cli.arguments import keep_overrides, resume_command
+from optimus_lightning.cli.errors import exit_on_bad_input
 from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.cli.summary import RunSummary
 from optimus_lightning.cli.sweep import hydra_main
@@ -37,13 +36,8 @@ _KEYS = ("seed", "ckpt_path", "save_every", "export", "objective", *_GROUPS)
 def main(cfg: DictConfig) -> float | None:
     _check(cfg)
     _restore_command_line()
-    try:
+    with exit_on_bad_input("train"):
         return _train(cfg)
-    except (OptimusError, InstantiationException) as error:
-        cause = error if isinstance(error, OptimusError) else error.__cause__
-        if os.environ.get("HYDRA_FULL_ERROR") == "1" or not isinstance(cause, OptimusError):
-            raise
-        raise SystemExit(f"optimus train: {cause}\nSet HYDRA_FULL_ERROR=1 for a stack trace.") from cause
 
 
 def _train(cfg: DictConfig) -> float | None:
@@ -51,7 +45,8 @@ def _train(cfg: DictConfig) -> float | None:
     seed_everything(cfg.seed, workers=True, verbose=False)
     trainer, summary, checkpoint = _join_ranks(cfg), RunSummary(), cfg.get("ckpt_path")
     saver = SaveOnSignal(at_end=bool(cfg.get("export") or (cfg.get("save_every") and trainer.checkpoint_callback)))
-    trainer.callbacks[:0] = summary, saver  # type: ignore[attr-defined]
+    folder = HydraConfig.get().runtime.output_dir
+    trainer.callbacks[:0] = summary, saver, _KeepOverrides(folder)  # type: ignore[attr-defined]
     data = instantiate(cfg.data, _convert_="all")
     model = instantiate(cfg.model, _convert_="all")
     if checkpoint and trainer.is_global_zero:
@@ -59,7 +54,6 @@ def _train(cfg: DictConfig) -> float | None:
 
     before = trainer.validate(model, datamodule=data, verbose=False, ckpt_path=checkpoint)
     objective = _objective(cfg, trainer, before)
-    folder = HydraConfig.get().runtime.output_dir
     try:
         trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     except SIGTERMException:
@@ -79,6 +73,15 @@ def _train(cfg: DictConfig) -> float | None:
             print(f"Exported to {export_checkpoint(trained, output, format=cfg.export)}")
         print(f"Output folder: {folder}")
     return next((figures[objective] for figures in (summary._figures, *after) if objective in figures), None)
+
+
+class _KeepOverrides(Callback):
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            keep_overrides(self._folder)
 
 
 def build_trainer(cfg: DictConfig) -> Trainer:
