@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import time
+import warnings
 from contextlib import contextmanager
 from multiprocessing import current_process
 from pathlib import Path
@@ -14,6 +15,7 @@ import lightning.pytorch as pl
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from commands import OPTIMUS, run, started
 from hydra import compose, initialize_config_dir
@@ -28,6 +30,7 @@ from optimus_lightning.cli import CONF_DIR
 from optimus_lightning.cli.arguments import rewritten
 from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.data.batches import Order
+from optimus_lightning.data.processors import load_processor
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.scheduler import Scheduler
 from optimus_lightning.strategy.lookahead import Lookahead
@@ -135,9 +138,8 @@ def interrupt_and_resume(home, folder, strategy):
         if not ours.is_meta:
             assert_close(ours, theirs, 1e-4, name)
 
-    if strategy != DDP:  # With other batches, it goes straight to the step's samples.
-        fit(wider := Seen(), batch_size=4, accumulate=1, ckpt_path="last")
-        assert [sorted(each) for each in wider.numbers] == [sorted(whole.numbers[6] + whole.numbers[7])]
+    fit(wider := Seen(), batch_size=4, accumulate=1, ckpt_path="last")
+    assert [sorted(each) for each in wider.numbers] == [sorted(whole.numbers[6] + whole.numbers[7])]
     trainer.save_checkpoint(folder / "end.ckpt")
     state = resumed.state_dict() if strategy == DDP else trainer.strategy.full_state_dict()
     with pytest.raises(OptimusError, match="was trained with tune=lora, not full"):
@@ -166,6 +168,109 @@ def test_an_interrupted_run_resumes_exactly_and_exports(ranks, tmp_path, strateg
     assert not torch.allclose(load(home / "idefics3")(**batch).logits, expected, atol=0.01)
     for model in (load(merged), peft.PeftModel.from_pretrained(load(home / "idefics3"), adapter)):
         assert_close(model(**batch).logits, expected, 1e-4, "logits")
+
+
+@pytest.mark.parametrize("tune", ["projector", "full"])
+def test_a_run_without_adapters_exports_its_weights(tmp_path, tune):
+    home, trainer = chats.folder(), pl.Trainer(max_steps=1, accelerator="cpu", barebones=True)
+    data = chats.data(home, "llava", [chats.chat("A?", "1.", images=["0.png"])])
+    trainer.fit(module := WithSGD(home / "llava", tune=tune), datamodule=data)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    exported, base = load(export_checkpoint(tmp_path / "a.ckpt", tmp_path / "model")), load(home / "llava")
+    torch.testing.assert_close(exported.state_dict(), module.model.state_dict(), rtol=0, atol=0)
+    assert not all(map(torch.equal, exported.parameters(), base.parameters()))
+
+
+def test_a_saved_file_of_version_1_exports_and_resumes(tmp_path):
+    """A full fine-tune on one device, stopped after two batches of two of ``numbered(8)``."""
+    path = Path(__file__).parent / "fixtures" / "export-1.ckpt"
+    folder, saved = export_checkpoint(path, tmp_path / "model"), torch.load(path)["state_dict"]
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    torch.testing.assert_close({f"model.{name}": value for name, value in model.state_dict().items()}, saved)
+
+    data = chats.data(tmp_path, "model", numbered(8), batch_size=1)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = pl.Trainer(max_epochs=1, accelerator="cpu", callbacks=[seen := Seen()], **quiet)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The training data has changed")
+        trainer.fit(WithSGD(folder, tune="full"), datamodule=data, ckpt_path=path)
+    assert seen.numbers == [[row] for row in data._train._rows(0)[4:].tolist()]
+
+
+def numbered(count, question="A?"):
+    return [chats.chat(question, f"{number}.") for number in range(count)]
+
+
+class Idle(pl.LightningModule):
+    """For what only the data decides."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def training_step(self, batch, batch_idx):
+        return self.weight.sum()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val", 1.0, batch_size=1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def resume_under_ddp(home, folder):
+    processor = load_processor(home / "llava")
+
+    def fit(steps, resume=None, save=None, rows=None, **options):
+        options = {"processor": processor, "batch_size": 2, "val_size": 2, "balance": False} | options
+        trainer = make_trainer("ddp", callbacks=[seen := Seen()], max_epochs=None, max_steps=steps)
+        data = chats.data(home, "", rows or numbered(18), **options)
+        trainer.fit(Idle(), datamodule=data, ckpt_path=resume and folder / resume)
+        if save:
+            trainer.save_checkpoint(folder / save)
+        return [number for batch in seen.numbers for number in batch]
+
+    whole = fit(8)
+    assert fit(2, save="a") + fit(4, "a", "b") + fit(5, "b", "c") + fit(8, "c") == whole
+    assert fit(2, "a", "d", batch_size=1) == []
+    assert fit(4, "d", "e", batch_size=1, bad_rows="skip") + fit(9, "e") == whole[4:]
+
+    for options, message in [
+        ({"rows": numbered(18 - dist.get_rank())}, r"rows=\[18\], but this run's has rows=\[17\].*data.bad_rows=skip"),
+        ({"seed": 1}, "seed=0, but this run's has seed=1"),
+        ({"weights": [2]}, "weights=None"),
+        ({"val_size": 3}, "held_out=2.*data.val_size"),
+    ]:
+        with pytest.raises(OptimusError, match=message):
+            fit(8, "a", **options)
+    with pytest.warns(match="The training data has changed"):
+        assert fit(3, "a", rows=numbered(18, "B?")) == whole[4:6]
+    other = chats.data(home, "", numbered(5), processor=processor, val_size=2)
+    assert make_trainer("ddp").validate(Idle(), datamodule=other, ckpt_path=folder / "a", verbose=False) == [{"val": 1}]
+    with pytest.raises(OptimusError, match="data state has version 2"):
+        chats.data(home, "", numbered(5), processor=processor).load_state_dict({"version": 2})
+
+
+def test_ddp_resumes_at_the_next_sample_and_only_with_the_same_rows(ranks, tmp_path):
+    ranks(2).run(resume_under_ddp, home=chats.folder(), folder=tmp_path)
+
+
+def fail_one_header(home):
+    rows = [chats.chat("?" * (3 * number + 1), f"{number}.", images=["0.png"]) for number in range(8)]
+    headers = [OptimusError("Stale file handle.") if dist.get_rank() else (16, 16), *[(16, 16)] * 7]
+    for strategy, module in ((PP2, FineTune(home / "llava")), ("ddp", Idle())):
+        trainer, data = make_trainer(strategy, accumulate_grad_batches=2), chats.data(home, "llava", rows, batch_size=2)
+        with (
+            mock.patch("optimus_lightning.data.sizes.image_size", side_effect=headers),
+            pytest.raises(OptimusError, match=r"dealt a row of this step twice.*balance=false"),
+        ):
+            trainer.fit(module, datamodule=data)
+        assert trainer.global_step == 0
+
+
+def test_ranks_that_disagree_on_the_deal_all_stop_before_the_step(ranks):
+    ranks(2).run(fail_one_header, home=chats.folder())
 
 
 def meet_bad_rows(home, path):
@@ -224,6 +329,7 @@ def test_one_command_tunes_stops_on_ctrl_c_resumes_and_exports(tmp_path):
     assert process.returncode == 130, output
     step, command = re.search(r"Stopped after step (\d+)\..*To go on: optimus (.*?)\n", output, re.DOTALL).groups()
 
+    assert "data had seed=0" in run(OPTIMUS, *shlex.split(command), "seed=1", cwd=tmp_path, status=1)
     output = run(OPTIMUS, *shlex.split(command), f"trainer.max_steps={int(step) + 2}", cwd=tmp_path)
     (folder,) = tmp_path.glob("outputs/*/*")
     assert "Held-out loss: " in output and f"Exported to {folder / 'model'}" in output
