@@ -19,11 +19,11 @@ CONF_DIR = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.p
 
 COMMANDS = {
     "train": "fine-tune a model on your files, or train a recipe",
-    "plan": "rank the plans for a model and a cluster by simulation, and save the best",
+    "plan": "rank plans for a model and a cluster, and save the best",
     "preprocess": "make training batches on CPU nodes, for trainers elsewhere",
-    "check": "list your data's bad rows, or compare one step's gradient with that of one process",
-    "bench": "race the schedules against PyTorch's pipelines, DDP and FSDP2",
-    "export": "convert a checkpoint to a Hugging Face folder, a peft adapter or one Lightning file",
+    "check": "list your data's bad rows, or check one step's gradient",
+    "bench": "race the schedules against PyTorch's, DDP and FSDP2",
+    "export": "turn a checkpoint into a model, an adapter or one file",
 }
 
 

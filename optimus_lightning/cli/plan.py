@@ -2,19 +2,18 @@
 
 import json
 import logging
-import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import InstantiationException
 from omegaconf import DictConfig
 from rich.console import Console
 from rich.progress import Progress
 
 from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.cli.errors import exit_on_bad_input
 from optimus_lightning.cli.paths import writable
 from optimus_lightning.cli.subject import build_job, option
 from optimus_lightning.plan.errors import OptimusError
@@ -56,14 +55,9 @@ def main() -> None:
 
 @hydra.main(config_path=CONF_DIR, config_name="plan", version_base="1.3")
 def _main(cfg: DictConfig) -> None:
-    try:
+    with exit_on_bad_input("plan"):
         _check_overrides(cfg)
         _plan(cfg)
-    except (OptimusError, InstantiationException) as error:
-        cause = error if isinstance(error, OptimusError) else error.__cause__
-        if os.environ.get("HYDRA_FULL_ERROR") == "1" or not isinstance(cause, OptimusError):
-            raise
-        sys.exit(f"optimus plan: {cause}")
 
 
 def _plan(cfg: DictConfig) -> None:
