@@ -13,7 +13,7 @@ from optimus_lightning.model.items import Call, Fields, Items
 from optimus_lightning.model.packing import pack
 from optimus_lightning.model.placeholders import Placeholders, Sketch, Spec
 from optimus_lightning.model.probe import Probe
-from optimus_lightning.model.replay import called_twice
+from optimus_lightning.model.replay import called_early, called_twice
 from optimus_lightning.model.standins import Function, Handler, StandIns, Stop
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
@@ -46,6 +46,9 @@ class _Catch(Handler):
             if self.calls.keys() == self.expected:
                 raise Stop
         return self._placeholder(name, real, call)
+
+    def generator(self, name: str, real: Function, call: Call) -> Any:
+        raise called_early(name)
 
     def first(self, path: str, real: Function, call: Call) -> Any:
         module = self.stand_ins.anatomy.first[path]

@@ -36,6 +36,13 @@ def called_twice(what: str) -> OptimusError:
     )
 
 
+def called_early(name: str) -> OptimusError:
+    return OptimusError(
+        f"The step calls the generator {name!r} before the LLM's last layer, but generators follow the LLM. Call "
+        "it later, or take it out of Layout(generators=)."
+    )
+
+
 @dataclass
 class Notes:
     """What earlier chunks saw, from which later ones make their placeholders.
@@ -264,10 +271,7 @@ class LLMReplay(Replay):
         return self._noted(name, lambda: self._unexpected(name, real, call), real_here=self.chunk.start == 0)
 
     def generator(self, name: str, real: Function, call: Call) -> Any:
-        raise OptimusError(
-            f"The step calls the generator {name!r} before the LLM's last layer, but generators follow the LLM. Call "
-            "it later, or take it out of Layout(generators=)."
-        )
+        raise called_early(name)
 
     def first(self, path: str, real: Function, call: Call) -> Any:
         real_here = self.chunk.start == 0

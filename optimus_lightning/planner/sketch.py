@@ -83,7 +83,7 @@ def _load(prices: Prices, candidate: Candidate, name: str, stages: int) -> _Load
     if name != LLM and schedule in CHAINED:
         width, parts = chain_widths(grid, {name: job.shapes[name]})[name], 1 if schedule == "first_stage" else stages
     run, tokens = prices.whole(name, width), job.lengths(size)[0] if name == LLM else job.mean_tokens[name] * size
-    copies = grid.dp * grid.tp // width * (1 if schedule in CHAINED else max(1, stages // parts))
+    copies = max(1, grid.dp * grid.tp // width) * (1 if schedule in CHAINED else max(1, stages // parts))
     seconds = prices.round_trip(run, tokens) + (parts - 1) * prices.overhead(name) * (name != LLM)
     kept = prices.kept(run, tokens) - prices.logits(run, tokens)
     return _Load(
