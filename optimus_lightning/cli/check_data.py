@@ -68,7 +68,8 @@ def check_data(given: Mapping[str, Any], folder: Path) -> bool:
         if sizes:
             Mix.of(sizes).save(folder / "mix.json")
             _say(f"Mix: {folder / 'mix.json'}")
-            _say(f"To plan for it: optimus plan {shlex.quote('mix=' + str(folder / 'mix.json'))}")
+            command = ["optimus", "plan", f"model.name={model}", f"mix={folder / 'mix.json'}"]
+            _say(f"To plan for it: {shlex.join(command)}")
         elif processor is not None:
             _say("No sample is left to train on. Raise data.max_length, or lower data.image_size.")
     except OSError as error:
