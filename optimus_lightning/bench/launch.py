@@ -21,7 +21,8 @@ import torch.multiprocessing as mp
 
 from optimus_lightning.bench.race import run_race
 from optimus_lightning.bench.results import Race, Results
-from optimus_lightning.bench.settings import Settings, usable_cores
+from optimus_lightning.bench.settings import Settings
+from optimus_lightning.data.loader import usable_cores
 
 _START_METHOD = "spawn"
 

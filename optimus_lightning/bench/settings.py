@@ -1,6 +1,5 @@
 """The benchmark's options, checked before any rank starts."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
@@ -8,6 +7,7 @@ from math import inf
 import torch
 
 from optimus_lightning.bench.links import Link
+from optimus_lightning.data.loader import usable_cores
 
 MODES = ("paced", "real", "gpu")
 COUNTS = ("uniform", "skewed")
@@ -177,11 +177,6 @@ def choose_settings(
             "add one of our presets."
         )
     return settings
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _depth(ranks: int, tp: int, dp: int, encoder_pp: int, encoder_tp: int) -> int:

@@ -19,6 +19,7 @@ from optimus_lightning.cli.subject import build_job, option
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan, check_count
+from optimus_lightning.planner.candidates import CHAINED
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.ranking import Ranking, rank
 from optimus_lightning.planner.request import SCHEDULES
@@ -31,7 +32,6 @@ _SEARCH = ("schedules", "llm", "encoders", "microbatch_size", "unfixed", "effort
 _RECIPE = ("experiment", "seed", "model", "data", "strategy.layout", "strategy.loss_weight")
 _TRAINER = ("trainer.devices", "trainer.num_nodes", "trainer.precision", "trainer.accumulate_grad_batches")
 _INTERLEAVING = ("auto", "balanced", "phases", "optimus")
-_OWN_GRIDS = ("auto", "phases", "optimus", "disttrain")
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _fixed(cfg: DictConfig, job: Job) -> dict[str, Fixed]:
     found, unfixed = {}, _schedules(cfg, "unfixed")
     for name in _schedules(cfg, "schedules"):
         own = llm if name in _INTERLEAVING else replace(llm, interleave=None)
-        given = [key for key in job.shapes if key != LLM and encoders != _Degrees() and name in _OWN_GRIDS]
+        given = [key for key in job.shapes if key != LLM and encoders != _Degrees() and name not in CHAINED]
         plans = dict.fromkeys(given, encoders.plan())
         fixed = Fixed(llm=own.plan(), free_tp=llm.tp is None, encoders=plans, microbatch_size=size)
         found[name] = Fixed() if name in unfixed else fixed

@@ -46,6 +46,7 @@ class Estimate(Costs):
         return self._prices.gap(self._runs[kind[:2]], kind.backward, tokens)
 
     def activations(self, kind: Kind, tokens: float) -> float:
+        """The policies share room by these sizes, so a chunk that keeps nothing gets a negligible one above 0."""
         return self._prices.kept(self._runs[kind[:2]], tokens) or super().activations(kind, tokens) * 1e-12
 
     def spare(self, kind: Kind, tokens: float) -> float:

@@ -98,7 +98,7 @@ def _graph(prices: Prices, choice: Choice, estimate: Estimate, sizes: list[Size]
         microbatches.append(Microbatch(start // share * grid.seats, tokens, pieces, made))
     replicas = across_replicas(microbatches, placement, estimate)
     moved = sorted(
-        (mb._replace(replica=at) for mb, at in zip(microbatches, replicas, strict=True)), key=lambda m: m[-1]
+        (mb._replace(replica=at) for mb, at in zip(microbatches, replicas, strict=True)), key=lambda m: m.replica
     )
     if 2 * len(moved) * len(placement.chunks[LLM]) <= _WHOLE_POD:
         return Graph(placement, moved, estimate, GAPS, range(placement.pod))

@@ -57,12 +57,16 @@ class Batching:
                 f"loss_weight= takes 'tokens', 'samples' or a function of the microbatch, not {self.loss_weight!r}."
             )
 
+    def size_for(self, samples: int) -> int:
+        """The samples in a microbatch of a batch with so many."""
+        return self.size or ceil(samples / _DEFAULT_MICROBATCHES)
+
     def load(self, batch: Any, arguments: tuple[Any, ...], anatomy: Anatomy, loader_size: int | None) -> list[Loaded]:
         encoders = [encoder.items for encoder in anatomy.encoders.values()]
         if self.split is None:
             # A loader that batches batches has more samples than its batch_size says, and one that packs has fewer.
             loader_size = None if is_packed(fields_of(batch)) else loader_size
-            size = self.size or ceil(max(loader_size or 1, count_samples(batch, encoders)) / _DEFAULT_MICROBATCHES)
+            size = self.size_for(max(loader_size or 1, count_samples(batch, encoders)))
             microbatches = split_batch(batch, size, encoders)
         else:
             parts = self.split(batch)

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
-from math import ceil
 from typing import Any
 
 import lightning.pytorch as pl
@@ -12,7 +11,7 @@ from lightning.fabric.utilities.types import _Stateful
 
 from optimus_lightning.model.seeding import Seeder
 from optimus_lightning.runtime.intake import Rows
-from optimus_lightning.runtime.window import _DEFAULT_MICROBATCHES, Batching, Loaded
+from optimus_lightning.runtime.window import Batching, Loaded
 
 
 def announced(trainer: pl.Trainer, batching: Batching) -> list[Loaded] | None:
@@ -22,7 +21,7 @@ def announced(trainer: pl.Trainer, batching: Batching) -> list[Loaded] | None:
         return None
     coming = []
     for rows in loader.coming_sizes():
-        width, size = max(row.tokens for row in rows), batching.size or ceil(len(rows) / _DEFAULT_MICROBATCHES)
+        width, size = max(row.tokens for row in rows), batching.size_for(len(rows))
         padded = [replace(row, tokens=width) for row in rows]
         parts = (Rows(padded[first : first + size]) for first in range(0, len(rows), size))
         coming += [Loaded(part, (), len(part), 0.0, None) for part in parts]
