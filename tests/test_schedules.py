@@ -11,9 +11,9 @@ from optimus_lightning.plan.costs import Costs, Device, Footprint, Kind, Measure
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.grid import Grid
 from optimus_lightning.plan.partition import partition
-from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.placement import FIRST, LAST, LLM, STEP
 from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, Work
+from optimus_lightning.plan.workload import BatchSize, CallSize, ModuleShape, Work
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.cuts import place
 from optimus_lightning.planner.degrees import legal_plans
@@ -23,7 +23,8 @@ from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies import POLICIES
 from optimus_lightning.schedule.policies.dip import interleave as by_ranking
 from optimus_lightning.schedule.policies.memory import encoder_peaks
-from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b
+from optimus_lightning.schedule.policies.merging import with_steps
+from optimus_lightning.schedule.policies.one_f_one_b import Warmup, one_f_one_b
 from optimus_lightning.schedule.policies.thrift import least, peak
 from optimus_lightning.schedule.search import search
 from optimus_lightning.schedule.simulator import InvalidSchedule, encoder_seconds, simulate
@@ -38,21 +39,20 @@ def chain(layers, forward=8.0):
     return ModuleShape((Work(forward, 2 * forward),) * layers, layers - 1)
 
 
-def reference_graph(preset, stages, counts, interleave=1, tp=1, encoder=None, llm=None):
+def reference_graph(preset, stages, counts, interleave=1, tp=1, encoder=None, llm=None, rows=1):
     """An encoder that makes a quarter of the work at 2.1 images a sample."""
     shapes = {LLM: chain(4 * stages), "vision": chain(2 * stages, 16 / 3 / 2.1)}
     placement = place(
         preset, Grid(stages, 1, tp), interleave, shapes, {LLM: llm or Plan(), "vision": encoder or Plan()}
     )
-    microbatches = [
-        Microbatch(index % stages, 1, tuple(Piece("vision", item, item + 1, 1) for item in range(count)))
-        for index, count in enumerate(counts)
-    ]
-    return Graph(placement, microbatches, Costs(shapes, placement, DEVICE))
+    images = [sum(counts[start : start + rows]) for start in range(0, len(counts), rows)]
+    calls = [(*[CallSize("vision", (1,) * count)] * bool(count), CallSize(LLM, (1,) * rows)) for count in images]
+    batches = [BatchSize(index % (stages * tp), each, rows) for index, each in enumerate(calls)]
+    return Graph(placement, batches, Costs(shapes, placement, DEVICE))
 
 
 @st.composite
-def graphs(draw, preset, pod=False):
+def graphs(draw, preset):
     stages, interleave = draw(st.integers(1, 8)), draw(st.integers(1, 3))
     work = st.builds(Work, *(st.one_of(st.just(0.0), st.floats(1e-3, most)) for most in (50, 100)))
 
@@ -66,28 +66,31 @@ def graphs(draw, preset, pod=False):
         stages, interleave = stages + len(encoders + generators), 1
     shapes = {LLM: shape(stages * interleave), **{name: shape(1, draw(st.integers(1, 2))) for name in encoders}}
     shapes |= {name: replace(shape(1), follows=True) for name in generators}
+    shapes[LLM] = replace(shapes[LLM], head=draw(work))
     grid = Grid(stages, draw(st.sampled_from([1, 1, 2, 3])) if stages < 5 else 1, lanes)
     plans = {LLM: Plan(v_shape=interleave == 2 and preset != "dip" and draw(st.booleans()))}
     for name in encoders + generators if preset in ("auto", "optimus", "phases") else ():
         plans[name] = draw(st.sampled_from(legal_plans(grid, shapes[name])))
     placement = place(preset, grid, interleave, shapes, plans)
-    piece = st.builds(
-        Piece, st.sampled_from(encoders or [""]), st.just(0), st.just(1), st.floats(0.1, 9), st.booleans()
-    )
-    pieces = st.lists(piece, max_size=6 if encoders else 0).map(tuple)
-    generated = st.tuples(
-        *(st.builds(Piece, st.just(n), st.just(0), st.just(1), st.sampled_from([0.0, 0.5, 9.0])) for n in generators)
-    )
-    replicas = range(placement.pod if pod else 1)
-    owner = st.integers(0, grid.seats * len(replicas) - 1)
-    microbatch = st.builds(Microbatch, owner, st.integers(1, 4), pieces, generated, st.sampled_from(replicas))
-    microbatches = sorted((draw(microbatch) for _ in range(draw(st.integers(1, 20)))), key=lambda mb: mb.replica)
+
+    def call(module):
+        tokens = st.lists(st.sampled_from([0.0, 0.5, 1, 4, 9]), min_size=1, max_size=4).map(tuple)
+        return draw(st.builds(CallSize, st.just(module), tokens, st.sampled_from([True, True, True, False])))
+
+    def some(modules):
+        return draw(st.lists(st.sampled_from(modules), unique=True))
+
+    def batch():
+        anything = st.lists(st.sampled_from([*shapes, FIRST, LAST]), min_size=1, max_size=4)
+        modules = [*some([FIRST, *encoders]), LLM, *some([LAST]), *generators] if usual else draw(anything)
+        return BatchSize(draw(st.integers(0, grid.seats * placement.pod - 1)), tuple(map(call, modules)), 1)
+
+    usual = draw(st.sampled_from([True, True, False]))
+    batches = [batch() for _ in range(draw(st.integers(1, 10)))]
     device = Device(1e3, 1e-4, draw(st.sampled_from([1e-6, 1e-3, 0.1])), 1, draw(st.sampled_from([None, 1e2, 1e6])))
     costs = Costs(shapes, placement, device)
     costs.head, costs.tail = ([draw(st.sampled_from([0.0, 0.05, 1.0]))] * stages for _ in range(2))
-    graph = Graph(placement, microbatches, costs, replicas=replicas)
-    if len(replicas) > 1:  # each replica's graph is built anew from the costs, so it would not see the changes below
-        return graph
+    graph = Graph(placement, batches, costs)
     if draw(st.booleans()):  # a fitted cost can be 0
         every = draw(st.integers(1, 5))
         graph.cost = [cost * (task % every > 0) for task, cost in enumerate(graph.cost)]
@@ -112,7 +115,7 @@ def test_every_candidate_of_every_policy_is_valid(preset, data):
 
 
 @settings(max_examples=50)
-@given(graph=graphs("auto", pod=True))
+@given(graph=graphs("auto"))
 def test_auto_is_valid_and_no_slower_than_its_presets(graph):
     presets = ("auto", "optimus", "phases")
     simulation = fastest(graph, presets)
@@ -127,12 +130,12 @@ def test_auto_is_valid_and_no_slower_than_its_presets(graph):
 @settings(max_examples=40)
 @given(data=st.data(), factor=st.sampled_from([1.0, 1.3, 2.5, 100.0]))
 def test_a_memory_limit_is_met_from_the_least_upwards(preset, data, factor):
-    graph = data.draw(graphs(preset, pod=True).filter(lambda graph: not graph.placement.generators))
+    graph = data.draw(graphs(preset).filter(lambda graph: not any(graph.generators)))
     costs = graph.costs
     for module, chunks in graph.placement.chunks.items():
         layers = enumerate(chunk.stop - chunk.start for chunk in chunks)
         costs.update_footprints((Kind(module, index, False), Footprint(1, 10 * n + 3, 9)) for index, n in layers)
-    graph = Graph(graph.placement, graph.microbatches, costs, replicas=graph.replicas)
+    graph = Graph(graph.placement, graph.batches, costs)
     graph.limit = factor * least(graph)
     simulation = fastest(graph, [preset])
     validate(graph, add_transfers(simulation))
@@ -239,8 +242,8 @@ def test_each_kind_of_gap_hides_more():
 
 def test_the_simulator_names_a_cycle():
     graph = reference_graph("optimus", 2, [0, 0])
-    first, last = one_f_one_b(graph, [0, 1], long_warmup=False)
-    with pytest.raises(InvalidSchedule, match="stage 0 at llm backward"):
+    first, last = with_steps(graph, one_f_one_b(graph, [0, 1], Warmup()), {}).orders
+    with pytest.raises(InvalidSchedule, match="stage 0 at step backward"):
         simulate(graph, Schedule([first[::-1], last]))
 
 
@@ -249,7 +252,8 @@ def test_the_simulator_names_a_cycle():
 def test_one_f_one_b_has_the_textbook_bubble(stages, interleave, long_warmup):
     count = 2 * stages
     graph = reference_graph("optimus", stages, [0] * count, interleave)
-    timeline = simulate(graph, Schedule(one_f_one_b(graph, range(count), long_warmup))).timeline()
+    graph = Graph(graph.placement, [batch._replace(owner=stages - 1) for batch in graph.batches], graph.costs)
+    timeline = simulate(graph, with_steps(graph, one_f_one_b(graph, range(count), Warmup(long_warmup)), {})).timeline()
     assert timeline.bubble_ratio() == pytest.approx((stages - 1) / (interleave * count + stages - 1), abs=1e-4)
     assert timeline.idle()["pp_cooldown"] == pytest.approx(2 * timeline.idle()["pp_warmup"], rel=1e-4)
 
@@ -289,9 +293,8 @@ def test_costs_follow_measurements():
     kind = Kind(LLM, 0, False)
     for slowdown in (1, 2):
         for _ in range(20):
-            points = itertools.product((10, 50, 90), (0, 3))
-            costs.update(Measurement(kind, n, items, slowdown * (0.5 + 0.01 * n + 0.2 * items)) for n, items in points)
-        assert costs.seconds(kind, 70, 1) == pytest.approx(slowdown * 1.4, rel=0.02)
+            costs.update(Measurement(kind, tokens, slowdown * (0.5 + 0.01 * tokens)) for tokens in (10, 50, 90))
+        assert costs.seconds(kind, 70) == pytest.approx(slowdown * 1.2, rel=0.02)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -309,13 +312,14 @@ def test_the_printed_plan_gives_the_same_choice(schedule, world):
     assert choose(Request(**{"encoders": None} | pasted), shapes, world, DEVICE) == choice
 
 
-def test_auto_beats_its_presets_in_a_v_within_1f1bs_activations():
+def test_auto_beats_its_presets_in_a_v_with_one_microbatch_more_than_1f1b():
     graph = reference_graph("auto", 4, SKEWED, 2, llm=Plan(v_shape=True))
     simulation = fastest(graph, ["auto"])
     assert graph.even_load() / simulation.seconds > 0.93
     assert simulation.seconds < fastest(reference_graph("optimus", 4, SKEWED, 2), ["optimus"]).seconds
     graph.size = [size * graph.is_llm(task) for task, size in enumerate(graph.size)]
-    assert peak(graph, simulation.schedule) <= sum(graph.size[task] for task in graph.llm[0]) * (1 + 1e-5)
+    stage = sum(graph.size[task] for task in graph.llm[0][0]) / 4
+    assert peak(graph, simulation.schedule) <= (4 + 1) * stage * (1 + 1e-5)
 
 
 def test_encoder_work_leaves_a_slow_rank_and_comes_back():
@@ -323,10 +327,10 @@ def test_encoder_work_leaves_a_slow_rank_and_comes_back():
     costs, pieces = graph.costs, []
     for slowdown in (1.0, 1.3, 1.0):
         for _ in range(25):
-            step = Graph(graph.placement, graph.microbatches, costs)
+            step = Graph(graph.placement, graph.batches, costs)
             seats = fastest(step, ["auto"]).seat
             costs.update(
-                Measurement(t.kind, 1, 0, cost * (slowdown if seat == 1 else 1), seat=None if t.piece is None else seat)
+                Measurement(t.kind, 1, cost * (slowdown if seat == 1 else 1), seat=seat if t.encodes else None)
                 for t, cost, seat in zip(graph.tasks, graph.cost, seats, strict=True)
             )
         pieces.append(sum(seats[chain[0]] == 1 for chains in graph.pieces for chain in chains))

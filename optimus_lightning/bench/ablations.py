@@ -9,18 +9,19 @@ from optimus_lightning.schedule.policies.dip import interleave
 from optimus_lightning.schedule.policies.greedy import Rules, play
 from optimus_lightning.schedule.policies.memory import deep_room
 from optimus_lightning.schedule.policies.one_f_one_b import chained
+from optimus_lightning.schedule.policies.ordering import as_given
 
 GAPS = {"optimus_coarse": (), "optimus_pp": ("pp",), "optimus_dp": ("pp", "dp")}
 
 
 def _dip_unordered(graph: Graph) -> Iterator[Schedule]:
     modules = [*graph.placement.encoders, *graph.placement.chunks]
-    groups = {(task.kind.module, task.microbatch) for task in graph.tasks}
+    groups = {(task.kind.module, task.batch) for task in graph.tasks if task.kind.module in modules}
     yield interleave(graph, sorted(groups, key=lambda group: (group[1], modules.index(group[0]))))
 
 
 def _disttrain_unordered(graph: Graph) -> Iterator[Schedule]:
-    yield play(graph, Rules([range(len(graph.microbatches))], deep_room(graph)))
+    yield play(graph, Rules(as_given(graph), deep_room(graph)))
 
 
 _POLICIES = {"dip_segments": chained, "dip_unordered": _dip_unordered, "disttrain_unordered": _disttrain_unordered}

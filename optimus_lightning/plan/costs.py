@@ -6,13 +6,13 @@ bits, as the schedules that they derive have to agree.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from math import isclose
 from statistics import median
 from typing import NamedTuple
 
-from optimus_lightning.plan.placement import Placement
-from optimus_lightning.plan.workload import ModuleShape
+from optimus_lightning.plan.placement import FIRST, LAST, LLM, STEP, Placement
+from optimus_lightning.plan.workload import ModuleShape, Work
 
+BEFORE, BETWEEN, AFTER = range(3)  # the chunks of a step, by where they lie among its calls
 _MEMORY = 0.7  # the weight that earlier measurements keep after each step
 _SWEEPS = 12
 _EFFICIENT = 0.95
@@ -53,7 +53,6 @@ class Measurement(NamedTuple):
 
     kind: Kind
     tokens: float
-    items: int
     seconds: float
     gap: float | None = None
     weighing: float | None = None
@@ -69,39 +68,23 @@ class Footprint(NamedTuple):
 
 
 class _Curve:
-    """``seconds = a * tokens + b + c * items``, by non-negative least squares that forgets old steps.
-
-    Items count for an LLM that adds image tokens of its own, which the batch's token count does not show.
-    """
+    """``seconds = a * tokens + b``, by non-negative least squares that forgets old steps."""
 
     def __init__(self) -> None:
-        self.gram = [[0.0] * 3 for _ in range(3)]
-        self.moment = [0.0] * 3
-        self.weights = [0.0] * 3
+        self.sums = [0.0] * 5
+        self.per_token = self.fixed = 0.0
 
-    def update(self, points: Iterable[tuple[float, int, float]]) -> None:
-        gram = self.gram = [[value * _MEMORY for value in row] for row in self.gram]
-        moment = self.moment = [value * _MEMORY for value in self.moment]
-        for tokens, items, seconds in points:
-            point = (tokens, 1.0, items)
-            for i in range(3):
-                moment[i] += point[i] * seconds
-                for j in range(3):
-                    gram[i][j] += point[i] * point[j]
+    def update(self, points: Iterable[tuple[float, float]]) -> None:
+        terms = [(1.0, tokens, tokens * tokens, seconds, tokens * seconds) for tokens, seconds in points]
+        self.sums = [_MEMORY * old + sum(new) for old, *new in zip(self.sums, *terms, strict=True)]
+        count, tokens, squares, seconds, products = self.sums
         # Coordinate descent starts at the token term, so tasks of one size are taken to scale with their size.
-        weights = self.weights
         for _ in range(_SWEEPS):
-            before = list(weights)
-            for i, row in enumerate(gram):
-                if row[i] > 0:
-                    fitted = row[0] * weights[0] + row[1] * weights[1] + row[2] * weights[2]
-                    weights[i] = max(0.0, weights[i] + (moment[i] - fitted) / row[i])
-            if all(map(isclose, before, weights)):
-                break
+            self.per_token = max(0.0, (products - self.fixed * tokens) / squares) if squares else 0.0
+            self.fixed = max(0.0, (seconds - self.per_token * tokens) / count)
 
-    def at(self, tokens: float, items: int) -> float:
-        per_token, fixed, per_item = self.weights
-        return per_token * tokens + fixed + per_item * items
+    def at(self, tokens: float) -> float:
+        return self.per_token * tokens + self.fixed
 
 
 class Costs:
@@ -118,17 +101,22 @@ class Costs:
 
     def __init__(self, shapes: Mapping[str, ModuleShape], placement: Placement, device: Device) -> None:
         self.device = device
-        self._flops = {
-            Kind(module, index, backward): shapes[module].work(chunk.start, chunk.stop)[backward]
-            / placement.width(module)
+        works = {
+            (module, index): shapes[module].work(chunk.start, chunk.stop)
             for module, chunks in placement.chunks.items()
             for index, chunk in enumerate(chunks)
+        }
+        works |= dict.fromkeys([(STEP, BEFORE), (STEP, BETWEEN), (FIRST, 0), (LAST, 0)], Work(0.0, 0.0))
+        works[STEP, AFTER] = shapes[LLM].head
+        self._flops = {
+            Kind(module, index, backward): work[backward] / placement.width(module)
+            for (module, index), work in works.items()
             for backward in (False, True)
         }
         self._weight_share = {
             kind: max(0.0, 1 - self._flops[kind._replace(backward=False)] / flops)
             for kind, flops in self._flops.items()
-            if kind.backward and flops
+            if kind.backward and flops and kind.module != STEP
         }
         self.slowness = [1.0] * (placement.grid.seats * placement.pod)
         self.footprints: dict[Kind, Footprint] = {}
@@ -161,7 +149,7 @@ class Costs:
     def efficient_tokens(self, module: str, most: float) -> float:
         """The smallest call of a module that reaches 95% of the throughput of one of ``most`` tokens."""
         kinds = [kind for kind in self._flops if kind.module == module]
-        fixed, whole = (sum(self.seconds(kind, tokens, 0) for kind in kinds) for tokens in (0.0, most))
+        fixed, whole = (sum(self.seconds(kind, tokens) for kind in kinds) for tokens in (0.0, most))
         return most * fixed / (whole / _EFFICIENT - whole + fixed) if whole > 0 else most
 
     def flops(self, kind: Kind, tokens: float) -> float:
@@ -169,15 +157,18 @@ class Costs:
         return self._flops[kind] * tokens
 
     def analytic(self, kind: Kind, tokens: float) -> float:
+        """A step has run up to its first call before its tasks are planned, so that forward takes no time."""
+        if kind == (STEP, BEFORE, False):
+            return 0.0
         return self.device.task_seconds + self.flops(kind, tokens) / self.device.flops
 
-    def seconds(self, kind: Kind, tokens: float, items: int) -> float:
+    def seconds(self, kind: Kind, tokens: float) -> float:
         curve = self._curves.get(kind)
-        return self._scale * self.analytic(kind, tokens) if curve is None else curve.at(tokens, items)
+        return self._scale * self.analytic(kind, tokens) if curve is None else curve.at(tokens)
 
-    def gap(self, kind: Kind, tokens: float, items: int) -> float:
+    def gap(self, kind: Kind, tokens: float) -> float:
         """Seconds in tensor-parallel collectives. Nothing is scheduled into them before they have been measured."""
-        return self._gaps[kind].at(tokens, items) if kind in self._gaps else 0.0
+        return self._gaps[kind].at(tokens) if kind in self._gaps else 0.0
 
     def weight_share(self, kind: Kind) -> float:
         """The part of a backward that computes weight gradients, for which no other task waits."""
@@ -200,10 +191,9 @@ class Costs:
             analytic += self.analytic(measurement.kind, measurement.tokens)
         for kind, found in by_kind.items():
             self._curves.setdefault(kind, _Curve()).update(
-                (one.tokens, one.items, one.seconds / (1.0 if one.seat is None else self.slowness[one.seat]))
-                for one in found
+                (one.tokens, one.seconds / (1.0 if one.seat is None else self.slowness[one.seat])) for one in found
             )
-            if gaps := [(one.tokens, one.items, one.gap) for one in found if one.gap is not None]:
+            if gaps := [(one.tokens, one.gap) for one in found if one.gap is not None]:
                 self._gaps.setdefault(kind, _Curve()).update(gaps)
             if split := [(one.weighing, one.seconds) for one in found if one.weighing is not None and one.seconds]:
                 weighing, whole = map(sum, zip(*split, strict=True))
@@ -215,7 +205,7 @@ class Costs:
         """A seat's ratio is the median over its tasks, as a single late one says little."""
         ratios: dict[int | None, list[float]] = {}
         for one in measurements:
-            if (expected := self.seconds(one.kind, one.tokens, one.items)) > 0 and one.kind in self._curves:
+            if (expected := self.seconds(one.kind, one.tokens)) > 0 and one.kind in self._curves:
                 ratios.setdefault(one.seat, []).append(one.seconds / expected)
         medians = {seat: median(found) for seat, found in ratios.items()}
         if len(medians) < 2 or min(medians.values()) <= 0:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from optimus_lightning.plan.grid import Grid
 
 LLM = "llm"
+# Pseudo-modules, which have tasks and no chunks: the code of `training_step` itself, and `Layout(first=, last=)`.
+STEP, FIRST, LAST = "step", "first", "last"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Placement:
     Attributes:
         widths: The tensor-parallel degrees above 1. A narrower module has copies side by side on the lanes.
         v_shape: Whether every second lap runs back up the stages.
-        generators: The modules that follow the LLM. It then ends with a chunk of no layers, which finishes the step.
+        generators: The modules that follow the LLM.
         pod: How many neighbouring replicas share their microbatches.
     """
 
@@ -57,7 +59,7 @@ class Placement:
         return [name for name in self.chunks if name != LLM and name not in self.generators]
 
     def width(self, module: str) -> int:
-        return self.widths.get(module, 1)
+        return self.widths.get(LLM if module in (FIRST, LAST) else module, 1)
 
     def stage_of(self, position: int) -> int:
         lap, stage = divmod(position, self.grid.pp)
@@ -77,5 +79,5 @@ class Placement:
         """The module's layer count at each position, or at each stage of its own pipeline."""
         if self.chunks[module][0].position is None:
             return tuple(chunk.stop - chunk.start for chunk in self.chunks[module])
-        sizes = {chunk.position: chunk.stop - chunk.start for chunk in reversed(self.chunks[module])}
+        sizes = {chunk.position: chunk.stop - chunk.start for chunk in self.chunks[module]}
         return tuple(sizes.get(position, 0) for position in range(self.positions))

@@ -26,7 +26,7 @@ class Bulk(NamedTuple):
 
 @dataclass(frozen=True)
 class ModuleShape:
-    """A module as a chain of layers. The first and last include whatever comes before and after them.
+    """A module as a chain of layers. The first and last include whatever the layout puts before and after them.
 
     Attributes:
         layers: The work of each layer. A module that cannot be cut has one.
@@ -35,7 +35,8 @@ class ModuleShape:
         unsplittable: Why the module has no tensor-parallel form, if it has none.
         follows: Whether it is a generator, which follows the LLM.
         bulk: That of each layer, if it is known.
-        shared: The parameters outside the layout, which every rank holds.
+        shared: The parameters that stay with the step, which every rank holds.
+        head: The work of the LLM's output head, if that stays with the step.
         width: The values of one token between two layers.
         vocabulary: The logits of one token.
         attention: A layer's forward FLOPs for each pair of tokens. ``layers`` leaves them out.
@@ -49,6 +50,7 @@ class ModuleShape:
     follows: bool = False
     bulk: tuple[Bulk, ...] = ()
     shared: Bulk = field(default_factory=Bulk)
+    head: Work = Work(0.0, 0.0)
     width: int = 0
     vocabulary: int = 0
     attention: float = 0.0
@@ -61,7 +63,8 @@ class ModuleShape:
         return next(causes, None)
 
     def forward_only(self) -> "ModuleShape":
-        return replace(self, layers=tuple(Work(layer.forward, 0.0) for layer in self.layers))
+        *layers, head = (Work(work.forward, 0.0) for work in (*self.layers, self.head))
+        return replace(self, layers=tuple(layers), head=head)
 
     def attending(self, context: float) -> "ModuleShape":
         """With the work of attention over sequences of ``context`` tokens in its layers."""
@@ -70,9 +73,8 @@ class ModuleShape:
         return replace(self, layers=layers, attention=0.0)
 
     def scaled(self, factor: float) -> "ModuleShape":
-        return replace(
-            self, layers=tuple(Work(forward * factor, backward * factor) for forward, backward in self.layers)
-        )
+        *layers, head = (Work(forward * factor, backward * factor) for forward, backward in (*self.layers, self.head))
+        return replace(self, layers=tuple(layers), head=head)
 
     def work(self, start: int, stop: int | None) -> Work:
         part = self.layers[start:stop]
@@ -84,45 +86,36 @@ def in_turn(shapes: Mapping[str, ModuleShape]) -> list[str]:
     return sorted(shapes, key=lambda name: 1 if name == LLM else 2 * shapes[name].follows)
 
 
-class Piece(NamedTuple):
-    """Items ``start`` to ``stop`` of one microbatch, which one task encodes.
-
-    ``tokens`` estimates the encoder's sequence length. ``differentiable`` says that the encoder's arguments come
-    from trainable parameters, so their gradient has to return to the stage that computed them.
-    """
-
-    encoder: str
-    start: int
-    stop: int
-    tokens: float
-    differentiable: bool = False
-
-
-class Microbatch(NamedTuple):
-    """The size of one microbatch.
+class CallSize(NamedTuple):
+    """The size of one call that a step makes of a part.
 
     Attributes:
-        owner: The seat that loaded it, counted over its pod.
-        generated: One piece for each generator.
-        replica: The replica of the pod that runs it.
+        module: ``LLM``, an encoder's or a generator's name, ``FIRST`` or ``LAST``.
+        tokens: Those of each microbatch that the call is divided into. There is at least one.
+        backward: False for a call under ``no_grad``, whose backward tasks cost and keep nothing.
+    """
+
+    module: str
+    tokens: tuple[float, ...]
+    backward: bool = True
+
+
+class BatchSize(NamedTuple):
+    """The size of one batch's step.
+
+    Attributes:
+        owner: The rank of the pod on which the step runs.
+        calls: At least one, in the order that the step makes them. Any sequence is legal.
+        tokens: Those that the step's own code, such as the head and the loss, works on.
     """
 
     owner: int
-    tokens: int
-    pieces: tuple[Piece, ...] = ()
-    generated: tuple[Piece, ...] = ()
-    replica: int = 0
-
-    def piece(self, number: int) -> Piece:
-        return (*self.pieces, *self.generated)[number]
-
-    @property
-    def items(self) -> int:
-        return sum(piece.stop - piece.start for piece in self.pieces)
+    calls: tuple[CallSize, ...]
+    tokens: float
 
 
 def piece_count(
-    placement: Placement, shapes: Mapping[str, ModuleShape], encoder: str, llm_tokens: int, tokens: float
+    placement: Placement, shapes: Mapping[str, ModuleShape], encoder: str, llm_tokens: float, tokens: float
 ) -> int:
     """Into how many pieces to divide an encoder call of ``tokens``, if it has that many items.
 

@@ -25,7 +25,13 @@ class Choice:
         )
 
     def pieces(
-        self, shapes: Mapping[str, ModuleShape], costs: Costs, encoder: str, llm_tokens: int, tokens: float, most: float
+        self,
+        shapes: Mapping[str, ModuleShape],
+        costs: Costs,
+        encoder: str,
+        llm_tokens: float,
+        tokens: float,
+        most: float,
     ) -> int:
         """Into how many pieces to divide an encoder call of ``tokens``, where the largest calls have ``most``."""
         count = piece_count(self.placement, shapes, encoder, llm_tokens, tokens)

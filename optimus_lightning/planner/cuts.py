@@ -17,7 +17,7 @@ Shapes = Mapping[str, ModuleShape]
 Chunks = dict[str, tuple[Chunk, ...]]
 
 _BASELINES = ("balanced", "first_stage")
-_POD = 4  # replicas, at most. Each rank gets the token ids of its whole pod, and plays its whole schedule
+_POD = 4  # replicas, at most. Each rank plays the whole schedule of its pod
 
 
 def place(preset: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan]) -> Placement:
@@ -32,9 +32,6 @@ def place(preset: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mappi
         chunks = _in_units(grid, shapes, plans, widths)
     else:
         chunks = _along_the_llm(preset, grid, interleave, shapes, plans, widths)
-    if generators:
-        last = chunks[LLM][-1]
-        chunks[LLM] += (Chunk(last.stop, last.stop, last.position),)
     pod = 1 if preset in _BASELINES else max(size for size in divisors(grid.dp) if size <= _POD)
     widths = {name: width for name, width in widths.items() if width > 1}
     ordered = {name: chunks[name] for name in shapes}

@@ -1,7 +1,7 @@
 """The costs of one placement's tasks and weights, before anything has run."""
 
-from optimus_lightning.plan.costs import Costs, Device, Kind
-from optimus_lightning.plan.placement import LLM, Placement
+from optimus_lightning.plan.costs import AFTER, Costs, Device, Kind
+from optimus_lightning.plan.placement import LLM, STEP, Placement
 from optimus_lightning.planner.prices import Prices, Run, State
 
 
@@ -39,10 +39,13 @@ class Estimate(Costs):
         self.around = {"dp_gather": first, "dp_reduce": last, "host": host}
         self.update_seconds = max(state.update for state in both)
 
-    def seconds(self, kind: Kind, tokens: float, items: int) -> float:
+    def seconds(self, kind: Kind, tokens: float) -> float:
+        if kind.module == STEP:
+            own = self._prices.head_seconds(kind.backward, tokens) if kind.chunk == AFTER else 0.0
+            return own + self._message
         return self._prices.seconds(self._runs[kind[:2]], kind.backward, tokens) + self._message
 
-    def gap(self, kind: Kind, tokens: float, items: int) -> float:
+    def gap(self, kind: Kind, tokens: float) -> float:
         return self._prices.gap(self._runs[kind[:2]], kind.backward, tokens)
 
     def activations(self, kind: Kind, tokens: float) -> float:

@@ -67,6 +67,11 @@ class Prices:
             seconds += rates.forward.seconds(again, flops * share) - rates.forward.task
         return seconds
 
+    def head_seconds(self, backward: bool, tokens: float) -> float:
+        """Those of the output head, if it stays with the step."""
+        rates = self.job.profile.modules[LLM]
+        return (rates.backward if backward else rates.forward).flop * self.job.shapes[LLM].head[backward] * tokens
+
     def gap(self, run: Run, backward: bool, tokens: float) -> float:
         """The seconds of a pass's tensor-parallel collectives."""
         shape, passes = self.job.shapes[run.module], 1 + (backward and self.job.recompute)

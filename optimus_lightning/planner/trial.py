@@ -1,20 +1,19 @@
 """Plays some steps of a job under one choice, with the policies and the simulator that training uses."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import floor
 from statistics import fmean
 
 from optimus_lightning.plan.mix import Size
 from optimus_lightning.plan.placement import LLM
-from optimus_lightning.plan.workload import Microbatch, Piece
+from optimus_lightning.plan.workload import BatchSize, CallSize
 from optimus_lightning.planner.choice import Choice
 from optimus_lightning.planner.estimate import Estimate
 from optimus_lightning.planner.prices import Prices
 from optimus_lightning.schedule.contest import fastest
-from optimus_lightning.schedule.graph import GAPS, Graph
-from optimus_lightning.schedule.policies.ordering import across_replicas
+from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.policies.thrift import least, peaks
 from optimus_lightning.schedule.simulator import Simulation
 from optimus_lightning.schedule.timeline import CAUSES
@@ -88,35 +87,27 @@ def _graph(prices: Prices, choice: Choice, estimate: Estimate, sizes: list[Size]
 
     starts = range(0, job.batch, share * placement.pod)
     sizes = max((sizes[start : start + share * placement.pod] for start in starts), key=work)
+    if 2 * len(sizes) // microbatch_size * len(placement.chunks[LLM]) > _WHOLE_POD:
+        # Dealing evens out the replicas, so every n-th sample by size stands for one of them.
+        kept = sorted(range(len(sizes)), key=lambda index: -work([sizes[index]]))[:: placement.pod]
+        sizes, placement = [sizes[index] for index in sorted(kept)], replace(placement, pod=1)
     most = {name: microbatch_size * max(job.tokens(name, size) for size in sizes) for name in job.shapes}
-    microbatches = []
-    for start in range(0, len(sizes), microbatch_size):
+    batches = []
+    for index, start in enumerate(range(0, len(sizes), microbatch_size)):
         samples = sizes[start : start + microbatch_size]
         tokens = microbatch_size * max(size.tokens for size in samples)
-        pieces = tuple(_pieces(prices, choice, estimate, samples, tokens, most))
-        made = tuple(Piece(name, 0, 1, sum(job.tokens(name, s) for s in samples)) for name in placement.generators)
-        microbatches.append(Microbatch(start // share * grid.seats, tokens, pieces, made))
-    replicas = across_replicas(microbatches, placement, estimate)
-    moved = sorted(
-        (mb._replace(replica=at) for mb, at in zip(microbatches, replicas, strict=True)), key=lambda m: m.replica
-    )
-    if 2 * len(moved) * len(placement.chunks[LLM]) <= _WHOLE_POD:
-        return Graph(placement, moved, estimate, GAPS, range(placement.pod))
-
-    def load(replica: int) -> float:
-        own = [microbatch for microbatch in moved if microbatch.replica == replica]
-        return sum(rates[LLM] * mb.tokens + sum(rates[p.encoder] * p.tokens for p in mb.pieces) for mb in own)
-
-    busiest = max(range(placement.pod), key=load)
-    return Graph(placement, [mb._replace(replica=0) for mb in moved if mb.replica == busiest], estimate)
+        made = [CallSize(name, (sum(job.tokens(name, s) for s in samples),)) for name in placement.generators]
+        calls = (*_encoder_calls(prices, choice, estimate, samples, tokens, most), CallSize(LLM, (tokens,)), *made)
+        batches.append(BatchSize(index % (grid.seats * placement.pod), calls, tokens))
+    return Graph(placement, batches, estimate)
 
 
-def _pieces(
+def _encoder_calls(
     prices: Prices, choice: Choice, estimate: Estimate, samples: list[Size], llm_tokens: int, most: dict[str, float]
-) -> Iterator[Piece]:
+) -> Iterator[CallSize]:
     for name in choice.placement.encoders:
         items, tokens = sum(s.items.get(name, 0) for s in samples), sum(s.encoder_tokens(name) for s in samples)
         if items:
             count = min(items, choice.pieces(prices.job.shapes, estimate, name, llm_tokens, tokens, most[name]))
-            for start, stop in pairwise(items * index // count for index in range(count + 1)):
-                yield Piece(name, start, stop, tokens * (stop - start) / items)
+            edges = pairwise(items * index // count for index in range(count + 1))
+            yield CallSize(name, tuple(tokens * (stop - start) / items for start, stop in edges))

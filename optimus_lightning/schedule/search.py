@@ -1,4 +1,4 @@
-"""DIP's search: a Monte Carlo tree over the rankings of a batch's segments."""
+"""DIP's search: a Monte Carlo tree over the rankings of a step's segments."""
 
 import random
 from collections.abc import Iterator
@@ -66,8 +66,8 @@ def _varied(ranking: list[Group], fixed: int, draw: random.Random) -> list[Group
         if draw.random() < 0.5:
             rest.remove(one)
             rest.insert(draw.randrange(len(rest) + 1), one)
-        else:  # two microbatches trade places, in every module that both have
+        else:  # two batches trade places, in every module that both have
             trade = {one[1]: other[1], other[1]: one[1]}
-            swapped = ((module, trade.get(microbatch, microbatch)) for module, microbatch in rest)
+            swapped = ((module, trade.get(batch, batch)) for module, batch in rest)
             rest = [new if new in rest else old for old, new in zip(rest, swapped, strict=True)]
     return head + rest

@@ -56,11 +56,11 @@ class Simulation:
             show(task, self.start[task], self.end[task], True)
             for guest, start, seconds, in_gaps in self.turns.get(task, ()):
                 show(guest, start, start + seconds, not in_gaps)
-            if graph.tasks[task].piece is None:
+            if graph.is_llm(task):
                 last |= dict.fromkeys(self.team(task), self.end[task])
             for backward, start, end in self.weighed.get(task, ()):
                 show(backward, start, end, False, weighing=True)
-                last |= dict.fromkeys(self.team(task) if graph.tasks[backward].piece is None else (), end)
+                last |= dict.fromkeys(self.team(task) if graph.is_llm(backward) else (), end)
         for seat, end in last.items():
             spans[seat].append(Span("dp_reduce", end, end + graph.tail[seat // graph.lanes]))
         return Timeline(spans, self.seconds, graph.placement.grid)
@@ -69,7 +69,7 @@ class Simulation:
 def simulate(graph: Graph, schedule: Schedule) -> Simulation:
     """Start each task as soon as its ranks are free and its inputs have arrived."""
     size, orders, latency, lanes, width = len(graph.tasks), schedule.orders, graph.latency, graph.lanes, graph.width
-    left = list(graph.cost)
+    left, first_lanes = list(graph.cost), {**schedule.lanes, **graph.step_lanes}
     for task in schedule.recomputed:
         left[task + 1] += left[task]
     for task, thrift in schedule.thrift.items():
@@ -87,7 +87,7 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
 
     def play(stage: int, entry: int) -> bool:
         task, clock = max(entry, ~entry), clocks[stage]
-        low = schedule.lanes.get(task & ~1, 0)
+        low = first_lanes.get(task & ~1, 0)
         high, seat = low + width[task], stage * lanes + low
         ready = max(clock[low:high])
         for need in graph.needs[task]:
@@ -101,7 +101,7 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
             for lane in range(low, high):
                 guests[stage][lane].append(task)
         else:
-            if graph.tasks[task].piece is None:
+            if graph.is_llm(task):
                 ready = max(ready, graph.head[stage])
                 summed[stage] = ready + left[task] + graph.tail[stage]
                 if begun:
@@ -122,7 +122,7 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
         for backward in weights[task]:
             seconds = graph.weighing[backward] / slices[backward] * (slowness[seat] if homes[backward] is None else 1)
             weighed[task].append((backward, now, now := now + seconds))
-            if graph.tasks[backward].piece is None:
+            if graph.is_llm(backward):
                 summed[stage] = now + graph.tail[stage]
         return now
 
@@ -143,24 +143,21 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
 def encoder_seconds(simulation: Simulation) -> tuple[float, float]:
     """A rank's seconds of encoder work that are hidden, and all of them.
 
-    What is not hidden is how much longer the step is than with the same LLM orders and no encoder work.
+    What is not hidden is how much longer the step is than with the same orders and no encoder work.
     """
-    graph = simulation.graph
-    work = [
-        (c - gap) * w
-        for t, c, gap, w in zip(graph.tasks, graph.cost, graph.gap, graph.width, strict=True)
-        if t.piece is not None
-    ]
-    if not (total := sum(work) / graph.seats):
+    graph, schedule = simulation.graph, simulation.schedule
+    encodes = [task.encodes for task in graph.tasks]
+    work = zip(encodes, graph.cost, graph.gap, graph.width, strict=True)
+    if not (total := sum((cost - gap) * width for encoding, cost, gap, width in work if encoding) / graph.seats):
         return 0.0, 0.0
     alone = copy(graph)
-    alone.needs = [[need for need in needs if graph.tasks[need].piece is None] for needs in graph.needs]
-    orders = [[t for t in order if t >= 0 and graph.tasks[t].piece is None] for order in simulation.schedule.orders]
+    alone.needs = [[need for need in needs if not encodes[need]] for needs in graph.needs]
+    orders = [[task for task in order if task >= 0 and not encodes[task]] for order in schedule.orders]
     weights: dict[int, list[int]] = {}
-    for order in simulation.schedule.orders if simulation.weighed else ():
+    for order in schedule.orders if simulation.weighed else ():
         slices: list[int] = []
         for task in order:
-            slices = weights.setdefault(task, []) if graph.tasks[task].piece is None else slices
-            slices += [each for each in simulation.schedule.weights.get(task, ()) if graph.tasks[each].piece is None]
+            slices = slices if encodes[task] else weights.setdefault(task, [])
+            slices += [each for each in schedule.weights.get(task, ()) if not encodes[each]]
     exposed = simulation.seconds - simulate(alone, Schedule(orders, weights=weights)).seconds
     return min(total, max(0.0, total - exposed)), total

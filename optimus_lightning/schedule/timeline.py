@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from optimus_lightning.plan.grid import Grid
+from optimus_lightning.plan.placement import LLM
 from optimus_lightning.schedule.graph import Task
 
 CAUSES = ("dp_gather", "dp_reduce", "pp_warmup", "pp_cooldown", "pp_other", "tp", "host")
@@ -59,7 +60,7 @@ class Timeline:
     def _idle_stretches(self, spans: Sequence[Span]) -> Iterator[tuple[str, float, float]]:
         tasks = [span for span in spans if isinstance(span.what, Task)]
         # As in the Optimus paper, warm-up and cool-down lie before and after a rank's LLM work.
-        tasks = [span for span in tasks if span.what.piece is None] or tasks  # type: ignore[union-attr]
+        tasks = [span for span in tasks if span.what.kind.module == LLM] or tasks  # type: ignore[union-attr]
         first = min((span.start for span in tasks), default=self.seconds)
         last = max((span.end for span in tasks), default=self.seconds)
         edges: list[tuple[float, str, int]] = [(self.seconds, "end", 0)]

@@ -3,10 +3,8 @@
 from collections import deque
 from typing import Literal, NamedTuple
 
-from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.simulator import Simulation
 
-INPUTS = -1  # stands for the rank that loaded a microbatch, as the producer of pixels or consumer of their gradient
 _RELEASE_LAG = 2  # tasks between a message's simulated use and the wait for its send, so that the wait rarely blocks
 
 
@@ -71,14 +69,6 @@ def add_transfers(simulation: Simulation, only: int | None = None) -> list[Progr
         if "dp" in graph.gaps
     }
 
-    def send(messages: list[Message]) -> None:
-        for message in messages:
-            programs[message.source].append(Transfer("send", message))
-            programs[message.target].append(Transfer("receive", message))
-
-    def is_relay(message: Message) -> bool:
-        return message.producer == INPUTS and message.target != simulation.seat[message.consumer]
-
     events: list[tuple[float, float, int, Advance | Weigh | Reduce | None]] = []
     for index, entry in enumerate(simulation.sequence):
         task = max(entry, ~entry)
@@ -94,7 +84,6 @@ def add_transfers(simulation: Simulation, only: int | None = None) -> list[Progr
                 events.append((start, 2 * index + 1.25, entry, Reduce()))
         for guest, start, seconds, in_gaps in simulation.turns.get(entry, ()):
             events += [] if in_gaps else [(start, 2 * index - 0.5, guest, Advance(guest, seconds))]
-    send([message for message in outgoing.get(INPUTS, ()) if not is_relay(message)])
     for _, event, entry, action in sorted(events):
         task = max(entry, ~entry)
         if action is not None:
@@ -102,20 +91,20 @@ def add_transfers(simulation: Simulation, only: int | None = None) -> list[Progr
                 programs[seat].append(action)
             continue
         if event % 2:
-            send(outgoing.get(task, []))
+            for message in outgoing.get(task, ()):
+                programs[message.source].append(Transfer("send", message))
+                programs[message.target].append(Transfer("receive", message))
             for message in incoming.get(task, ()):
                 used[message.source].append((started[message.source] + _RELEASE_LAG, message))
             for seat in simulation.team(task) if task in closing and task not in weights else ():
                 programs[seat].append(Reduce())
             continue
-        if entry < 0 or task not in simulation.begun:
-            send(list(filter(is_relay, incoming.get(task, ()))))
         for seat in simulation.team(task):
             while used[seat] and used[seat][0][0] <= started[seat]:
                 programs[seat].append(Transfer("release", used[seat].popleft()[1]))
             programs[seat].append(Begin(task) if entry < 0 else task)
             started[seat] += entry >= 0
-    for message in [message for queue in used for _, message in queue] + incoming.get(INPUTS, []):
+    for message in (message for queue in used for _, message in queue):
         programs[message.source].append(Transfer("release", message))
     return programs
 
@@ -130,11 +119,6 @@ def routes(producers: range, consumers: range) -> list[tuple[int, int]]:
     return [(producers[lane % len(producers)], consumers[lane % len(consumers)]) for lane in lanes]
 
 
-def input_routes(owner: int, team: range) -> list[tuple[int, int]]:
-    """Pixels leave the rank that loaded them once. A team's first lane passes them on to its neighbours."""
-    return [(owner if seat == team[0] else team[0], seat) for seat in team if seat != owner]
-
-
 def _messages(simulation: Simulation, only: int | None) -> tuple[dict[int, list[Message]], dict[int, list[Message]]]:
     """The results that cross ranks, by producer and by consumer, in the order that they are needed."""
     graph, team = simulation.graph, simulation.team
@@ -146,11 +130,6 @@ def _messages(simulation: Simulation, only: int | None) -> tuple[dict[int, list[
         if near[task] or near[need]
         for pair in routes(team(need), team(task))
     ]
-    for microbatch, chains in zip(graph.microbatches, graph.pieces, strict=True):
-        for piece, (first, *_) in zip(microbatch.pieces, chains, strict=True):
-            messages += [Message(INPUTS, first, *pair) for pair in input_routes(microbatch.owner, team(first))]
-            if piece.differentiable:
-                messages += [Message(first + 1, INPUTS, seat, microbatch.owner) for seat in team(first)]
     outgoing: dict[int, list[Message]] = {}
     incoming: dict[int, list[Message]] = {}
     for message in sorted(messages, key=lambda m: simulation.begun.get(m.consumer, simulation.start[m.consumer])):
@@ -158,8 +137,3 @@ def _messages(simulation: Simulation, only: int | None) -> tuple[dict[int, list[
             outgoing.setdefault(message.producer, []).append(message)
             incoming.setdefault(message.consumer, []).append(message)
     return outgoing, incoming
-
-
-def producers(graph: Graph, task: int) -> list[int]:
-    """Where a task's inputs come from, in the order that it takes them."""
-    return graph.needs[task] or ([] if graph.is_llm(task) else [INPUTS])

@@ -7,22 +7,9 @@ several lanes share makes collectives, so it blocks until all of them have reach
 
 from collections.abc import Sequence
 
-from optimus_lightning.plan.placement import LLM
 from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.simulator import InvalidSchedule
-from optimus_lightning.schedule.transfers import (
-    INPUTS,
-    Advance,
-    Begin,
-    Message,
-    Program,
-    Reduce,
-    Transfer,
-    Weigh,
-    input_routes,
-    producers,
-    routes,
-)
+from optimus_lightning.schedule.transfers import Advance, Begin, Message, Program, Reduce, Transfer, Weigh, routes
 
 
 def validate(graph: Graph, programs: Sequence[Program]) -> None:
@@ -48,6 +35,8 @@ def _check_tasks(graph: Graph, programs: Sequence[Program]) -> list[range]:
         teams.append(range(found[0], found[0] + width))
         if not graph.holds(found[0] // graph.lanes, number) or found[0] % width or found != list(teams[-1]):
             raise InvalidSchedule(f"{task} runs on seats {found}, one of which lacks its weights")
+        if graph.is_step(number) and found != [graph.batches[task.batch].owner]:
+            raise InvalidSchedule(f"{task} runs on seat {found[0]}, which did not load its batch")
     return teams
 
 
@@ -57,13 +46,9 @@ def _check_data_flow(graph: Graph, seat: int, program: Program, teams: list[rang
     unreleased: set[Message] = set()
 
     def has_inputs(task: int, need: int) -> bool:
-        if need == INPUTS:
-            pairs = input_routes(graph.microbatches[graph.tasks[task].microbatch].owner, teams[task])
-        else:
-            pairs = routes(teams[need], teams[task])
         return all(
             need in ran if source == seat else (need, task, source, seat) in received
-            for source, target in pairs
+            for source, target in routes(teams[need], teams[task])
             if target == seat
         )
 
@@ -72,7 +57,7 @@ def _check_data_flow(graph: Graph, seat: int, program: Program, teams: list[rang
             task = action if isinstance(action, int) else action.task
             if task % 2 and task - 1 not in ran:
                 raise InvalidSchedule(f"{graph.tasks[task]} runs on seat {seat} without its forward")
-            if not all(has_inputs(task, need) for need in producers(graph, task)):
+            if not all(has_inputs(task, need) for need in graph.needs[task]):
                 raise InvalidSchedule(f"{graph.tasks[task]} runs on seat {seat} before its input has arrived")
             if isinstance(action, int):
                 ran.add(task)
@@ -80,9 +65,7 @@ def _check_data_flow(graph: Graph, seat: int, program: Program, teams: list[rang
             verb, message = action
             if verb == "receive":
                 received.add(message)
-            elif verb == "send" and (
-                has_inputs(message.consumer, INPUTS) if message.producer == INPUTS else message.producer in ran
-            ):
+            elif verb == "send" and message.producer in ran:
                 unreleased.add(message)
             elif verb == "release" and message in unreleased:
                 unreleased.remove(message)
@@ -106,9 +89,12 @@ def _check_collectives(graph: Graph, seat: int, program: Program) -> None:
                 raise InvalidSchedule(f"seat {seat} advances {graph.tasks[action.task]}, which is not its guest")
         elif isinstance(action, int | Begin):
             task = action if isinstance(action, int) else action.task
-            if graph.tasks[task].kind.module == LLM:
+            if graph.is_llm(task):
                 if reducing or isinstance(action, Begin):
                     raise InvalidSchedule(f"{graph.tasks[task]} runs as a guest, or after its gradients are summed")
+            elif graph.is_step(task):
+                if isinstance(action, Begin):
+                    raise InvalidSchedule(f"{graph.tasks[task]} runs as a guest")
             elif isinstance(action, Begin) or task not in guests:
                 if guests and any(graph.width[each] > 1 for each in (*guests, task)):
                     raise InvalidSchedule(f"{graph.tasks[task]} mixes its collectives with a guest's on seat {seat}")
@@ -139,7 +125,7 @@ def _check_weights(graph: Graph, seat: int, program: Program) -> None:
 
 def _check_progress(programs: Sequence[Program], teams: list[range]) -> None:
     pending = [[action for action in each[::-1] if not isinstance(action, Reduce | Weigh)] for each in programs]
-    ran = {INPUTS}
+    ran: set[int] = set()
     moved = True
     while moved:
         moved = False

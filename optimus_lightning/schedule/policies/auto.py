@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.greedy import Rules
 from optimus_lightning.schedule.policies.memory import usual_room
-from optimus_lightning.schedule.policies.ordering import light_ends, of_replicas
+from optimus_lightning.schedule.policies.ordering import light_ends
 from optimus_lightning.schedule.policies.thrift import within_limit
 from optimus_lightning.schedule.simulator import simulate
 
@@ -14,8 +14,7 @@ def auto(graph: Graph) -> Iterator[Schedule]:
     """Each order is played twice. The second time, stages that had to wait take fewer pieces."""
     room, deep = usual_room(graph), max(1, graph.pp - 1)
     for head, tail in ((2, graph.pp), (deep, deep), (1, 1)):
-        order = light_ends(graph, head * len(graph.replicas), tail * len(graph.replicas))
-        rules = Rules(of_replicas(graph, order), room, split=True)
+        rules = Rules(light_ends(graph, head, tail), room, split=True)
         yield (schedule := within_limit(graph, rules))
         yield within_limit(graph, rules._replace(waits=_waits(graph, schedule)))
 

@@ -3,14 +3,19 @@
 A rank that is about to run an LLM task with tensor-parallel gaps takes encoder tasks in as guests.
 """
 
+from bisect import insort
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
 from math import inf
 from typing import NamedTuple
 
-from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.schedule.graph import Chain, Graph, Schedule
 from optimus_lightning.schedule.hosting import host
-from optimus_lightning.schedule.policies.memory import llm_loads
+from optimus_lightning.schedule.policies.memory import fixed_loads
+
+_LEAD = 2  # microbatches by which a batch's features must be early, as they pass through its step
 
 
 class Habits(NamedTuple):
@@ -30,7 +35,7 @@ class Habits(NamedTuple):
 def fill(
     graph: Graph, order: Sequence[int], llm: Sequence[Sequence[int]], budgets: Sequence[float], habits: Habits
 ) -> Schedule:
-    """Merge the encoder's tasks into the stages' LLM orders, by playing the step forward in time."""
+    """Merge all other tasks into the stages' decoder orders, by playing the step forward in time."""
     return _Filler(graph, order, llm, budgets, habits).run()
 
 
@@ -40,27 +45,35 @@ class _Filler:
     ) -> None:
         self.graph, self.budgets, self.habits = graph, budgets, habits
         self.llm = [deque(tasks) for tasks in llm]
-        self.slot = {microbatch: slot for slot, microbatch in enumerate(order)}
-        self.entered = 0  # microbatches that the LLM has started
-        self.chains = deque(chain for microbatch in order for chain in graph.pieces[microbatch])
-        # Tasks whose seat is settled wait at their first lane: later chunks of a piece, and backwards.
-        self.forwards: list[deque[int]] = [deque() for _ in range(graph.seats)]
-        self.backwards: list[deque[int]] = [deque() for _ in range(graph.seats)]
+        rows = accumulate((len(graph.llm[batch]) for batch in order), initial=0)
+        self.slot = dict(zip(order, rows, strict=False))  # the microbatches that enter the LLM before each batch
+        self.entered = 0  # those that it has started
+        self.lead = _LEAD * graph.placement.pod
+        self.chains = {chain[0]: chain for chains in graph.pieces for chain in chains}
+        self.seat: dict[int, int] = {}  # the first of each encoder forward that has one
+        # Tasks whose inputs are on their way wait in these queues, oldest first: pieces for any seat, and at their
+        # first lane, later chunks of a piece, backwards, step tasks and the LLM's ends.
+        self.pieces: list[int] = []
+        self.forwards, self.backwards, self.steps, self.ends = (
+            [list[int]() for _ in range(graph.seats)] for _ in range(4)
+        )
         self.guests: list[list[int]] = [[] for _ in range(graph.seats)]
         self.spared: set[int] = set()  # guests that have lingered
-        self.loads = llm_loads(graph)
+        self.loads = fixed_loads(graph)
         self.even_load = graph.even_load()
         self.live = [0.0] * graph.seats
         self.free_at = [0.0] * graph.seats
         self.left = list(graph.cost)
-        self.end = [inf] * len(graph.tasks)
+        self.missing = [len(needs) + task % 2 for task, needs in enumerate(graph.needs)]
+        self.arrival = [0.0] * len(graph.tasks)
         self.unfinished = len(graph.tasks)
         self.orders: list[list[int]] = [[] for _ in llm]
-        self.lanes: dict[int, int] = {}
         self.hosting = "tp" in graph.gaps and any(graph.gap)
 
     def run(self) -> Schedule:
         now = 0.0
+        for steps in self.graph.steps:
+            self._enqueue(steps[0])
         while self.unfinished:
             before = self.unfinished
             for stage in range(self.graph.stages - 1, -1, -1):
@@ -70,28 +83,45 @@ class _Filler:
                 now = upcoming
             elif self.unfinished == before:
                 self._force(now)
-        return Schedule(self.orders, lanes=self.lanes)
+        return Schedule(self.orders, lanes={task: seat % self.graph.lanes for task, seat in self.seat.items()})
 
     def _ready_at(self, task: int) -> float:
-        ready = 0.0
-        for need in self.graph.needs[task]:
-            if self.end[need] > ready:
-                ready = self.end[need]
-        return ready
+        return inf if self.missing[task] else self.arrival[task]
+
+    def _first_ready(self, queue: list[int], now: float) -> int | None:
+        return next((task for task in queue if self.arrival[task] <= now), None)
+
+    def _enqueue(self, task: int) -> None:
+        if self.graph.tasks[task].kind.module != LLM:
+            insort(self._queue(task), task, key=lambda each: self.slot[self.graph.tasks[each].batch])
+
+    def _queue(self, task: int) -> list[int]:
+        graph = self.graph
+        if graph.is_step(task):
+            return self.steps[graph.batches[graph.tasks[task].batch].owner]
+        if graph.is_llm(task):
+            return self.ends[(graph.homes[task] or 0) * graph.lanes]
+        if task in self.chains:
+            return self.pieces
+        return (self.backwards if task % 2 else self.forwards)[self.seat[task & ~1]]
 
     def _serve(self, stage: int, now: float) -> None:
         graph, habits = self.graph, self.habits
         seats = range(stage * graph.lanes, (stage + 1) * graph.lanes)
         if min(self.free_at[seats.start : seats.stop]) > now:
             return
+        for seat in seats:
+            if self.free_at[seat] <= now and (step := self._first_ready(self.steps[seat], now)) is not None:
+                self._start(step, seat, now)
         for seat in seats if self.hosting else ():
             for guest in [guest for guest in self.guests[seat] if self._is_due(guest)]:
                 if self._is_free(guest, seat, now):
                     self._start(guest, seat, now)
-        ready = max(self._ready_at(self.llm[stage][0]), graph.head[stage]) if self.llm[stage] else inf
+        upcoming = min((*self.ends[seats.start], *islice(self.llm[stage], 1)), key=self._ready_at, default=None)
+        ready = inf if upcoming is None else max(self._ready_at(upcoming), graph.head[stage])
         together = max(self.free_at[seats.start : seats.stop])
-        if max(ready, together) <= now:
-            self._start_llm(stage, seats, now)
+        if upcoming is not None and max(ready, together) <= now:
+            self._start_llm(upcoming, seats, now)
             return
         # Lanes that overran each other in turn would keep the LLM waiting for ever.
         least = 0.0 if ready >= together else 0.7
@@ -109,9 +139,9 @@ class _Filler:
             else:
                 self._invite(seat, now, bubble)
 
-    def _start_llm(self, stage: int, seats: range, now: float) -> None:
-        graph, task = self.graph, self.llm[stage].popleft()
-        self.entered += task == graph.llm[graph.tasks[task].microbatch][0]
+    def _start_llm(self, task: int, seats: range, now: float) -> None:
+        graph = self.graph
+        self.entered += graph.tasks[task].kind == (LLM, 0, False)
         if self.hosting:
             for seat in seats:
                 self.spared.update(guest for guest in self.guests[seat] if self.left[guest] <= 0)
@@ -138,26 +168,30 @@ class _Filler:
         for guest in guests:
             if guest % 2 == 0:
                 yield guest, False
-        if self.forwards[seat] and self._ready_at(self.forwards[seat][0]) <= now:
-            yield self.forwards[seat][0], self._is_due(self.forwards[seat][0])
-        full = False
-        if self.chains and self._can_hold(self.chains[0], seat) and self._has_time_for(self.chains[0], seat):
-            full = self._is_full(self.chains[0], seat)
+        if (forward := self._first_ready(self.forwards[seat], now)) is not None:
+            yield forward, self._is_due(forward)
+        full, piece = False, self._first_ready(self.pieces, now)
+        if (
+            piece is not None
+            and self._can_hold(self.chains[piece], seat)
+            and self._has_time_for(self.chains[piece], seat)
+        ):
+            full = self._is_full(piece, seat)
             if not full:
-                yield self.chains[0][0], False
+                yield piece, False
         for guest in guests:
             yield guest, full or self.graph.width[guest] > 1
-        if self.backwards[seat] and self._ready_at(self.backwards[seat][0]) <= now:
-            yield self.backwards[seat][0], full
+        if (backward := self._first_ready(self.backwards[seat], now)) is not None:
+            yield backward, full
 
     def _is_due(self, task: int) -> bool:
         """Whether a task should not wait for gaps: it is done, or the LLM needs its features next."""
         if self.left[task] <= 0:
             return task in self.spared or not self._can_linger(task)
-        return task % 2 == 0 and self.slot[self.graph.tasks[task].microbatch] <= self.entered
+        return task % 2 == 0 and self.slot[self.graph.tasks[task].batch] < self.entered + self.lead
 
     def _can_linger(self, task: int) -> bool:
-        """A guest whose result nothing awaits stays for one more LLM task, in case it is later than predicted."""
+        """An encoder backward that only its step waits for may run on through the next LLM task, in case it is late."""
         kind = self.graph.tasks[task].kind
         return kind.backward and kind.chunk == 0 and self.graph.width[task] == 1
 
@@ -168,13 +202,13 @@ class _Filler:
         others = (guest for guests in self.guests[seat : seat + width[task]] for guest in guests if guest != task)
         return all(width[guest] == width[task] == 1 for guest in others)
 
-    def _can_hold(self, chain: list[int], seat: int) -> bool:
+    def _can_hold(self, chain: Chain, seat: int) -> bool:
         return seat // self.graph.lanes % len(chain) == 0 and seat % self.graph.width[chain[0]] == 0
 
-    def _is_full(self, chain: list[int], seat: int) -> bool:
-        return self.live[seat] > 0 and self.live[seat] + self.graph.size[chain[0]] > self.budgets[seat]
+    def _is_full(self, piece: int, seat: int) -> bool:
+        return self.live[seat] > 0 and self.live[seat] + self.graph.size[piece] > self.budgets[seat]
 
-    def _has_time_for(self, chain: list[int], seat: int) -> bool:
+    def _has_time_for(self, chain: Chain, seat: int) -> bool:
         load, cost = self.loads[seat], self.graph.cost[chain[0]] + self.graph.cost[chain[0] + 1]
         if load + self.habits.modesty * cost <= self.even_load:
             return True
@@ -187,23 +221,20 @@ class _Filler:
                 return self._start(guests[0], seat, now)
         for queues in (self.forwards, self.backwards):
             for seat, queue in enumerate(queues):
-                if queue and self._ready_at(queue[0]) <= now:
+                if queue:
                     return self._start(queue[0], seat, now)
-        seats = (seat for seat in range(self.graph.seats) if self._can_hold(self.chains[0], seat))
-        self._start(self.chains[0][0], min(seats, key=self.live.__getitem__), now)
+        seats = (seat for seat in range(self.graph.seats) if self._can_hold(self.chains[self.pieces[0]], seat))
+        self._start(self.pieces[0], min(seats, key=self.live.__getitem__), now)
 
     def _claim(self, task: int, seat: int) -> None:
         """Take a task off its queue. A piece's first chunk settles the seats of all its tasks."""
         graph = self.graph
-        if task % 2 or graph.tasks[task].kind.chunk:
-            (self.backwards if task % 2 else self.forwards)[seat].popleft()
+        if graph.tasks[task].kind.module == LLM:
+            self.llm[seat // graph.lanes].popleft()
             return
-        for index, forward in enumerate(self.chains.popleft()):
-            first = seat + index * graph.lanes
-            self.lanes[forward] = seat % graph.lanes
-            self.backwards[first].append(forward + 1)
-            if index:
-                self.forwards[first].append(forward)
+        self._queue(task).remove(task)
+        for index, forward in enumerate(self.chains.get(task, ())):
+            first = self.seat[forward] = seat + index * graph.lanes
             for member in range(first, first + graph.width[forward]):
                 self.loads[member] += graph.cost[forward] + graph.cost[forward + 1]
                 self.live[member] += graph.size[forward]
@@ -211,14 +242,19 @@ class _Filler:
     def _start(self, task: int, seat: int, now: float) -> None:
         graph = self.graph
         hosted = task in self.guests[seat]
-        if not hosted and graph.position[task] is None:
+        if not hosted:
             self._claim(task, seat)
-        self.end[task] = now + self.left[task] + graph.latency
+        end = now + self.left[task] + graph.latency
         for member in range(seat, seat + graph.width[task]):
-            self.free_at[member] = self.end[task]
+            self.free_at[member] = end
             if hosted:
                 self.guests[member].remove(task)
-            if task % 2 and graph.position[task] is None:
+            if task % 2 and graph.homes[task] is None:
                 self.live[member] = max(0.0, self.live[member] - graph.size[task])
         self.orders[seat // graph.lanes].append(task)
         self.unfinished -= 1
+        for consumer in graph.consumers(task):
+            self.arrival[consumer] = max(self.arrival[consumer], end)
+            self.missing[consumer] -= 1
+            if not self.missing[consumer]:
+                self._enqueue(consumer)

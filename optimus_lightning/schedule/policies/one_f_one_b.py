@@ -3,49 +3,77 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
-from optimus_lightning.schedule.graph import Graph, Schedule
-from optimus_lightning.schedule.policies.greedy import with_generators
+from optimus_lightning.schedule.graph import Chain, Graph, Schedule
+from optimus_lightning.schedule.policies.greedy import when_ready
+from optimus_lightning.schedule.policies.merging import with_steps
+from optimus_lightning.schedule.policies.ordering import as_given
 from optimus_lightning.schedule.policies.sharing import Shares
 
+_Pattern = list[list[tuple[int, int, bool]]]  # each stage's (slot, position, backward) steps
 
-def one_f_one_b(graph: Graph, order: Sequence[int], long_warmup: bool, movable: bool = False) -> list[list[int]]:
-    """Each stage's tasks, with the microbatches entering in ``order``.
 
-    Tasks that any stage can run are left out, or go on the first stage if ``movable``.
+class Warmup(NamedTuple):
+    """Stage ``r`` warms up with ``(P-1-r) + (V-1)P`` forwards, and as many more as a loss needs to get all its rows.
 
-    Stage ``r`` warms up with ``(P-1-r) + (V-1)P`` forwards. ``long_warmup`` doubles the first term, as Megatron-LM
-    does when it interleaves: that tolerates slow transfers and uneven tasks, but needs encoder features earlier.
+    Attributes:
+        long: Doubles the first term, as Megatron-LM does when it interleaves. That tolerates slow transfers and uneven
+            tasks, but needs encoder features earlier.
+        slack: Further microbatches, which keep the stages busy while a result travels to its step and back.
     """
-    forwards: list[list[list[int]]] = [[[] for _ in range(graph.placement.positions)] for _ in order]
-    for slot, microbatch in enumerate(order):
-        for chain in (*graph.pieces[microbatch], graph.llm[microbatch]):
-            for task in chain:
-                position = graph.position[task]
-                if position is not None or movable:
-                    forwards[slot][position or 0].append(task)
+
+    long: bool = False
+    slack: int = 0
+
+
+def warmups(graph: Graph, long_first: bool = False) -> list[Warmup]:
+    """Those worth trying. Without interleaving, a long one would outgrow 1F1B's memory."""
+    laps = graph.placement.interleave > 1 and not graph.placement.v_shape
+    longs = (long_first, not long_first) if laps else (False,)
+    return [Warmup(long, slack) for slack in ((1, 2) if graph.pp > 1 else (0,)) for long in longs]
+
+
+def one_f_one_b(graph: Graph, order: Sequence[int], warmup: Warmup, encoders: bool = False) -> list[list[int]]:
+    """Each stage's decoder tasks, with the batches entering in ``order``.
+
+    With ``encoders``, their tasks are in it too: at their position, or else on the first stage.
+    """
     orders: list[list[int]] = []
-    if graph.placement.v_shape:
-        pattern = _v_pattern(graph.stages, len(order))
-    else:
-        pattern = _pattern(graph.stages, graph.placement.interleave, len(order), long_warmup)
-    for steps in pattern:
-        orders.append([])
-        for slot, position, backward in steps:
-            tasks = forwards[slot][position]
-            orders[-1] += [task + 1 for task in reversed(tasks)] if backward else tasks
+    for replica in range(graph.placement.pod):
+        rows: list[Chain] = []
+        ends: list[int] = []  # for each slot, that of its batch's last row
+        pieces: list[tuple[int, int, list[Chain]]] = []
+        for batch in order:
+            own = [chain for chain in graph.llm[batch] if graph.replica(chain) == replica]
+            chains = [chain for chain in graph.pieces[batch] if encoders and _replica(graph, chain) == replica]
+            first = len(rows)
+            rows += own or [[]] * bool(chains)
+            ends += [len(rows) - 1] * (len(rows) - first)
+            pieces += [(first, len(rows) - 1, chains)] * bool(chains)
+        steps: dict[tuple[int, int, bool], list[int]] = {}
+        # Features pass through their step on the way to the LLM, so they go ahead of the first row, and after the last.
+        for first, last, chains in pieces:
+            for task in (task for chain in chains for task in chain):
+                position = graph.position[task] or 0
+                steps.setdefault((max(0, first - warmup.slack), position, False), []).append(task)
+                steps.setdefault((min(len(rows) - 1, last + warmup.slack), position, True), []).insert(0, task + 1)
+        for slot, task in ((slot, task) for slot, chain in enumerate(rows) for task in chain):
+            steps.setdefault((slot, graph.position[task] or 0, False), []).append(task)
+            steps.setdefault((slot, graph.position[task] or 0, True), []).insert(0, task + 1)
+        if graph.placement.v_shape:
+            waits = max((end - slot for slot, end in enumerate(ends)), default=0)
+            pattern = _v_pattern(graph.pp, len(rows), waits + warmup.slack)
+        else:
+            pattern = _pattern(graph.pp, graph.placement.interleave, tuple(ends), warmup)
+        orders += [[task for step in stage for task in steps.get(step, ())] for stage in pattern]
     return orders
 
 
-def warmups(graph: Graph) -> tuple[bool, ...]:
-    """The values of ``long_warmup`` worth trying. Without interleaving, a long one would outgrow 1F1B's memory."""
-    return (False, True) if graph.placement.interleave > 1 and not graph.placement.v_shape else (False,)
-
-
 def chained(graph: Graph) -> Iterator[Schedule]:
-    """The baselines, whose encoders are links of the pipeline: microbatches run in the order that they came."""
-    if graph.placement.generators:
-        yield with_generators(graph, range(len(graph.microbatches)))
+    """The baselines, whose encoders are links of the pipeline: batches run in the order that they came."""
+    if not graph.regular:
+        yield when_ready(graph, as_given(graph))
         return
     lanes: dict[int, int] = {}
     for chains in graph.pieces if graph.lanes > 1 else ():
@@ -53,8 +81,13 @@ def chained(graph: Graph) -> Iterator[Schedule]:
         for chain in chains:
             shares.give(chain, stage=0)
         lanes |= shares.lanes()
-    for long_warmup in warmups(graph):
-        yield Schedule(one_f_one_b(graph, range(len(graph.microbatches)), long_warmup, movable=True), lanes=lanes)
+    for warmup in warmups(graph):
+        yield with_steps(graph, one_f_one_b(graph, as_given(graph), warmup, encoders=True), lanes)
+
+
+def _replica(graph: Graph, chain: Chain) -> int:
+    """A piece that has no position goes with its batch's first row."""
+    return graph.replica(graph.llm[graph.tasks[chain[0]].batch][0] if graph.homes[chain[0]] is None else chain)
 
 
 def v_beat(stages: int, position: int, backward: bool) -> int:
@@ -67,35 +100,41 @@ def v_beat(stages: int, position: int, backward: bool) -> int:
 
 
 @lru_cache(maxsize=32)
-def _v_pattern(stages: int, slots: int) -> list[list[tuple[int, int, bool]]]:
+def _v_pattern(stages: int, slots: int, delay: int) -> _Pattern:
+    """The backwards come ``delay`` microbatches late."""
     return [
         sorted(
             product(range(slots), (stage, 2 * stages - 1 - stage), (False, True)),
-            key=lambda step: 6 * step[0] + v_beat(stages, *step[1:]),
+            key=lambda step: 6 * (step[0] + delay * step[2]) + v_beat(stages, *step[1:]),
         )
         for stage in range(stages)
     ]
 
 
 @lru_cache(maxsize=32)
-def _pattern(stages: int, interleave: int, slots: int, long_warmup: bool) -> list[list[tuple[int, int, bool]]]:
-    """Each stage's (slot, position, backward) steps.
+def _pattern(stages: int, interleave: int, ends: tuple[int, ...], warmup: Warmup) -> _Pattern:
+    """No slot's backward comes before the last forward of the slot in ``ends``.
 
     Interleaving moves microbatches in groups of ``stages``. A last, smaller group is padded and the padding dropped:
     removing tasks from a valid order leaves a valid one.
     """
-    visits = [
-        (slot, lap)
-        for group in range(0, slots, stages)
-        for lap in range(interleave)
-        for slot in range(group, group + stages)
-    ]
-    pattern = []
+    slots, visits = (
+        len(ends),
+        [
+            (slot, lap)
+            for group in range(0, len(ends), stages)
+            for lap in range(interleave)
+            for slot in range(group, group + stages)
+        ],
+    )
+    entries = {slot: index for index, (slot, lap) in enumerate(visits) if lap == 0}
+    waits, pattern = max((entries[end] - entries[slot] for slot, end in enumerate(ends)), default=0), []
     for stage in range(stages):
         forwards = [(slot, lap * stages + stage, False) for slot, lap in visits]
         backwards = [(slot, (interleave - 1 - lap) * stages + stage, True) for slot, lap in visits]
-        warmup = min(len(visits), (stages - 1 - stage) * (1 + long_warmup) + (interleave - 1) * stages)
-        steady = [step for pair in zip(forwards[warmup:], backwards, strict=False) for step in pair]
-        steps = forwards[:warmup] + steady + backwards[len(visits) - warmup :]
+        ahead = (stages - 1 - stage) * (1 + warmup.long) + (interleave - 1) * stages + waits + warmup.slack
+        ahead = min(len(visits), ahead)
+        steady = [step for pair in zip(forwards[ahead:], backwards, strict=False) for step in pair]
+        steps = forwards[:ahead] + steady + backwards[len(visits) - ahead :]
         pattern.append([step for step in steps if step[0] < slots])
     return pattern

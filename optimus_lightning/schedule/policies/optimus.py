@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.filling import Habits, fill
-from optimus_lightning.schedule.policies.greedy import with_generators
-from optimus_lightning.schedule.policies.memory import encoder_budgets, encoder_peaks, llm_loads
+from optimus_lightning.schedule.policies.greedy import when_ready
+from optimus_lightning.schedule.policies.memory import encoder_budgets, encoder_peaks, fixed_loads
 from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b, warmups
-from optimus_lightning.schedule.policies.ordering import heavy_first, light_ends
+from optimus_lightning.schedule.policies.ordering import by_turns, heavy_first, light_ends
 from optimus_lightning.schedule.policies.sharing import Shares
 
 
 def optimus(graph: Graph) -> Iterator[Schedule]:
-    """Candidates, the most promising first. No single way of filling wins on every batch."""
+    """Candidates, the most promising first. No single way of filling wins on every step."""
     budgets = encoder_budgets(graph)
-    deep = max(1, graph.stages - 1)
+    deep = max(1, graph.pp - 1)
     both, short, tail = light_ends(graph, deep, deep), light_ends(graph, 1, 1), light_ends(graph, 1, deep)
-    if graph.placement.generators:
-        yield from (with_generators(graph, order) for order in (both, short, tail))
+    if not graph.regular:
+        yield from (when_ready(graph, order) for order in (both, short, tail))
         return
     shares, finishing = coarse(graph, both)
     early = [
@@ -31,31 +31,31 @@ def optimus(graph: Graph) -> Iterator[Schedule]:
         (both, Habits(forward_fit=1.0, backward_fit=0.5, modesty=0.0)),
         (finishing, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.0)),
     )
-    for long_warmup in sorted(warmups(graph), reverse=graph.pp > 2) if "pp" in graph.gaps else ():
+    for warmup in warmups(graph, long_first=graph.pp > 2) if "pp" in graph.gaps else ():
         for order, habits in ways:
-            yield fill(graph, order, one_f_one_b(graph, order, long_warmup), budgets, habits)
-    chains = [chain for microbatch in both for chain in graph.pieces[microbatch]]
-    schedule = shares.around(chains, one_f_one_b(graph, finishing, long_warmup=False))
+            yield fill(graph, order, one_f_one_b(graph, order, warmup), budgets, habits)
+    chains = [chain for batch in both for chain in graph.pieces[batch]]
+    schedule = shares.around(chains, one_f_one_b(graph, finishing, warmups(graph)[0]))
     peaks = zip(encoder_peaks(graph, schedule), budgets, strict=True)
     if "pp" not in graph.gaps or all(peak <= budget for peak, budget in peaks):
         yield schedule
 
 
 def coarse(graph: Graph, order: list[int]) -> tuple[Shares, list[int]]:
-    """Share the pieces among the bubbles before each stage's first LLM task, and order the microbatches globally.
+    """Share the pieces among the bubbles before each stage's first LLM task, and order the batches globally.
 
-    Returns the shares, and the microbatches in the order that their features become complete.
+    Returns the shares, and the batches in the order that their features become complete.
     """
-    loads = llm_loads(graph)
+    loads = fixed_loads(graph)
     # A stage's bubble grows with its depth, and shrinks where its own LLM work is above the average.
-    hop = sum(graph.cost[task] for task in graph.llm[order[0]]) / graph.placement.positions
-    bubbles = [seat // graph.lanes * hop - (load - min(loads)) / 3 for seat, load in enumerate(loads)]
+    hop = sum(graph.cost[task] for task in graph.llm[order[0]][0]) / graph.placement.positions
+    bubbles = [seat // graph.lanes % graph.pp * hop - (load - min(loads)) / 3 for seat, load in enumerate(loads)]
     shares = Shares(graph, [-bubble for bubble in bubbles])
     finished = dict.fromkeys(order, 0.0)
-    for microbatch in order:
-        for chain in graph.pieces[microbatch]:
+    for batch in order:
+        for chain in graph.pieces[batch]:
             seat = shares.give(chain)
-            finished[microbatch] = max(finished[microbatch], shares.clocks[seat] + bubbles[seat])
-    # A microbatch without items has no finishing time, so it keeps its place.
-    by_time = iter(sorted((microbatch for microbatch in order if graph.pieces[microbatch]), key=finished.__getitem__))
-    return shares, [next(by_time) if graph.pieces[microbatch] else microbatch for microbatch in order]
+            finished[batch] = max(finished[batch], shares.clocks[seat] + bubbles[seat])
+    # A batch without items has no finishing time, so it keeps its place.
+    by_time = iter(sorted((batch for batch in order if graph.pieces[batch]), key=finished.__getitem__))
+    return shares, by_turns(graph, (next(by_time) if graph.pieces[batch] else batch for batch in order))

@@ -1,11 +1,13 @@
 """``phases``: all encoder forwards, then the LLM pipeline, then all encoder backwards."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from optimus_lightning.schedule.graph import Graph, Schedule
-from optimus_lightning.schedule.policies.greedy import with_generators
+from optimus_lightning.schedule.policies.greedy import when_ready
 from optimus_lightning.schedule.policies.memory import encoder_budgets
 from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b, warmups
+from optimus_lightning.schedule.policies.ordering import as_given
 from optimus_lightning.schedule.policies.sharing import Shares
 
 
@@ -20,12 +22,16 @@ def phases(graph: Graph) -> Iterator[Schedule]:
             forwards[seat].append(task)
     budgets = zip(forwards, encoder_budgets(graph), strict=True)
     recomputed = frozenset(task for tasks, budget in budgets for task in _beyond(graph, tasks, budget))
-    if graph.placement.generators:
-        llm = with_generators(graph.without_pieces(), range(len(graph.microbatches))).orders
-        yield shares.around(chains, llm, recomputed)
+    order = as_given(graph)
+    if graph.regular:
+        for warmup in warmups(graph):
+            yield replace(shares.around(chains, one_f_one_b(graph, order, warmup)), recomputed=recomputed)
         return
-    for long_warmup in warmups(graph):
-        yield shares.around(chains, one_f_one_b(graph, range(len(graph.microbatches)), long_warmup), recomputed)
+    listed = when_ready(graph, order)
+    rest = [
+        [task for task in tasks if task & ~1 not in shares.seats and not graph.is_step(task)] for tasks in listed.orders
+    ]
+    yield replace(shares.around(chains, rest, listed.lanes), recomputed=recomputed)
 
 
 def _beyond(graph: Graph, tasks: list[int], room: float) -> Iterator[int]:

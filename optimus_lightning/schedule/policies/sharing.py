@@ -1,9 +1,10 @@
-"""Shares the pieces among the encoder pipelines of one replica."""
+"""Shares the pieces among the encoder pipelines of a pod."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from optimus_lightning.plan.costs import Kind
 from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.policies.merging import with_steps
 
 
 class Shares:
@@ -43,14 +44,20 @@ class Shares:
         return {task: seat % self.graph.lanes for task, seat in self.seats.items()}
 
     def around(
-        self, chains: Sequence[Sequence[int]], llm: Sequence[list[int]], recomputed: frozenset[int] = frozenset()
+        self, chains: Sequence[Sequence[int]], llm: Sequence[list[int]], lanes: Mapping[int, int] | None = None
     ) -> Schedule:
-        """The forwards of ``chains``, in their order, before each stage's LLM tasks, and their backwards after."""
+        """The forwards of ``chains``, in their order, before each stage's LLM tasks, and their backwards after.
+
+        A call waits for the one before it, so all batches' first calls go first, and their backwards last.
+        ``lanes`` has those of the other tasks.
+        """
+        tasks = self.graph.tasks
         ahead: list[list[int]] = [[] for _ in llm]
-        for task in (task for chain in chains for task in chain):
+        for task in (task for chain in sorted(chains, key=lambda chain: tasks[chain[0]].call) for task in chain):
             ahead[self.seats[task] // self.graph.lanes].append(task)
-        orders = [[*first, *middle, *(task + 1 for task in first)] for first, middle in zip(ahead, llm, strict=True)]
-        return Schedule(orders, recomputed, self.lanes())
+        behind = [sorted((task + 1 for task in first), key=lambda task: -tasks[task].call) for first in ahead]
+        orders = [[*first, *middle, *last] for first, middle, last in zip(ahead, llm, behind, strict=True)]
+        return with_steps(self.graph, orders, {**(lanes or {}), **self.lanes()})
 
 
 class Quotas:
@@ -64,8 +71,7 @@ class Quotas:
             if home is not None:
                 self._loads[home] += graph.cost[task] * graph.width[task]
         fixed = list(self._loads)
-        chains = (chain for chains in (*graph.pieces, *graph.generators) for chain in chains)
-        for chain in sorted((chain for chain in chains if graph.homes[chain[0]] is None), key=graph.load)[::-1]:
+        for chain in sorted((chain for chain in graph.chains() if graph.homes[chain[0]] is None), key=graph.load)[::-1]:
             self.give(chain, self._idlest(chain))
         self._target, self._loads = max(self._loads) * (1 + 1e-9), fixed
 

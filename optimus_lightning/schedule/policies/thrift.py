@@ -1,10 +1,9 @@
-"""Meets a memory limit: by keeping fewer microbatches in flight, and by recomputing or offloading layers."""
+"""Meets a memory limit: by keeping fewer batches in flight, and by recomputing or offloading layers."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
-from itertools import chain
 from math import ceil, inf
 
 from optimus_lightning.schedule.graph import Graph, Schedule, Thrift
@@ -32,16 +31,18 @@ def within_limit(graph: Graph, rules: Rules) -> Schedule:
 
 
 def least(graph: Graph) -> float:
-    """The lowest limit that is sure to be met: one microbatch at a time, with every layer and piece recomputed."""
+    """The lowest limit that is sure to be met: one batch at a time, with every layer and piece recomputed."""
     most = passing = 0.0
-    for llm, pieces, generators in zip(graph.llm, graph.pieces, graph.generators, strict=True):
+    for calls, generators in zip(graph.calls, graph.generators, strict=True):
         kept: dict[int | None, float] = defaultdict(float)
-        for task in chain(llm, *pieces, *generators):
-            fixed = graph.homes[task] is not None
-            passing = max(passing, graph.spare(task) if fixed else graph.size[task])
-            if fixed or graph.tasks[task].kind.module in graph.placement.generators:
-                kept[graph.homes[task]] += graph.size[task] - fixed * graph.layers[task] * graph.spare(task)
-        most = max(most, kept.pop(None, 0.0) + max(kept.values()))
+        for task in (task for chains in calls for chain in chains for task in chain):
+            if graph.homes[task] is None:
+                passing = max(passing, graph.size[task])
+            else:
+                passing = max(passing, graph.spare(task))
+                kept[graph.homes[task]] += graph.size[task] - graph.layers[task] * graph.spare(task)
+        late = sum(graph.size[task] for chain in generators for task in chain if graph.homes[task] is None)
+        most = max(most, late + max(kept.values(), default=0.0))
     return most + passing
 
 
@@ -58,7 +59,7 @@ def _play(graph: Graph, rules: Rules, level: float, limit: float) -> Schedule:
     lean, thrift = copy(graph), {}
     lean.cost, lean.size, lean.weighing = list(graph.cost), list(graph.size), list(graph.weighing)
     for task in range(0, len(graph.tasks), 2):
-        if graph.homes[task] is not None and (layers := ceil(level * graph.layers[task])):
+        if graph.homes[task] is not None and graph.size[task] and (layers := ceil(level * graph.layers[task])):
             options = [Thrift(layers, False), Thrift(layers, True)][: 2 if graph.costs.device.offload_bytes else 1]
             # Until a chunk is weighed, offloading it looks free.
             thrift[task] = min(options[: 2 if graph.spare(task) else 1], key=lambda o: sum(graph.delays(task, o)))
