@@ -18,7 +18,7 @@ memory_limit: null
 microbatch_size: null
 batch_scope: rank
 shard_optimizer: true
-loss_weight: tokens
+loss_weight: null
 timeout:
   _target_: datetime.timedelta
   minutes: 30

@@ -107,8 +107,9 @@ def check(cfg: DictConfig, tolerance: float | None) -> Verdict | None:
     if not records:
         raise OptimusError("The fit ended before its first optimizer step. Check trainer.max_steps and the data.")
     seed_everything(cfg.seed, workers=True, verbose=False)
-    loss_weight = instantiate({"weight": cfg.strategy.get("loss_weight", "tokens")}, _convert_="all")["weight"]
-    reference = Reference(instantiate(cfg.model, _convert_="all"), trainer, records, loss_weight)
+    options = instantiate({key: cfg.strategy.get(key) for key in ("loss_weight", "layout")}, _convert_="all")
+    split = options["layout"] and options["layout"].split
+    reference = Reference(instantiate(cfg.model, _convert_="all"), trainer, records, options["loss_weight"], split)
     expected = reference.gradients(seed=0)
     errors = measure([record.gradients for record in records], expected)
     batches = sum(len(record.batches) for record in records)

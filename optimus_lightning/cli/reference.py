@@ -10,38 +10,23 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from optimus_lightning.cli.recording import Record, switch_off_dropout
-from optimus_lightning.model.batches import LossWeight, count_samples, weigh
+from optimus_lightning.model.sizes import Guess
+from optimus_lightning.runtime.loss import LossWatch, LossWeight, given_weight
 
 Gradients = Mapping[str, Tensor | None]
 _NEGLIGIBLE = 1e-3  # A gradient under this share of the whole, as a key's bias has, is mostly rounding noise.
-
-
-class _Denominators(TorchFunctionMode):
-    """Notes how many targets each mean cross-entropy averages."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: list[int] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.cross_entropy and kwargs["reduction"] == "mean":
-            self.counts.append(int((args[1] != kwargs["ignore_index"]).sum()))
-        return func(*args, **kwargs)
 
 
 class Reference:
     """Runs each loaded batch whole, through a fresh copy of the model that no strategy has touched."""
 
     def __init__(
-        self, module: pl.LightningModule, trainer: pl.Trainer, records: Sequence[Record], loss_weight: LossWeight
+        self, module: pl.LightningModule, trainer: pl.Trainer, records: Sequence[Record], loss_weight: LossWeight, split: Any
     ) -> None:
         self._module, self._trainer, self._records, self._loss_weight = module, trainer, records, loss_weight
-        module.trainer = trainer
+        module.trainer, self._split = trainer, split
         module.log = lambda *args, **kwargs: None  # type: ignore[method-assign]
         module.setup("fit")
         module.configure_model()
@@ -59,21 +44,17 @@ class Reference:
         indexed = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
         for batch, index in (entry for record in self._records for entry in record.batches):
             on_device = move_data_to_device(copy.deepcopy(batch), module.device)
-            with self._trainer.precision_plugin.train_step_context(), _Denominators() as denominators:
-                output: Any = module.training_step(on_device, *[index] * indexed)
-            loss = output["loss"] if isinstance(output, Mapping) else output
-            weight = self._weight(batch, denominators.counts)
-            if weight and loss.requires_grad:
-                (weight * loss).backward()
-            total += weight
+            for piece in [on_device] if self._split is None else self._split(on_device):
+                given, rows = given_weight(self._loss_weight, piece), len(Guess.of(piece).lengths)
+                with self._trainer.precision_plugin.train_step_context(), LossWatch() as watch:
+                    output: Any = module.training_step(piece, *[index] * indexed)
+                loss = output["loss"] if isinstance(output, Mapping) else output
+                weight = watch.weight(loss, piece, rows, self._loss_weight) if given is None else given
+                weight = 1.0 if weight is None else weight
+                if weight and loss.requires_grad:
+                    (weight * loss).backward()
+                total += weight
         return {name: None if p.grad is None else p.grad.cpu() / total for name, p in module.named_parameters()}
-
-    def _weight(self, batch: Any, denominators: list[int]) -> float:
-        """Where the loss shows its own count of tokens, that is taken, so the strategy's count is checked too."""
-        if self._loss_weight == "tokens" and len(denominators) == 1:
-            return denominators[0]
-        shifted = any(hasattr(part, "generate") and hasattr(part, "config") for part in self._module.modules())
-        return weigh(batch, count_samples(batch, []), self._loss_weight, shifted)
 
 
 def _load(root: nn.Module, state: Mapping[str, Tensor], frozen: set[str]) -> None:

@@ -15,10 +15,9 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from optimus_lightning import OptimusStrategy
-from optimus_lightning.model.anatomy import Anatomy
-from optimus_lightning.model.families import recognise
 from optimus_lightning.model.shapes import checkpoints_layers, precision_of, shapes_of
 from optimus_lightning.model.sizes import sizes_in
+from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.plan.cluster import Cluster
 from optimus_lightning.plan.costs import GPU
 from optimus_lightning.plan.errors import OptimusError
@@ -54,14 +53,14 @@ def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
     else:
         has_data = cfg.data.get("path", "") is not None and (mix is None or cfg.measure is not None)
         module, data = _module(cfg), _data(cfg) if has_data else None
-        anatomy = Anatomy(module, recognise(module, layout)[1])
+        spec = ModelSpec(module, layout)
         if (setting := str(cfg.trainer.precision)) == "auto":
             setting = "32-true" if cluster.name.startswith("CPU") else "bf16-mixed"
         Precision.named(setting)
-        shapes, precision = shapes_of(anatomy), precision or precision_of(anatomy, setting)
-        recompute = checkpoints_layers(anatomy) if recompute is None else recompute
+        shapes, precision = shapes_of(spec), precision or precision_of(spec, setting)
+        recompute = checkpoints_layers(spec) if recompute is None else recompute
         if mix is None and data is not None:
-            sizes = (size for batch in data.train_dataloader() for size in sizes_in(batch, anatomy))
+            sizes = (size for batch in data.train_dataloader() for size in sizes_in(batch, spec))
             mix = Mix.of(islice(sizes, _SAMPLES))
     if mix is None:
         mix = nominal_mix(shapes, GPU.typical_tokens)
@@ -87,7 +86,7 @@ def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
         if module is None or data is None or any(parameter.is_meta for parameter in module.parameters()):
             job = replace(job, profile=measure_stand_ins(job))
         else:
-            weight = instantiate({"weight": cfg.strategy.get("loss_weight", "tokens")}, _convert_="all")["weight"]
+            weight = instantiate({"weight": cfg.strategy.get("loss_weight")}, _convert_="all")["weight"]
             job = replace(job, profile=measure(job, module, data.train_dataloader(), layout, loss_weight=weight))
         job.profile.save(cfg.measure)
         notes.append(f"Wrote {cfg.measure}")

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from optimus_lightning.data.encoding import Encoded
 from optimus_lightning.data.processors import is_gridded
-from optimus_lightning.model.batches import IGNORED_LABEL
+from optimus_lightning.runtime.loss import IGNORED_LABEL
 
 # The processors of models that are known to keep a row's documents apart by their positions.
 PACKABLE = ("Idefics3", "SmolVLM", "Llava", "Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen2Audio")

@@ -10,8 +10,8 @@ from optimus_lightning.data.media import load_audio, load_image
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.sizes import naming
 from optimus_lightning.data.templates import Template
-from optimus_lightning.model.batches import IGNORED_LABEL
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.runtime.loss import IGNORED_LABEL
 
 _TYPES = ("token_type_ids", "mm_token_type_ids")
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from optimus_lightning.model.parts import part_of
-from optimus_lightning.model.placeholders import function_name, tensors_in
+from optimus_lightning.model.trees import function_name, tensors_in
 from optimus_lightning.plan.errors import OptimusError
 
 METADATA = frozenset(
@@ -22,7 +22,7 @@ class Absent(nn.Parameter):
     """A meta parameter that refuses to take part in a computation, which a plain one would silently spoil."""
 
     path: str
-    _device_in_replay: ClassVar[torch.device | None] = None
+    _device_in_step: ClassVar[torch.device | None] = None
 
     @classmethod
     def like(cls, parameter: nn.Parameter, path: str) -> "Absent":
@@ -34,13 +34,13 @@ class Absent(nn.Parameter):
 
     @classmethod
     @contextmanager
-    def in_replay(cls, device: torch.device) -> Iterator[None]:
+    def in_step(cls, device: torch.device) -> Iterator[None]:
         """Allow only metadata, and report ``device``: Hugging Face models take theirs from their first parameter."""
-        cls._device_in_replay = device
+        cls._device_in_step = device
         try:
             yield
         finally:
-            cls._device_in_replay = None
+            cls._device_in_step = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         warnings.warn(
@@ -53,29 +53,30 @@ class Absent(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), kwargs or {}
-        replaying = cls._device_in_replay is not None
-        if replaying and name == "device":
-            return cls._device_in_replay
-        if not replaying and name in ("to", "cpu", "cuda") and isinstance(args[0], cls):
+        stepping = cls._device_in_step is not None
+        if stepping and name == "device":
+            return cls._device_in_step
+        if not stepping and name in ("to", "cpu", "cuda") and isinstance(args[0], cls):
             return args[0]
-        if not replaying and name == "equal":  # Lightning's fine-tuning callbacks look parameters up by value
+        if not stepping and name == "equal":  # Lightning's fine-tuning callbacks look parameters up by value
             return args[0] is args[1]
-        if not replaying and name == "detach":  # so that a state_dict() can still tell when it is saved
+        if not stepping and name == "detach":  # so that a state_dict() can still tell when it is saved
             with torch._C.DisableTorchFunctionSubclass():
                 detached = cls(func(*args), requires_grad=False)
             detached.path = getattr(args[0], "path", "A weight")
             return detached
         with torch._C.DisableTorchFunctionSubclass():
             tensors = list(tensors_in((args, kwargs)))
-            if name not in METADATA and (replaying or not all(tensor.is_meta for tensor in tensors)):
+            if name not in METADATA and (stepping or not all(tensor.is_meta for tensor in tensors)):
                 path = next(getattr(tensor, "path", "a weight") for tensor in tensors if isinstance(tensor, cls))
-                raise OptimusError(_IN_STEP.format(path) if replaying else _OUTSIDE_STEP.format(path))
+                raise OptimusError(_IN_STEP.format(path) if stepping else _OUTSIDE_STEP.format(path))
             return func(*args, **kwargs)
 
 
 _IN_STEP = (
-    "The step reads {}, which another pipeline stage owns. A step must read no weights of other stages: reach them "
-    "only by calling their module, or take that module out of Layout(first=, last=) so that every stage holds it."
+    "The step reads {}, which another pipeline stage owns. A step must read no weights of other stages. Reach them "
+    "only by calling their layer or part, take the module out of the Layout so that every rank holds it, or use "
+    "Plan(pp=1)."
 )
 _OUTSIDE_STEP = (
     "{} is on another pipeline stage. The whole model is available in validation_step, test_step and predict_step, "

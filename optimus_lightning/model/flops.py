@@ -89,6 +89,8 @@ class FlopLedger:
     def flops(self, shapes: Hashable, features: Sequence[float]) -> float:
         if shapes in self._counted:
             return self._counted[shapes][1]
+        if not self._counted:
+            return 0.0
         if self._weights is None:
             points, counts = (np.array(column, dtype=float) for column in zip(*self._counted.values(), strict=True))
             scale = np.abs(points).max(axis=0).clip(min=1)

@@ -1,11 +1,11 @@
-"""How a user describes a model that is not recognised."""
+"""How a user says where a model's parts are, if they cannot be found."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.placement import FIRST, LAST, LLM, STEP
 from optimus_lightning.plan.plan import check_count
 
 
@@ -36,10 +36,11 @@ class Encoder:
     Args:
         module: The module or method that the step calls to encode its items.
         layers: The encoder's ``ModuleList``. Without it, the encoder is never cut.
-        inputs: Batch keys that hold items along dim 0, in sample order. Naming them promises that items are
-            independent, and lets them travel only to the rank that encodes them.
+        inputs: Batch keys that hold its items along dim 0, in sample order. Schedules and plans take the size of a
+            call from them before the step has made it.
         counts: The batch key that holds each sample's item count. By default, each sample has one item.
-        cross_attention: Whether every layer of the LLM reads the features, which then travel to all its stages.
+        cross_attention: Whether every layer of the LLM reads the features. They have columns of their own, which
+            could be taken for the text's, so no padding is then trimmed.
         column, row, heads: How tensor parallelism splits each of its layers, as in :class:`Layout`.
     """
 
@@ -66,13 +67,13 @@ class Layout:
     """Where a model's parts are. Parameters that it does not list are replicated, with summed gradients.
 
     Args:
-        layers: The path of the LLM's ``ModuleList``. Leave it out to give a recognised model only a ``split``.
+        layers: The path of the LLM's ``ModuleList``. Leave it out to have the decoder and the encoders found.
         encoders: The encoders, by name.
-        generators: By name, the modules that the step calls after the LLM, and that return a scalar loss. Each is a
+        generators: By name, the modules that the step calls after the LLM, such as a diffusion model. Each is a
             path, or an :class:`Encoder` that also names its layers and inputs.
-        split: A function from a batch to its microbatches, for batches that do not split along dim 0.
-        first: Modules that only the first stage needs, such as the embedding.
-        last: Modules that only the last stage needs, such as the head.
+        split: A function from a batch to pieces, for each of which the step runs.
+        first: Modules that only the first stage holds and runs, such as an embedding too large for every rank.
+        last: The same for the last stage, such as the head.
         column: For tensor parallelism, the linear modules of each layer that are split by their outputs, as paths
             from the layer. A mapping gives the number of matrices that each one fuses, as in ``{"attn.qkv": 3}``.
         row: The linear modules that take those outputs, and are split by their inputs.
@@ -98,14 +99,12 @@ class Layout:
             raise OptimusError("Layout(encoders=) maps names to Encoders, as in {'vision': Encoder(module='vision')}.")
         object.__setattr__(self, "encoders", dict(self.encoders))
         self._settle_generators()
-        if LLM in self.encoders or LLM in self.generators:
-            raise OptimusError(f"Layout(encoders=, generators=): the name {LLM!r} is taken by the LLM. Choose another.")
-        if self.layers is None and (self.encoders or self.generators or self.first or self.last):
-            raise OptimusError(
-                "Layout(encoders=, generators=, first=, last=) need layers=, the path of the LLM's ModuleList."
-            )
+        for name in {LLM, STEP, FIRST, LAST} & {*self.encoders, *self.generators}:
+            raise OptimusError(f"Layout(encoders=, generators=): the name {name!r} is taken. Choose another.")
+        if self.layers is None and (self.encoders or self.generators):
+            raise OptimusError("Layout(encoders=, generators=) need layers=, the path of the LLM's ModuleList.")
         if self.split is not None and not callable(self.split):
-            raise OptimusError(f"Layout(split=) takes a function from a batch to its microbatches, not {self.split!r}.")
+            raise OptimusError(f"Layout(split=) takes a function from a batch to its pieces, not {self.split!r}.")
         _settle_projections(self)
 
     def _settle_generators(self) -> None:

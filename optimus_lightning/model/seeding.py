@@ -1,4 +1,4 @@
-"""Random state during a step. Every stage replays the step, so all must draw the same numbers."""
+"""Random state. Every stage runs a part's own forward, so all must draw the same numbers in it."""
 
 import random
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class Seeder:
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """Keep the state that data loading draws from apart from the step's."""
+        """Leave the generators as they were, for the step and the loader to draw from."""
         state = self.state()
         try:
             yield

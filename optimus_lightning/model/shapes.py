@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from torch import nn
 
-from optimus_lightning.model.anatomy import Anatomy
+from optimus_lightning.model.finding import FoundEncoder
 from optimus_lightning.model.parts import part_of
+from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.model.splitting import Splitting
-from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.placement import FIRST, LAST, LLM
 from optimus_lightning.plan.workload import Bulk, ModuleShape, Work
 
 _ATTENDING = 4  # a layer with fewer matrices cannot hold both attention and an MLP
@@ -17,50 +19,64 @@ _ATTENDING = 4  # a layer with fewer matrices cannot hold both attention and an 
 Parameters = list[nn.Parameter]
 
 
-def shapes_of(anatomy: Anatomy) -> dict[str, ModuleShape]:
+def shapes_of(spec: ModelSpec) -> dict[str, ModuleShape]:
     shapes, listed = {}, set()
-    for name, encoder in anatomy.encoders.items():
-        layers = encoder.layers or [nn.ModuleList(encoder.parts)]
-        inside, ordered = set(_parameters(layers)), _parameters(encoder.parts)
+    for name in (*spec.encoders, *spec.generators):
+        part = spec.parts[name]
+        helpers = part.listing.helpers if isinstance(part.listing, FoundEncoder) else ()
+        modules = [*part.placed, *map(spec.root.get_submodule, helpers)]
+        layers = part.layers or [nn.ModuleList(modules)]
+        inside, ordered = set(_parameters(layers)), _parameters(modules)
         entry = next((index for index, parameter in enumerate(ordered) if parameter in inside), 0)
         before, after = ordered[:entry], [parameter for parameter in ordered[entry:] if parameter not in inside]
-        follows = name in anatomy.following
-        upstream = follows or any(p.requires_grad for p in before)
-        shape = _shape(layers, upstream, before, after, encoder.last_cut, encoder.splitting)
-        shapes[name] = replace(shape, follows=follows, attention=shape.attention * bool(encoder.layers))
+        follows = name in spec.generators
+        shape = _shape(layers, follows or any(p.requires_grad for p in before), before, after, part.splitting)
+        shapes[name] = replace(shape, follows=follows, attention=shape.attention * bool(part.layers))
         listed |= {*inside, *ordered}
-    layers, first, head = anatomy.layers[LLM], _parameters(anatomy.first.values()), _parameters(anatomy.last.values())
-    downstream = {*_parameters(layers), *head}
-    upstream = any(p.requires_grad and p not in downstream for p in anatomy.root.parameters())
-    llm = _shape(layers, upstream, first, head, len(layers) - 1, anatomy.splittings[LLM])
-    listed |= {*downstream, *first}
+    decoder, (first, last) = spec.parts[LLM], (_parameters(spec.parts[name].placed) for name in (FIRST, LAST))
+    listed |= {*_parameters(decoder.layers), *first, *last}
+    shared = [parameter for _, parameter in spec.root.named_parameters() if parameter not in listed]
+    head = _head(spec, set(shared)) if not any(parameter.ndim > 1 for parameter in last) else []
+    downstream = {*_parameters(decoder.layers), *last, *head}
+    upstream = any(p.requires_grad and p not in downstream for _, p in spec.root.named_parameters())
+    llm = _shape(decoder.layers, upstream, first, last, decoder.splitting)
+    flops = sum(2.0 * prod(_size(weight)) for weight in head)
     llm = replace(
         llm,
         attention=llm.attention / 2,  # it is causal
-        vocabulary=next((_size(p)[0] for p in reversed(head) if p.ndim > 1), 0),
-        shared=_bulk([p for p in anatomy.root.parameters() if p not in listed], 0.0),
+        vocabulary=next((_size(p)[0] for p in reversed([*last, *head]) if p.ndim > 1), 0),
+        shared=_bulk(shared, 0.0),
+        head=Work(flops, flops * (1 + any(weight.requires_grad for weight in head))),
     )
     return {LLM: llm, **shapes}
 
 
-def precision_of(anatomy: Anatomy, setting: str) -> str:
+def _head(spec: ModelSpec, shared: set[nn.Parameter]) -> Parameters:
+    """The weight of the output head that the step runs: its largest linear module."""
+    modules = (spec.talkers[-1] if spec.talkers else spec.root).modules()
+    weights: list[Any] = [m.weight for m in modules if isinstance(m, nn.Linear) and m.weight in shared]
+    return sorted(weights, key=lambda weight: prod(_size(weight)))[-1:]
+
+
+def precision_of(spec: ModelSpec, setting: str) -> str:
     """A model that was loaded in 16 bits stays so under the Trainer's default ``setting``."""
-    largest = max(_parameters(anatomy.layers[LLM]), key=lambda p: prod(_size(p)), default=None)
+    largest = max(_parameters(spec.parts[LLM].layers), key=lambda p: prod(_size(p)), default=None)
     by_size = {2: "bf16-true", 8: "64-true"}.get(4 if largest is None else largest.element_size())
     if setting in ("bf16-true", "16-true", "64-true"):
         return setting
     return by_size or ("bf16-mixed" if "16" in setting or "transformer-engine" in setting else "32-true")
 
 
-def checkpoints_layers(anatomy: Anatomy) -> bool:
+def checkpoints_layers(spec: ModelSpec) -> bool:
     """As far as a Hugging Face model says so."""
-    return any(getattr(layer, "gradient_checkpointing", None) is True for layer in anatomy.layers[LLM])
+    return any(getattr(layer, "gradient_checkpointing", None) is True for layer in spec.parts[LLM].layers)
 
 
 def _shape(
-    layers: list[nn.Module], upstream: bool, stem: Parameters, head: Parameters, last_cut: int, splitting: Splitting
+    layers: list[nn.Module], upstream: bool, stem: Parameters, head: Parameters, splitting: Splitting | None
 ) -> ModuleShape:
     """A layer computes weight gradients only if it trains, and input gradients only if something before it does."""
+    assert splitting is not None
     works, bulks = [], []
     for index, layer in enumerate(layers):
         own, last = list(layer.parameters()), index == len(layers) - 1
@@ -78,7 +94,7 @@ def _shape(
     width = sizes[0][-1] if sizes else 0
     return ModuleShape(
         tuple(works),
-        last_cut,
+        len(layers) - 1,
         tuple((what, count) for count, what in splitting.divided.items()),
         splitting.unsplittable,
         bulk=tuple(bulks),

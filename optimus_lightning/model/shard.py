@@ -1,18 +1,15 @@
 """A tensor of which each lane has a part, and that passes for the whole in the model's own code."""
 
 from collections.abc import Callable
-from math import prod
-from numbers import Real
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 from optimus_lightning.model.packing import pack
 from optimus_lightning.model.parts import bounds
-from optimus_lightning.model.placeholders import function_name, tensors_in
+from optimus_lightning.model.trees import function_name, tensors_in
 
 SEQUENCE, VOCABULARY = -2, -1
 
@@ -40,8 +37,8 @@ class Lanes(Protocol):
 class Shard(Tensor):
     """Its data is this lane's part along one of the last two dimensions.
 
-    Shapes read as those of the whole. Elementwise operations, reshaping of logits and their cross-entropy work on the
-    parts. Anything else first gathers them, once, so code between the layers and after them runs unchanged.
+    Shapes read as those of the whole. Elementwise operations work on the parts. Anything else first gathers them, once,
+    so code between the layers and after them runs unchanged.
     """
 
     _lanes: Lanes
@@ -96,38 +93,7 @@ class Shard(Tensor):
             part = self._part()
             result = func(part, *args, **kwargs)
             return self if result is part else self._like(result)
-        if self._dim != VOCABULARY:
-            return None
-        shape = self._shape()
-        if func is F.cross_entropy:
-            return self._cross_entropy(*args, **kwargs)
-        if name in ("view", "reshape") and args and not kwargs:
-            *leading, last = args[0] if isinstance(args[0], tuple | list) else args
-            if leading and (last == self._length or (last == -1 and prod(leading) == prod(shape[:-1]))):
-                part = self._part()
-                return self._like(part.reshape(*leading, part.shape[-1]))
-        if name == "flatten" and func(torch.empty(shape, device="meta"), *args, **kwargs).shape[1:][-1:] == shape[-1:]:
-            return self._like(func(self._part(), *args, **kwargs))
-        if name == "__getitem__" and _spares_last(args[0], len(shape)):
-            return self._like(self._part()[args[0]])
         return None
-
-    def _cross_entropy(
-        self, target: Tensor, ignore_index: int = -100, reduction: str = "mean", **options: Any
-    ) -> Tensor | None:
-        """Two numbers a token cross the lanes: the log of a part's sum, and the target's logit if it lies there."""
-        if self.ndim != 2 or target.is_floating_point() or any(isinstance(v, Tensor) or v for v in options.values()):
-            return None
-        lanes, logits, counted = self._lanes, self._part(), target != ignore_index
-        start, stop = bounds(self._length, lanes.lane, lanes.degree)
-        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        here = counted & within(target, start, stop, self._length)
-        picked = wide.gather(1, torch.where(here, target - start, 0).unsqueeze(1)).squeeze(1)
-        pair = torch.stack([wide.logsumexp(1), torch.where(here, picked, 0.0)])
-        sums, picks = lanes.gather(pair.unsqueeze(-1), VOCABULARY, lanes.degree)
-        losses = torch.where(counted, sums.logsumexp(-1) - picks.sum(-1), 0.0)
-        result = {"none": losses, "sum": losses.sum(), "mean": losses.sum() / counted.sum()}[reduction]
-        return result if torch.is_autocast_enabled(logits.device.type) else result.to(logits.dtype)
 
 
 def within(ids: Tensor, start: int, stop: int, length: int) -> Tensor:
@@ -152,12 +118,3 @@ def whole(tensor: Tensor) -> Tensor:
 def made_whole(value: Any) -> Any:
     packed = pack(value)
     return packed.map(whole).unpack() if any(isinstance(tensor, Shard) for tensor in packed.tensors) else value
-
-
-def _spares_last(index: Any, dimensions: int) -> bool:
-    entries = index if isinstance(index, tuple) else (index,)
-    if not entries or not all(e is Ellipsis or isinstance(e, slice | Real) or type(e) is Tensor for e in entries):
-        return False
-    used = sum(e.ndim if isinstance(e, Tensor) and e.dtype == torch.bool else 1 for e in entries)
-    open_ended = used < dimensions and not any(e is Ellipsis for e in entries)
-    return open_ended or entries[-1] is Ellipsis or (isinstance(entries[-1], slice) and entries[-1] == slice(None))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from optimus_lightning.model.absent import METADATA
-from optimus_lightning.model.placeholders import function_name, tensors_in
+from optimus_lightning.model.trees import function_name, tensors_in
 
 
 class Watched(nn.Parameter):

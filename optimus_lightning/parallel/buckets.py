@@ -82,21 +82,19 @@ class Bucket:
             parameter.data = parameter.data.clone()
         self._views, self._rows = [], self._rows.new_empty(0)
 
-    def reduce(self, whole: bool) -> Callable[[], list[Tensor]]:
-        """Start to sum the gradients. The result has each one ``whole``, or else this rank's span of it."""
+    def reduce(self, whole: bool) -> Wait:
+        """Start to sum the gradients that the parameters have now, ``whole`` or else for this rank's range."""
         flat = take_flat(self.parameters, self._rows.numel())
-        wait = self.team.all_reduce(flat) if whole else self.team.reduce_scatter(flat.view_as(self._rows))
+        return self.team.all_reduce(flat) if whole else self.team.reduce_scatter(flat.view_as(self._rows))
 
-        def gradients() -> list[Tensor]:
-            summed, found = wait().to(self._rows.dtype), []
-            for view, start, (low, high) in zip(self._views, self._starts, self.spans, strict=True):
-                if whole:
-                    found.append(summed[start : start + view.numel()].view(view.shape))
-                else:
-                    found.append(summed[start + low - self._low :][: high - low])
-            return found
-
-        return gradients
+    def gradients(self, summed: Tensor, whole: bool) -> Iterator[Tensor]:
+        """Each parameter's gradient in the result of ``reduce``, or this rank's span of it."""
+        summed = summed.to(self._rows.dtype)
+        for view, start, (low, high) in zip(self._views, self._starts, self.spans, strict=True):
+            if whole:
+                yield summed[start : start + view.numel()].view(view.shape)
+            else:
+                yield summed[start + low - self._low :][: high - low]
 
     def narrow(self, spans: dict[nn.Parameter, Tensor]) -> Callable[[], None]:
         """Make each parameter look like this rank's span of it, until the returned function is called.

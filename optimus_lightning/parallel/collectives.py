@@ -6,8 +6,6 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-# Bound here, as a step puts refusals in place of torch.distributed's attributes.
 from torch.distributed import ProcessGroup, all_reduce, all_to_all_single
 
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)

@@ -1,7 +1,8 @@
 """Sums gradients over the ranks that share a parameter, measures them, and shards the update that follows."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from optimus_lightning.model.parts import Part
 from optimus_lightning.parallel.buckets import Bucket, batches, take_flat
+from optimus_lightning.parallel.collectives import Wait
 from optimus_lightning.parallel.groups import Groups
 from optimus_lightning.parallel.residency import Weight
 from optimus_lightning.plan.errors import OptimusError
@@ -24,7 +26,8 @@ class Gradients:
         self._copies = {parameter for parameter, team in teams.items() if team is not None and team.index}
         self.buckets: list[Bucket] = []
         self._whole, self._reached = True, 0
-        self._reducing: dict[Bucket, Callable[[], list[Tensor]]] = {}
+        self._reducing: dict[Bucket, list[Wait]] = {}
+        self._kept: list[tuple[nn.Parameter, Tensor]] = []
         self._spans: dict[nn.Parameter, Tensor] = {}  # the gradients of which this rank has only its own span
 
     def shard(self, parameters: Collection[nn.Parameter], whole: bool) -> dict[nn.Parameter, Part]:
@@ -50,72 +53,85 @@ class Gradients:
         for bucket in buckets:
             bucket.disband()
 
-    def take(self) -> list[tuple[nn.Parameter, Tensor]]:
-        """Take the gradients off the parameters."""
-        with torch._C.DisableTorchFunctionSubclass():
-            taken = [(w.parameter, w.parameter.grad) for _, w in self._held if w.parameter.grad is not None]
-            for parameter, _ in taken:
-                parameter.grad = None
-        return taken
+    def reset(self) -> None:
+        """Start a window."""
+        self._spans, self._reducing, self._reached, self._kept = {}, {}, 0, []
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        """A step's passes, in which 16-bit parameters add up their gradients in 32 bits. ``finish`` rounds them."""
-        self.take()
-        self._spans, self._reducing, self._reached = {}, {}, 0
-        narrow = [w.parameter for _, w in self._held if w.parameter.dtype in (torch.bfloat16, torch.float16)]
-        for parameter in narrow:
-            parameter.grad_dtype = torch.float32
+        """The passes of some batches, in which 16-bit parameters add up their gradients in 32 bits.
+
+        Lightning may zero the gradients between two such spans, so they wait off the parameters until ``put_back``.
+        """
+        with torch._C.DisableTorchFunctionSubclass():
+            parameters = [weight.parameter for _, weight in self._held]
+            narrow = [parameter for parameter in parameters if parameter.dtype in (torch.bfloat16, torch.float16)]
+            for parameter in parameters:
+                parameter.grad = None
+            for parameter in narrow:
+                parameter.grad_dtype = torch.float32
+            self.put_back()
         try:
             yield
         finally:
-            for parameter in narrow:
-                parameter.grad_dtype = None  # any, so that the parameter may be converted later
+            with torch._C.DisableTorchFunctionSubclass():
+                self._kept = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
+                for parameter, _ in self._kept:
+                    parameter.grad = None
+                for parameter in narrow:
+                    parameter.grad_dtype = None  # any, so that the parameter may be converted later
+
+    def put_back(self) -> None:
+        kept, self._kept = self._kept, []
+        for parameter, gradient in kept:
+            parameter.grad = gradient
 
     def reached(self) -> int:
-        """A bit for each parameter that has had a gradient here in this step."""
-        taken = {parameter for bucket in self._reducing for parameter in bucket.parameters}
-        for index, weight in self._held:
-            if weight.parameter.grad is None:
-                continue
-            if weight.parameter.grad.is_sparse:
-                raise OptimusError(f"{weight.name} has a sparse gradient. Build its module with sparse=False.")
-            if weight.parameter in taken:
-                raise OptimusError(
-                    f"{weight.name} belongs to the LLM, whose gradients are summed while the encoders still run, but "
-                    "an encoder or its arguments use it too. Pass OptimusStrategy(shard_optimizer=False)."
-                )
-            self._reached |= 1 << index
+        """A bit for each parameter that has had a gradient here in this window."""
+        with torch._C.DisableTorchFunctionSubclass():
+            for index, weight in self._held:
+                if (gradient := weight.parameter.grad) is not None:
+                    if gradient.is_sparse:
+                        raise OptimusError(f"{weight.name} has a sparse gradient. Build its module with sparse=False.")
+                    self._reached |= 1 << index
         return self._reached
 
-    def start(self, llm: bool) -> None:
-        """Start to sum the LLM's buckets, or all. Each rank does so once a step, whatever has failed."""
+    def late(self) -> bool:
+        """Whether a parameter has got more gradient since its sum was started, so that it must be summed again."""
+        return any(parameter.grad is not None for bucket in self._reducing for parameter in bucket.parameters)
+
+    def start(self, llm: bool, again: bool = False) -> None:
+        """Start to sum the LLM's buckets, or all. Each rank does so as often as the others, whatever has failed."""
         for bucket in sorted(self.buckets, key=lambda bucket: not bucket.llm):
-            if bucket not in self._reducing and (bucket.llm or not llm):
+            if (again or bucket not in self._reducing) and (bucket.llm or not llm):
                 for parameter in (p for p in bucket.parameters if p.grad is not None and p.grad.is_sparse):
                     parameter.grad = None  # `reached` has refused it
-                self._reducing[bucket] = bucket.reduce(self._whole)
+                self._reducing.setdefault(bucket, []).append(bucket.reduce(self._whole))
 
-    def finish(self, reached: int) -> None:
-        """Complete the sums for the parameters that any rank ``reached``. The others keep ``grad=None``."""
+    def finish(self, reached: int, late: bool, scale: float) -> None:
+        """Complete and scale the sums for the parameters that any rank ``reached``. The others keep ``grad=None``."""
+        self.start(llm=False, again=late)
         wanted = {weight.parameter: weight for index, weight in self._held if reached >> index & 1}
+        for parameter in (p for p in wanted if p.dtype in (torch.bfloat16, torch.float16)):
+            parameter.grad_dtype = None  # its gradient is rounded now
         loose, sums = wanted.keys() - {p for bucket in self.buckets for p in bucket.parameters}, []
         for sharing, team in self._groups.sharers.items():
             for batch in batches([p for p, weight in wanted.items() if p in loose and weight.sharing == sharing]):
                 sums.append((batch, team.all_reduce(take_flat(batch, sum(p.numel() for p in batch)))))
+        for parameter in loose:
+            if parameter.grad is not None:  # no other rank holds it
+                _assign(parameter, parameter.grad.mul_(scale))
         while self._reducing:
             bucket = next(iter(self._reducing))
-            for parameter, gradient in zip(bucket.parameters, self._reducing.pop(bucket)(), strict=True):
+            summed = reduce(Tensor.add_, (wait() for wait in self._reducing.pop(bucket))).mul_(scale)
+            for parameter, gradient in zip(bucket.parameters, bucket.gradients(summed, self._whole), strict=True):
                 if parameter in wanted and self._whole:
                     _assign(parameter, gradient)
                 elif parameter in wanted:
                     self._spans[parameter] = gradient
         for batch, wait in sums:
-            for parameter, part in zip(batch, wait().split([p.numel() for p in batch]), strict=True):
+            for parameter, part in zip(batch, wait().mul_(scale).split([p.numel() for p in batch]), strict=True):
                 _assign(parameter, part.view(parameter.shape))
-        for parameter in wanted:
-            if parameter.grad is not None and parameter.grad.dtype != parameter.dtype:
-                _assign(parameter, parameter.grad)
 
     def local(self, parameters: Iterable[nn.Parameter]) -> list[Tensor]:
         """The gradients on which this rank's update of these parameters depends."""

@@ -16,6 +16,7 @@ from optimus_lightning.plan.placement import Placement
 # Groups hold sockets and threads until the process ends, so every fit, validate and test shares them.
 _made: dict[tuple[Any, ...], ProcessGroup] = {}
 _retired: list[ProcessGroup] = []
+_ids: set[int] = set()
 _UNUSED_TAG = 1 << 20
 
 
@@ -25,6 +26,7 @@ def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None, pu
     assert world is not None
     if _made and next(iter(_made))[0] is not world:
         _made.clear()
+        _ids.clear()
     key = (world, ranks, backend, timeout, purpose)
     if key not in _made:
         with ExitStack() as stack:
@@ -35,6 +37,7 @@ def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None, pu
                 stack.callback(setattr, world, "bound_device_id", world.bound_device_id)
                 world.bound_device_id = None
             _made[key] = dist.new_group(list(ranks), timeout=timeout, backend=backend)
+            _ids.add(id(_made[key]))
     return _made[key]
 
 
@@ -72,6 +75,11 @@ def retire_all() -> None:
     """After a step that broke off, the groups may hold its messages. A later fit gets new ones."""
     _retired.extend(_made.values())
     _made.clear()
+
+
+def is_ours(group: ProcessGroup) -> bool:
+    """Whether the strategy made a group for its own traffic."""
+    return id(group) in _ids
 
 
 def host_world(timeout: timedelta | None) -> ProcessGroup:

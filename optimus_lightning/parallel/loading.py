@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optimus_lightning.model import pretrained
 from optimus_lightning.model.absent import Absent
-from optimus_lightning.model.families import pretrained
 from optimus_lightning.model.stored import StoredTensors
 from optimus_lightning.parallel.residency import Weight
 from optimus_lightning.plan.errors import OptimusError

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from optimus_lightning.model.absent import Absent
-from optimus_lightning.model.anatomy import Anatomy, tracking_norms
 from optimus_lightning.model.parts import Part, assemble, mark, part_of
+from optimus_lightning.model.spec import ModelSpec, tracking_norms
 from optimus_lightning.parallel.consensus import gather_objects
 from optimus_lightning.parallel.groups import Groups, Sharing
 from optimus_lightning.parallel.tensor.guards import guard, knowingly
@@ -29,7 +29,7 @@ class Weight:
 
     Attributes:
         part: What this rank has of it, if its stage holds it.
-        llm: Whether only the LLM tasks of one stage use it, so that its gradient is complete when they have run.
+        llm: Whether it is in the LLM's layers of one stage, so that its gradient is complete when their tasks have run.
         loaded: Whether each holder has read it from a file.
     """
 
@@ -65,13 +65,15 @@ class Weight:
             module._parameters[name] = parameter
 
 
-def list_weights(anatomy: Anatomy, placement: Placement, holders: Holders, lane: int) -> list[Weight]:
+def list_weights(spec: ModelSpec, placement: Placement, holders: Holders, lane: int) -> list[Weight]:
     weights: dict[int, Weight] = {}
     splits: dict[Any, tuple[Any, ...]] = {}
     for owner, width in placement.widths.items():
-        anatomy.splittings[owner].settle(anatomy.root, width)
-        splits |= {slot: (split, lane % width, width) for slot, split in anatomy.splittings[owner].splits.items()}
-    for path, module in anatomy.root.named_modules():
+        splitting = spec.parts[owner].splitting
+        assert splitting is not None
+        splitting.settle(spec.root, width)
+        splits |= {slot: (split, lane % width, width) for slot, split in splitting.splits.items()}
+    for path, module in spec.root.named_modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             if isinstance(parameter, nn.UninitializedParameter):
                 raise OptimusError(
@@ -83,7 +85,7 @@ def list_weights(anatomy: Anatomy, placement: Placement, holders: Holders, lane:
             weight = weights.setdefault(id(parameter), Weight(f"{path}.{name}".lstrip("."), parameter, part))
             weight.stages |= holders[module]
             weight.slots.append((module, name))
-    llm_only = anatomy.llm_only()
+    llm_only = spec.llm_only()
     for weight in weights.values():
         weight.llm = len(weight.stages) == 1 and all(module in llm_only for module, _ in weight.slots)
     return list(weights.values())

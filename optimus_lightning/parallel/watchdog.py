@@ -16,6 +16,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
+from optimus_lightning.parallel.coroutine import Coroutine
 from optimus_lightning.parallel.groups import sever_all
 
 _POLL = 0.5  # seconds between looks at the store
@@ -24,7 +25,9 @@ _ANSWER = 3 * _POLL
 _LAST_CHANCE = 10.0  # for a main thread that waits on no connection, before its process is ended
 _LISTED = 4
 _LOST_CONTACT = re.compile(r"gloo|NCCL|[Cc]onnection (closed|reset)|[Tt]imed out")
-_LIBRARY = re.compile(r"[/\\](torch|lightning|lightning_utilities|optimus_lightning|torchmetrics)[/\\]|contextlib")
+_LIBRARY = re.compile(
+    r"[/\\](torch|lightning|lightning_utilities|optimus_lightning|torchmetrics)[/\\]|contextlib|threading"
+)
 _runs = itertools.count()
 
 
@@ -106,7 +109,7 @@ class Watchdog:
             os._exit(1)
 
     def _whereabouts(self) -> str:
-        """The innermost line of the user's own code, if the main thread is in any."""
-        frames = traceback.extract_stack(sys._current_frames().get(self._watched))
+        """The innermost line of the user's own code, if the thread that has the turn is in any."""
+        frames = traceback.extract_stack(sys._current_frames().get(Coroutine.running or self._watched))
         frame = next((frame for frame in reversed(frames) if not _LIBRARY.search(frame.filename)), frames[-1])
         return f"{frame.filename}:{frame.lineno}, in {frame.name}"

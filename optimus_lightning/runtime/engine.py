@@ -1,64 +1,38 @@
-"""One optimizer step, from the batches of an accumulation window to summed gradients."""
+"""One optimizer step, from the steps of an accumulation window to summed gradients."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import partial, reduce
-from operator import or_
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from optimus_lightning.model.outline import Outliner
-from optimus_lightning.model.packing import Packed
 from optimus_lightning.model.patching import patched
-from optimus_lightning.model.probe import Probe
 from optimus_lightning.model.seeding import Seeder
-from optimus_lightning.model.standins import StandIns
-from optimus_lightning.model.weighing import Weighing
-from optimus_lightning.parallel.consensus import Attempt, Failure, gather_objects
+from optimus_lightning.model.sizes import Guess
+from optimus_lightning.model.spec import ModelSpec
+from optimus_lightning.parallel.consensus import Attempt, gather_objects
 from optimus_lightning.parallel.gradients import Gradients
 from optimus_lightning.parallel.residency import Residency
 from optimus_lightning.parallel.tensor.parallel import TensorParallel
 from optimus_lightning.parallel.transport import Transport
-from optimus_lightning.parallel.tree import combine
 from optimus_lightning.plan.costs import Costs, Device
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.workload import ModuleShape
 from optimus_lightning.planner.choice import Choice
 from optimus_lightning.planner.request import Request
-from optimus_lightning.runtime.executor import Executor, Mailbox
-from optimus_lightning.runtime.intake import Intake, Prepared
+from optimus_lightning.runtime.dispatch import Dispatch
+from optimus_lightning.runtime.forecast import Forecast
+from optimus_lightning.runtime.loss import LossWeights, Tally
 from optimus_lightning.runtime.overlap import Overlap
 from optimus_lightning.runtime.profiler import Profiler
+from optimus_lightning.runtime.rounds import Rounds, Services
 from optimus_lightning.runtime.scheduler import Scheduler
-from optimus_lightning.runtime.tools import Step, Tools
-from optimus_lightning.runtime.window import Loaded
-from optimus_lightning.runtime.worker import Worker
+from optimus_lightning.runtime.shortcuts import Shortcuts
+from optimus_lightning.runtime.step import Step
+from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.schedule.simulator import Simulation
-from optimus_lightning.schedule.transfers import INPUTS
-
-_WARY_STEPS = 3
-
-
-class ReportingStep(Step, Protocol):
-    def report(self) -> Any:
-        """What the step recorded on this rank."""
-
-    def merge(self, reports: list[Any]) -> Any:
-        """Several reports as one."""
-
-
-class ReturningStep(Step, Protocol):
-    def effects(self, seat: int) -> list[Any]:
-        """What the step did here that belongs on the seat which loaded the batch."""
-
-
-class _Report(NamedTuple):
-    failure: Failure | None
-    reached: int
-    recorded: Any
 
 
 class Progress(NamedTuple):
@@ -68,9 +42,19 @@ class Progress(NamedTuple):
     last: bool
 
 
+class Agreement(NamedTuple):
+    """Whether any rank has a step, one that waits for a call, and a reason to go batch by batch."""
+
+    steps: bool
+    calls: bool
+    in_order: bool
+
+
 class Outcome(NamedTuple):
-    recorded: Any
-    weight: float
+    """A window's result. ``simulation`` is that of its longest round."""
+
+    weighed: bool
+    signal: int
     flops: float
     simulation: Simulation
 
@@ -78,39 +62,82 @@ class Outcome(NamedTuple):
 class Engine:
     def __init__(
         self,
-        stand_ins: StandIns,
+        spec: ModelSpec,
         residency: Residency,
         choice: Choice,
         shapes: Mapping[str, ModuleShape],
         kind: Device,
         request: Request,
+        shortcuts: Shortcuts,
     ) -> None:
-        self.residency, self.choice, self.anatomy = residency, choice, stand_ins.anatomy
-        self.groups, device = residency.groups, residency.device
-        self.gradients = Gradients(residency.weights, self.groups, device)
-        probe, seeder = Probe(stand_ins.anatomy.root), Seeder(device)
-        stream = torch.cuda.Stream(device) if device.type == "cuda" and self.groups.grid.tp > 1 else None
-        self.tools = Tools(stand_ins, seeder, probe, Outliner(stand_ins, probe), Weighing(self.anatomy.root), stream)
+        self.residency, self.choice, self.spec = residency, choice, spec
+        groups, device, seeder = residency.groups, residency.device, Seeder(residency.device)
+        self.groups, self.gradients = groups, Gradients(residency.weights, groups, device)
+        self._tensor = TensorParallel(spec, residency, seeder, choice.schedule == "disttrain")
+        self.tools = Tools(spec, choice.placement, groups.stage, device, seeder, self._tensor.groups, shortcuts)
         self.overlap = Overlap(self.gradients, enabled="dp" in request.gaps)
-        self._tensor = TensorParallel(stand_ins, residency, seeder, choice.schedule == "disttrain")
-        self._transport = Transport(self.groups, device)
-        forwards = {name: shape.forward_only() for name, shape in shapes.items()}
-        self._costs, self._forward_costs = (Costs(work, choice.placement, kind) for work in (shapes, forwards))
-        self.scheduler = Scheduler(choice, request, shapes, self.groups, self._transport)
-        self._limited, self._unweighed = request.memory_limit is not None, False
-        self._intake = Intake(self.tools, self.groups.mate, partial(self.scheduler.pieces, self._costs))
-        self._trainable: list[bool] = []
-        self._steps = 0
+        self.transport = Transport(groups, device)
+        self.scheduler = Scheduler(choice, request, shapes, groups, self.transport)
 
-    def agree(self, attempt: Attempt, progress: Progress, weight: float = 0.0) -> float:
-        """Check that no rank has failed or run out of data, and return the sum of their ``weight``."""
+        def services(work: Mapping[str, ModuleShape], trains: bool) -> Services:
+            costs = Costs(work, choice.placement, kind)
+            forecast = Forecast(self.tools, groups.mate, partial(self.scheduler.pieces, costs), trains)
+            shared = self.tools, groups, self.transport, self.scheduler, self.gradients, self.overlap
+            return Services(*shared, costs, forecast)
+
+        self._training = services(shapes, True)
+        self._evaluating = services({name: shape.forward_only() for name, shape in shapes.items()}, False)
+        self._weights = LossWeights(shortcuts.say)
+        self._limited, self._unmeasured, self._cleared = request.memory_limit is not None, False, False
+        self._trainable, self._said = b"", set[str]()
+        self._one_round = False  # whether the last batches of the last window took no more
+        self._windows = self._evaluations = 0
+
+    @contextmanager
+    def active(self, training: bool) -> Iterator[None]:
+        """Route the model's calls, for the time of one batch."""
+        splitting = training and "auto" in self.choice.presets and self.groups.grid.tp == 1
+        with ExitStack() as stack:
+            if training:
+                stack.enter_context(self.gradients.accumulating())
+            stack.enter_context(self._tensor.installed())
+            stack.enter_context(patched(self.tools.split.patches() if splitting else ()))
+            stack.enter_context(self.tools.router.installed())
+            self.read_state()
+            yield
+
+    def read_state(self) -> None:
+        """Take the model's state as that from which steps start."""
+        self.tools.modes.read()
+        for state in self.tools.states.values():
+            state.begin()
+
+    def open_window(self, profiler: Profiler, accumulation: int, signal: Callable[[], int]) -> Rounds:
+        """A deterministic run uses nothing from earlier windows, or a resumed one would round otherwise."""
+        if torch.are_deterministic_algorithms_enabled():
+            self._training.forecast.forget()
+            self._weights.typical, self._one_round = None, False
+        self._weights.own = Tally()
+        self.gradients.reset()
+        rounds = Rounds(self._training, self._weights, profiler, accumulation, signal)
+        # The first step's times include one-off costs, such as lazy initialisation.
+        rounds.measuring = self._windows > 0 and not torch.are_deterministic_algorithms_enabled()
+        if (trainable := self.tools.modes.read().trainable) != self._trainable:  # FLOPs and activations depend on it
+            self._trainable, self._unmeasured = trainable, self._limited
+            (self.tools.ledgers or {}).clear()
+        return rounds
+
+    def agree(self, attempt: Attempt, progress: Progress, steps: Sequence[Step], in_order: bool = False) -> Agreement:
+        """Check that no rank has failed or run out of data."""
         world, (batches, last_batch) = self.groups.host_world, progress
-        own = [attempt.error is not None, last_batch, weight, self._unweighed]
+        calls = any(isinstance(step.waiting, Dispatch) for step in steps)
+        own = [attempt.error is not None, last_batch, self._unmeasured, calls, in_order, len(steps)]
+        own.append(sum(step.typical_weight for step in steps))  # type: ignore[arg-type]
         dist.all_reduce(totals := torch.tensor(own, dtype=torch.float64, device="cpu"), group=world)
-        failed, ended, total, unweighed = totals.tolist()
-        if unweighed:
-            self._unweighed = True
-            self._costs.footprints.clear()
+        failed, ended, unmeasured, calls, in_order, count, weight = totals.tolist()
+        if unmeasured and not self._cleared:
+            self._training.costs.footprints.clear()
+        self._unmeasured = self._cleared = bool(unmeasured)
         if failed:
             attempt.settle(world)
         if 0 < ended < world.size():
@@ -119,162 +146,52 @@ class Engine:
                 f"Rank {ends.index(True)} has {batches} batches in this epoch, but rank {ends.index(False)} has at "
                 f"least {batches + 1}. Give every rank as many batches, or set Trainer(limit_train_batches={batches})."
             )
-        return total
+        if self._weights.typical is None and weight:
+            self._weights.typical = weight / count
+        return Agreement(bool(count), bool(calls), bool(in_order))
 
-    def run(
-        self,
-        loaded: list[Loaded],
-        step: ReportingStep,
-        seed: int,
-        progress: Progress,
-        profiler: Profiler,
-        coming: list[Loaded] | None = None,
-    ) -> Outcome:
-        """Leave the window's gradient on the parameters. An error on any rank is raised on all of them.
-
-        ``coming`` is a guess at the next window, for a scheduler that searches.
-        """
-        self._notice_freezing()
-        splitting = "auto" in self.choice.presets and self.groups.grid.tp == 1
-        with (
-            self.gradients.accumulating(),
-            self._replaying(),
-            patched(self.tools.weighing.patches() if splitting else ()),
-        ):
-            own, weight = self._prepare_all(loaded, step, seed, progress, sum(mb.weight for mb in loaded))
-            attempt = Attempt()
-            worker, simulation = self._execute(own, step, weight, self._costs, self.tools, profiler, attempt, coming)
-            reached, recorded = 0, step.merge([])
+    def finish(self, rounds: Rounds, steps: Sequence[Step], calls: bool, coming: list[Guess] | None) -> Outcome:
+        """Run a window's last steps, and leave its gradient with ``gradients``."""
+        exchanges, forecast = rounds.exchanges, self._training.forecast
+        batches = None if coming is None else [batch for guess in coming if (batch := forecast.batch(guess)).calls]
+        status = rounds.run(steps, calls, self._one_round, batches)
+        self._one_round = rounds.exchanges == exchanges + 1
+        self._weights.learn(status.tally)
+        with rounds.profiler.span("dp_reduce"):
+            self.gradients.finish(status.reached, status.late, rounds.accumulation / (status.tally.shares or 1.0))
+        self._windows += 1
+        self.tools.shortcuts.next_step()
+        if self._unmeasured:  # only now is it known what the step needed
+            self._unmeasured, self._cleared, attempt = False, False, Attempt()
             with attempt.guard():
-                reached, recorded = self.gradients.reached(), step.report()
-            self.gradients.start(llm=False)
-            report = self._conclude(attempt, _Report(attempt.failure, reached, recorded), step.merge, worker)
-            profiler.add("pipeline", worker.started, profiler.mark())
-        with profiler.span("dp_reduce"):
-            self.gradients.finish(report.reached)
-        if self._unweighed:  # only now is it known what the step needed
-            self._unweighed = False
-            with attempt.guard():
-                self.scheduler.check_memory(simulation)
+                for simulation in rounds.simulations:
+                    self.scheduler.check_memory(simulation)
             attempt.settle(self.groups.host_world)
-        return Outcome(report.recorded, weight, worker.count.total(), simulation)
+        simulation = max(rounds.simulations, key=lambda one: one.seconds, default=None)
+        simulation = simulation or self.scheduler.idle(self._training.costs)
+        return Outcome(status.tally.shares > 0, status.signal, rounds.count.total(), simulation)
 
-    def evaluate(self, loaded: list[Loaded], step: ReturningStep, seed: int) -> tuple[int, list[Any]]:
-        """Run forwards only. Return the number of batches that all ranks brought, and the effects of this rank's."""
-        with torch.no_grad(), self._replaying():
-            own, count = self._prepare_all(loaded, step, seed, Progress(0, False), len(loaded))
-            if not count:
-                return 0, []
-            attempt, tools = Attempt(), replace(self.tools, ledgers=None)
-            worker, _ = self._execute(
-                own, step, 0.0, self._forward_costs, tools, Profiler(self.residency.device), attempt
-            )
-            self._conclude(attempt, _Report(attempt.failure, 0, None), lambda _: None, worker)
-        effects = [step.effects(seat) for seat in range(len(self.groups.mates))]
-        return int(count), [one for part in self._transport.deliver(effects, "return its results") for one in part]
-
-    @contextmanager
-    def _replaying(self) -> Iterator[None]:
-        with self.tools.seeder.preserved(), self._tensor.installed(), self.tools.stand_ins.installed():
-            yield
-
-    def _prepare_all(
-        self, loaded: list[Loaded], step: Step, seed: int, progress: Progress, amount: float
-    ) -> tuple[list[Prepared], float]:
-        attempt, own = Attempt(), []
-        with attempt.guard():
-            own = self._intake.prepare(loaded, step, seed)
-        return own, self.agree(attempt, progress, amount)
-
-    def _execute(
-        self,
-        own: list[Prepared],
-        step: Step,
-        weight: float,
-        costs: Costs,
-        tools: Tools,
-        profiler: Profiler,
-        attempt: Attempt,
-        coming: list[Loaded] | None = None,
-    ) -> tuple[Worker, Simulation]:
-        """Share the microbatches, schedule them, and run this rank's part."""
-        guesses = []
-        with suppress(Exception):  # the transfer hooks have not seen these batches yet
-            guesses = [self._intake.guess(microbatch) for microbatch in coming or ()]
-        by_seat = self._transport.exchange(([shared for shared, _ in own], guesses), "share its microbatches")
-        window = [shared for microbatches, _ in by_seat for shared in microbatches]
-        order, simulation, program = self.scheduler.plan([shared.size for shared in window], costs)
-        if coming is not None:
-            self.scheduler.foresee([size for _, sizes in by_seat for size in sizes], costs, simulation.seconds)
-        window, graph = [window[index] for index in order], simulation.graph
-        with attempt.guard():
-            self.scheduler.check_memory(simulation)
-        first = sum(len(microbatches) for microbatches, _ in by_seat[: self.groups.mate])
-        arguments = {
-            chain[0]: call
-            for index, (_, calls) in enumerate(own, first)
-            for chain, call in zip(graph.pieces[order.index(index)], calls, strict=True)
-        }
-        mailbox: Mailbox = {(INPUTS, task): call for task, call in arguments.items()}
-        await_weights = partial(self.overlap.await_weights, profiler)
-        worker = Worker(tools, step, graph, simulation.schedule, window, weight, profiler, await_weights)
-
-        def start_sums() -> None:
-            with attempt.guard():
-                self.gradients.reached()
-            self.gradients.start(llm=True)
-
+    def evaluate(self, make_step: Callable[[], Step] | None) -> tuple[bool, Step | None, list[str]]:
+        """Run a step without a backward, or only serve the others'. Return whether any rank had one, and the step."""
+        attempt, steps = Attempt(), []
+        rounds = Rounds(self._evaluating, LossWeights(self.tools.shortcuts.say), Profiler(self.residency.device))
+        rounds.measuring = self._evaluations > 0 and not torch.are_deterministic_algorithms_enabled()
         try:
-            Executor(graph, self._transport, mailbox, attempt).execute(program, worker, start_sums)
+            with torch.no_grad(), self.active(training=False), patched([(self.tools, "ledgers", None)]):
+                with attempt.guard():
+                    steps += [make_step()] if make_step else []
+                    for step in steps:
+                        rounds.start(step)
+                if (agreed := self.agree(attempt, Progress(0, False), steps)).steps:
+                    rounds.run(steps, agreed.calls, reducing=False)
         finally:
-            worker.abandon()
-        await_weights(True)
-        with attempt.guard():
-            _backward_into_step(arguments, mailbox)
-        return worker, simulation
+            for step in steps:
+                step.abandon()
+        self._evaluations += 1
+        return agreed.steps, next(iter(steps), None), self.new_notices(rounds)
 
-    def _notice_freezing(self) -> None:
-        """A task's FLOPs and activations depend on what trains."""
-        if self.tools.ledgers is not None or self._limited:
-            trainable = [weight.parameter.requires_grad for weight in self.residency.weights]
-            if trainable != self._trainable:
-                self._trainable, self._unweighed = trainable, self._limited
-                (self.tools.ledgers or {}).clear()
-
-    def _conclude(
-        self, attempt: Attempt, own: _Report, merge_records: Callable[[list[Any]], Any], worker: Worker
-    ) -> _Report:
-        """Share errors, records and measurements: first within the pod, then across the pods."""
-
-        def merge(reports: list[_Report]) -> _Report:
-            failures, bits, records = zip(*reports, strict=True)
-            return _Report(next(filter(None, failures), None), reduce(or_, bits), merge_records(list(records)))
-
-        # The first step's times include one-off costs, such as lazy initialisation.
-        measuring = self._steps and not torch.are_deterministic_algorithms_enabled()
-        measured: tuple[Any, ...] = [], (0, 0), (0, 0)
-        if measuring:
-            measured = worker.measurements(self.groups.mate), worker.filling(), self.overlap.seconds
-        seats = self._transport.exchange((own, worker.footprints, *measured), "finish its tasks")
-        reports, footprints, tasks, fillings, collectives = zip(*seats, strict=True)
-        report = combine(merge(list(reports)), merge, self.groups.host_pods)
-        attempt.raise_any([report.failure])
-        costs = worker.graph.costs
-        costs.update(measurement for found in tasks for measurement in found)
-        costs.update_fill(*map(sum, zip(*fillings, strict=True)))
-        costs.update_footprints(footprint for found in footprints for footprint in found)
-        grid = self.groups.grid
-        costs.head, costs.tail = map(list, zip(*collectives[: grid.seats : grid.tp], strict=True))
-        self._steps += 1
-        self.tools.stand_ins.wary = self._steps < _WARY_STEPS
-        return report
-
-
-def _backward_into_step(arguments: Mapping[int, Packed], mailbox: Mailbox) -> None:
-    """Carry the gradients of encoder arguments into the trainable code that computed them."""
-    pairs = []
-    for task, call in arguments.items():
-        if (gradients := mailbox.get((task + 1, INPUTS))) is not None:
-            pairs += [pair for pair in zip(call.tensors, gradients.unpack(), strict=True) if pair[1] is not None]
-    if pairs:
-        torch.autograd.backward(*zip(*pairs, strict=True))
+    def new_notices(self, rounds: Rounds) -> list[str]:
+        """The lines about shortcuts that no rank has said before."""
+        new, rounds.notices = [line for line in dict.fromkeys(rounds.notices) if line not in self._said], []
+        self._said.update(new)
+        return new

@@ -4,16 +4,17 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import reduce
+from itertools import zip_longest
 from typing import Protocol
 
 from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.transport import Transport
+from optimus_lightning.runtime.messages import is_empty
 from optimus_lightning.schedule.graph import Graph
-from optimus_lightning.schedule.transfers import INPUTS, Advance, Begin, Program, Reduce, Transfer, producers
+from optimus_lightning.schedule.transfers import Advance, Begin, Program, Reduce, Transfer
 
 Key = tuple[int, int]  # a value's producer and consumer
-Mailbox = dict[Key, Packed | None]
 
 
 class Computer(Protocol):
@@ -31,16 +32,15 @@ class Computer(Protocol):
 
 
 class Executor:
-    """``mailbox`` holds this rank's values: the encoders' arguments before, and their gradients after.
-
-    After an error, here or on another stage, the program still runs to its end, without computing. So every message
+    """After an error, here or on another stage, the program still runs to its end, without computing. So every message
     is matched, and all ranks get to the exchange in which they learn the cause. Lanes, however, wait for each other
     in the middle of tasks, so under tensor parallelism an error is raised at once, and the watchdog passes it on.
     """
 
-    def __init__(self, graph: Graph, transport: Transport, mailbox: Mailbox, attempt: Attempt) -> None:
+    def __init__(self, graph: Graph, transport: Transport, attempt: Attempt) -> None:
         self._graph = graph
-        self._transport, self._mailbox, self._attempt = transport, mailbox, attempt
+        self._transport, self._attempt = transport, attempt
+        self._mailbox: dict[Key, Packed | None] = {}
         self._remote: dict[Key, list[int]] = {}  # the seats from which a value, or a term of it, is on its way
         self._uses: Counter[Key] = Counter()
         self._failed = attempt.error is not None
@@ -48,7 +48,7 @@ class Executor:
     def execute(self, program: Program, computer: Computer, start_sums: Callable[[], None]) -> None:
         for action in program:
             if isinstance(action, int):
-                self._uses.update((producer, action) for producer in producers(self._graph, action))
+                self._uses.update((producer, action) for producer in self._graph.needs[action])
             elif isinstance(action, Transfer) and action.verb == "send":
                 self._uses[action.message[:2]] += 1
         guests = set()
@@ -72,7 +72,7 @@ class Executor:
                 self._failed = self._attempt.error is not None
 
     def _inputs(self, task: int) -> list[Packed | None]:
-        return [self._take((producer, task)) for producer in producers(self._graph, task)]
+        return [self._take((producer, task)) for producer in self._graph.needs[task]]
 
     def _compute(self, task: int, computer: Computer, inputs: list[Packed | None]) -> None:
         self._failed = self._failed or any(packed is None for packed in inputs)
@@ -81,8 +81,8 @@ class Executor:
         with self._attempt.guard():
             results = computer.run(task, inputs)  # type: ignore[arg-type]
             # Results go back along the edges on which the other pass's inputs arrive.
-            for twin, result in zip(producers(self._graph, task ^ 1), results, strict=False):
-                self._mailbox[task, INPUTS if twin == INPUTS else twin ^ 1] = result
+            for twin, result in zip(self._graph.needs[task ^ 1], results, strict=False):
+                self._mailbox[task, twin ^ 1] = result
         if self._attempt.error is not None:
             self._failed = True
             if self._graph.lanes > 1:
@@ -93,10 +93,8 @@ class Executor:
             with self._awaiting(source, "finish", key):
                 self._transport.receive((key, source), source)
             self._remote.setdefault(key, []).append(source)
-            if key[1] == INPUTS:
-                self._collect(key)
         elif verb == "send":
-            value = self._take(key) if key[0] == INPUTS else self._use(key)
+            value = self._use(key)
             with self._awaiting(target, "receive", key):
                 self._transport.send((key, target), target, value)
         else:
@@ -112,7 +110,7 @@ class Executor:
         return self._mailbox.get(key) if self._uses[key] > 0 else self._mailbox.pop(key, None)
 
     def _collect(self, key: Key) -> None:
-        """Wait for a value. Where several lanes hold a gradient, it is the sum of theirs."""
+        """Wait for a value. From several tensor-parallel ranks, it is the one result or the sum of their gradients."""
         terms = []
         for source in sorted(self._remote.pop(key, ())):
             with self._awaiting(source, "finish", key):
@@ -122,14 +120,11 @@ class Executor:
             self._mailbox[key] = None if None in terms else reduce(_add, [*own, *terms])  # type: ignore[arg-type]
 
     def _awaiting(self, seat: int, verb: str, key: Key) -> AbstractContextManager[None]:
-        def describe() -> str:
-            producer, consumer = key
-            tasks = self._graph.tasks
-            return f"{verb} {f'the inputs of {tasks[consumer]}' if producer == INPUTS else tasks[producer]}"
-
-        return self._transport.awaiting(seat, describe)
+        return self._transport.awaiting(seat, lambda: f"{verb} {self._graph.tasks[key[0]]}")
 
 
 def _add(ours: Packed, theirs: Packed) -> Packed:
-    pairs = zip(ours.unpack(), theirs.unpack(), strict=True)
+    if is_empty(ours) or is_empty(theirs):
+        return theirs if is_empty(ours) else ours
+    pairs = zip_longest(ours.unpack(), theirs.unpack())
     return pack([b if a is None else a if b is None else a + b for a, b in pairs])

@@ -1,13 +1,11 @@
 """Runs an encoder task kernel by kernel, in the gaps that the LLM's tensor-parallel collectives leave.
 
 The task is the model's own code, so it cannot return half-way. It gets a thread, which pauses between kernels. Only
-one thread runs at a time. Gradient mode, autocast and dispatch modes belong to a thread, and the rest of a replay's
+one thread runs at a time. Gradient mode, autocast and dispatch modes belong to a thread, and the rest of a task's
 state is exchanged at each switch.
 """
 
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -16,24 +14,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimus_lightning.model.flops import kernel_flops
-from optimus_lightning.model.seeding import Seeder
-from optimus_lightning.model.standins import StandIns
 from optimus_lightning.parallel.collectives import Wait
+from optimus_lightning.parallel.coroutine import Coroutine
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.stopwatch import Stopwatch
+from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.schedule.graph import Task
 
-_NEVER_FULL = 4096  # every guest that has begun needs a thread
 _FIT = 0.8  # the share of a kernel that must fit into what is left of a gap
-
-
-def guest_threads() -> ThreadPoolExecutor:
-    """Threads are reused, as cuDNN keeps its plans for each. Without the initializer, BLAS would take all cores."""
-    return ThreadPoolExecutor(_NEVER_FULL, "optimus-guest", initializer=torch.init_num_threads)
-
-
-class _Abandoned(BaseException):
-    """Unwinds a guest whose step has failed."""
 
 
 class _Kernels(TorchDispatchMode):
@@ -64,28 +52,27 @@ class Guest(Stopwatch):
         self,
         profiler: Profiler,
         task: Task,
-        stand_ins: StandIns,
-        seeder: Seeder,
-        stream: Any,
+        tools: Tools,
         seconds_per_flop: float,
         stretch: float | None,
     ) -> None:
         super().__init__(profiler, task)
-        self._stand_ins, self._seeder, self._stream = stand_ins, seeder, stream
+        self._tools, self._stream = tools, tools.stream
         self._rate, self._stretch = seconds_per_flop, stretch
-        self._own_turn, self._hosts_turn = threading.Semaphore(0), threading.Semaphore(0)
         self._state = self._current_state()
         self._room: float | None = 0.0  # what is left of the gap; None once it is to run to its end
         self._gathered = False  # whether its latest collective was an all-gather
         self._turns = 0  # that are left in this stretch
         self.used = self.offered = 0.0  # seconds of the gaps in which it did not end
-        self._abandoned = self.done = False
         self._outcome: Any = None
-        self._error: BaseException | None = None
 
-    def begin(self, threads: ThreadPoolExecutor, work: Callable[[], Any], inputs: Any) -> None:
+    def begin(self, work: Callable[[], Any], inputs: Any) -> None:
         self._inputs = inputs  # their memory must not be reused on the host's stream before the guest's has read it
-        threads.submit(self._run, work)
+        self._thread = Coroutine(lambda: self._run(work))
+
+    @property
+    def done(self) -> bool:
+        return self._thread.done
 
     def advance(self, seconds: float) -> float:
         """Run for about ``seconds``, and return what is left of them."""
@@ -111,19 +98,21 @@ class Guest(Stopwatch):
             self._turns = 1
             self.advance(0.0)
 
-    def finish(self) -> Any:
+    def complete(self) -> None:
         self._room = None
         if not self.done:
             self._switch()
+
+    def finish(self) -> Any:
+        self.complete()
         if self._stream is not None:
             torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
         outcome, self._outcome, self._inputs, self._state = self._outcome, None, None, ()
         return outcome
 
     def abandon(self) -> None:
-        self._abandoned = True
-        if not self.done:
-            self._switch()
+        with self._own_state():
+            self._thread.abandon()
 
     def collective(self, start: Callable[[], Wait], gathers: bool = False) -> Tensor:
         while self._room is not None and self._turns:
@@ -143,17 +132,8 @@ class Guest(Stopwatch):
                 self._pause()
 
     def _run(self, work: Callable[[], Any]) -> None:
-        self._own_turn.acquire()
-        try:
-            with self._on_own_stream(), _Kernels(self._after_kernel):
-                if not self._abandoned:
-                    self._outcome = work()
-        except _Abandoned:
-            pass
-        except BaseException as error:
-            self._error = error
-        self.done = True
-        self._hosts_turn.release()
+        with self._on_own_stream(), torch.enable_grad(), _Kernels(self._after_kernel):
+            self._outcome = work()
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -164,28 +144,29 @@ class Guest(Stopwatch):
 
     def _pause(self) -> None:
         with self.interrupted():
-            self._hosts_turn.release()
-            self._own_turn.acquire()
-        if self._abandoned:
-            raise _Abandoned
+            self._thread.pause()
 
     def _switch(self) -> None:
         if self._stream is not None:  # its kernels start when the host's have reached the gap
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with self._own_state():
+            self._thread.resume()
+
+    @contextmanager
+    def _own_state(self) -> Iterator[None]:
         hosts = self._current_state()
         self._enter(self._state)
-        self._own_turn.release()
-        self._hosts_turn.acquire()
-        self._state = self._current_state()
-        self._enter(hosts)
-        error, self._error = self._error, None
-        if error is not None and not self._abandoned:
-            raise error
+        try:
+            yield
+        finally:
+            self._state = self._current_state()
+            self._enter(hosts)
 
     def _current_state(self) -> tuple[Any, ...]:
-        return self._stand_ins.handler, self._seeder.state(), torch.get_default_dtype()
+        return self._tools.modes.current, self._tools.seeder.state(), torch.get_default_dtype()
 
     def _enter(self, state: tuple[Any, ...]) -> None:
-        self._stand_ins.handler, generators, dtype = state
-        self._seeder.restore(generators)
+        mode, generators, dtype = state
+        self._tools.modes.set(mode)
+        self._tools.seeder.restore(generators)
         torch.set_default_dtype(dtype)

@@ -1,8 +1,7 @@
-"""Turns the microbatches of a pod into this rank's program, together with the pod's other ranks."""
+"""Turns the batches of a pod into this rank's program, together with the pod's other ranks."""
 
 from collections.abc import Mapping, Sequence
 from math import ceil
-from typing import NamedTuple
 
 import torch
 
@@ -10,28 +9,19 @@ from optimus_lightning.parallel.groups import Groups
 from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.plan.costs import Costs
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.workload import Microbatch, ModuleShape
+from optimus_lightning.plan.workload import BatchSize, ModuleShape
 from optimus_lightning.planner.choice import Choice
 from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.searcher import Searcher
 from optimus_lightning.schedule.contest import decide, enter, winners
-from optimus_lightning.schedule.graph import Graph
-from optimus_lightning.schedule.policies.ordering import across_replicas
+from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.thrift import ROUNDING, least, peak
-from optimus_lightning.schedule.simulator import Simulation
+from optimus_lightning.schedule.simulator import Simulation, simulate
 from optimus_lightning.schedule.transfers import Program, add_transfers
 from optimus_lightning.schedule.validator import validate
 
 _FIRST, _EVERY = 3, 64  # the schedules that are validated
 _SEARCH_SHARE, _SHORTEST_SEARCH = 0.9, 0.01  # of the step, and in seconds
-
-
-class Planned(NamedTuple):
-    """``order`` gives, for each of the graph's microbatches, its index among those that were passed in."""
-
-    order: list[int]
-    simulation: Simulation
-    program: Program
 
 
 class Scheduler:
@@ -57,8 +47,8 @@ class Scheduler:
             largest = self._largest[encoder] = max(tokens, self._largest.get(encoder, 0.0))
         return self._choice.pieces(self._shapes, costs, encoder, llm_tokens, tokens, largest)
 
-    def plan(self, sizes: Sequence[Microbatch], costs: Costs) -> Planned:
-        order, graph = self._graph(sizes, costs)
+    def plan(self, sizes: Sequence[BatchSize], costs: Costs) -> tuple[Simulation, Program]:
+        graph = self._graph(sizes, costs)
         ranking = self._searcher.take() if self._searcher is not None and torch.is_grad_enabled() else None
         presets = self.presets[: 1 if graph.limit == 0 else None]  # the rivals have no lean schedule
         own = enter(graph, presets, self._groups.mate, ranking)
@@ -68,13 +58,18 @@ class Scheduler:
         programs = add_transfers(simulation, None if checked else self._groups.mate)
         if checked:
             validate(graph, programs)
-        return Planned(order, simulation, programs[self._groups.mate])
+        return simulation, programs[self._groups.mate]
 
-    def foresee(self, sizes: Sequence[Microbatch], costs: Costs, seconds: float) -> None:
+    def idle(self, costs: Costs) -> Simulation:
+        """That of a step in which no call has travelled."""
+        graph = self._graph([], costs)
+        return simulate(graph, Schedule([[] for _ in range(graph.stages)]))
+
+    def foresee(self, sizes: Sequence[BatchSize], costs: Costs, seconds: float) -> None:
         """Search for the next step, whose sizes are only a guess, during this one of about ``seconds``."""
         if not sizes:
             return
-        graph, _ = self._graph(sizes, costs)[1].part(self._groups.replica % self._placement.pod)
+        graph = self._graph(sizes, costs)
         if graph.tasks and graph.even_load():
             self._searcher = self._searcher or Searcher()
             seed = self._planned * len(self._groups.mates) + self._groups.mate
@@ -86,12 +81,12 @@ class Scheduler:
         if graph.limit is None or not graph.costs.footprints:
             return
         if not graph.limit:
-            graph = Graph(self._placement, graph.microbatches, graph.costs, graph.gaps, graph.replicas)
+            graph = Graph(self._placement, graph.batches, graph.costs, graph.gaps)
         needed = max(least(graph), peak(graph, simulation.schedule) / ROUNDING)
         if needed > (limit := self._request.memory_limit or 0):
             raise OptimusError(
                 f"No schedule keeps this step's activations within memory_limit={limit:.0f} bytes. The least that "
-                f"would do is memory_limit={ceil(needed)}. Raise it, or lower microbatch_size=."
+                f"would do is memory_limit={ceil(needed)}. Raise it, or lower the loader's batch size."
             )
 
     def close(self) -> None:
@@ -99,13 +94,9 @@ class Scheduler:
             self._searcher.close()
         self._searcher = None
 
-    def _graph(self, sizes: Sequence[Microbatch], costs: Costs) -> tuple[list[int], Graph]:
+    def _graph(self, sizes: Sequence[BatchSize], costs: Costs) -> Graph:
         request, training = self._request, torch.is_grad_enabled()
-        replicas = across_replicas(sizes, self._placement, costs)
-        order = sorted(range(len(sizes)), key=replicas.__getitem__)
-        microbatches = [sizes[index]._replace(replica=replicas[index]) for index in order]
         limit = request.memory_limit if training else None
         if limit is not None and not costs.footprints:
-            limit = 0.0  # the leanest schedule weighs the tasks
-        gaps = request.gaps if training else ("pp",)
-        return order, Graph(self._placement, microbatches, costs, gaps, range(self._placement.pod), limit)
+            limit = 0.0  # the leanest schedule measures the tasks
+        return Graph(self._placement, sizes, costs, request.gaps if training else ("pp",), limit)

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from optimus_lightning.model.anatomy import Anatomy
-from optimus_lightning.model.families.pretrained import pin_kernel_device
+from optimus_lightning.model.effects import PartState
 from optimus_lightning.model.layout import Layout
+from optimus_lightning.model.pretrained import pin_kernel_device
 from optimus_lightning.model.shapes import checkpoints_layers, precision_of, shapes_of
-from optimus_lightning.model.standins import StandIns
+from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.parallel.consensus import Attempt, gather_objects
 from optimus_lightning.parallel.groups import Groups, host_world
 from optimus_lightning.parallel.loading import Sources, load_own
@@ -20,16 +20,19 @@ from optimus_lightning.parallel.residency import Residency, list_weights
 from optimus_lightning.plan.cluster import Cluster
 from optimus_lightning.plan.costs import CPU, GPU, Device
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.rate import product_rate
+from optimus_lightning.runtime.shortcuts import Shortcuts
 
 
 def build_engine(
     root: nn.Module,
-    layout: Layout,
+    layout: Layout | None,
     request: Request,
+    microbatch_size: int | None,
     sources: Sources | None,
     device: torch.device,
     timeout: timedelta | None,
@@ -42,12 +45,13 @@ def build_engine(
     memories, nodes = zip(*gather_objects((memory, devices_per_node), world), strict=True)
     cluster = Cluster.around(kind, min(nodes), memory and min(memories))
     with attempt.guard():
-        anatomy = Anatomy(root, layout)
-        shapes = shapes_of(anatomy)
-        manner = precision_of(anatomy, precision), checkpoints_layers(anatomy)
+        spec = ModelSpec(root, layout)
+        request = _keeping_encoders_whole(request, spec)
+        shapes = shapes_of(spec)
+        manner = precision_of(spec, precision), checkpoints_layers(spec)
         choice = choose(request, shapes, dist.get_world_size(), kind, cluster, *manner)
-        holders = anatomy.holders(choice.placement)
-        weights = list_weights(anatomy, choice.placement, holders, choice.placement.grid.lane(dist.get_rank()))
+        holders = spec.holders(choice.placement)
+        weights = list_weights(spec, choice.placement, holders, choice.placement.grid.lane(dist.get_rank()))
     attempt.settle(world)
     plans = gather_objects((choice.arguments(), shapes), world)
     for rank, plan in enumerate(plans):
@@ -64,7 +68,19 @@ def build_engine(
     residency = Residency(root, weights, holders, groups, device)
     residency.cut()
     pin_kernel_device(root, device)
-    return Engine(StandIns(anatomy, device), residency, choice, shapes, kind, request)
+    trims = request.schedule == "auto" and not any(one.cross_attention for one in spec.layout.encoders.values())
+    shortcuts = Shortcuts(microbatch_size, whole_by_default=spec.layout.split is not None, trims=trims)
+    return Engine(spec, residency, choice, shapes, kind, request, shortcuts)
+
+
+def _keeping_encoders_whole(request: Request, spec: ModelSpec) -> Request:
+    """An encoder with hooks or batch statistics can stay with its step only if every rank holds it."""
+    staying = any(PartState(spec, name).why_whole() for name in (*spec.encoders, *spec.generators))
+    return (
+        replace(request, encoders=Plan(pp=1))
+        if staying and (request.schedule, request.encoders) == ("auto", None)
+        else request
+    )
 
 
 def _typical_device(device: torch.device, world: dist.ProcessGroup) -> Device:

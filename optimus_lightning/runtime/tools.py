@@ -1,48 +1,49 @@
-"""What computing a task takes, beside its inputs."""
+"""What a rank keeps from step to step to run its steps and tasks."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
-from torch import Tensor
+import torch
 
+from optimus_lightning.model.effects import PartState
 from optimus_lightning.model.flops import FlopLedger
-from optimus_lightning.model.outline import Outliner
-from optimus_lightning.model.probe import Probe
+from optimus_lightning.model.modes import Modes
 from optimus_lightning.model.seeding import Seeder
-from optimus_lightning.model.standins import StandIns
-from optimus_lightning.model.weighing import Weighing
+from optimus_lightning.model.shard import Lanes
+from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.plan.costs import Kind
-from optimus_lightning.runtime.guests import guest_threads
-from optimus_lightning.runtime.window import Shared
+from optimus_lightning.plan.placement import Placement
+from optimus_lightning.runtime.routing import Router
+from optimus_lightning.runtime.shortcuts import Shortcuts
+from optimus_lightning.runtime.split_backward import SplitBackward
 
 
-class Step(Protocol):
-    """The user's side of a step."""
-
-    def precision(self) -> AbstractContextManager[Any]:
-        """What each forward runs in, such as autocast."""
-
-    def loss(self, batch: Any, arguments: tuple[Any, ...], microbatch: Shared | None) -> Tensor:
-        """Run the step. ``microbatch`` is None where the call only serves to catch the encoders' arguments."""
-
-
-@dataclass
 class Tools:
-    """What a rank keeps from step to step. FLOPs are counted only if there are ``ledgers``.
-
+    """
     Attributes:
+        tp_groups: For each part that tensor parallelism splits, the ranks that split it.
+        local: The parts whose weights this rank holds whole, so that a call can stay with its step.
+        ledgers: FLOPs are counted only if there are any.
         collectives: How many the latest task of each kind made.
-        stream: The second CUDA stream, on which guests run.
+        stream: The second CUDA stream, on which overlapped tasks run.
     """
 
-    stand_ins: StandIns
-    seeder: Seeder
-    probe: Probe
-    outliner: Outliner
-    weighing: Weighing
-    stream: Any = None
-    ledgers: dict[Any, FlopLedger] | None = None
-    collectives: dict[Kind, int] = field(default_factory=dict)
-    threads: ThreadPoolExecutor = field(default_factory=guest_threads)
+    def __init__(
+        self,
+        spec: ModelSpec,
+        placement: Placement,
+        stage: int,
+        device: torch.device,
+        seeder: Seeder,
+        tp_groups: Mapping[str, Lanes],
+        shortcuts: Shortcuts,
+    ) -> None:
+        self.spec, self.placement, self.device = spec, placement, device
+        self.seeder, self.tp_groups, self.shortcuts = seeder, tp_groups, shortcuts
+        self.router, self.modes, self.split = Router(spec, device), Modes(spec.root), SplitBackward(spec.root)
+        self.states = {name: PartState(spec, name) for name in spec.parts}
+        held = (name for name in spec.parts if all(placement.holds(stage, c) for c in spec.chunks(placement, name)))
+        self.local = frozenset(held).difference(tp_groups)
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" and placement.grid.tp > 1 else None
+        self.ledgers: dict[Any, FlopLedger] | None = None
+        self.collectives: dict[Kind, int] = {}

@@ -1,79 +1,87 @@
-"""Computes this rank's tasks."""
+"""Computes this rank's tasks of one round."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from optimus_lightning.model.flops import FlopCounter
-from optimus_lightning.model.generating import Opening
 from optimus_lightning.model.packing import Packed, pack
-from optimus_lightning.model.replay import Replay
-from optimus_lightning.model.thrift import Thrifty
-from optimus_lightning.model.weighing import Postponed
 from optimus_lightning.parallel.tensor.lanes import running
 from optimus_lightning.plan.costs import Footprint, Kind, Measurement
-from optimus_lightning.runtime.calls import llm_call, piece_call
+from optimus_lightning.plan.placement import STEP
+from optimus_lightning.runtime.checks import run_checks
 from optimus_lightning.runtime.counting import Count
 from optimus_lightning.runtime.guests import Guest
+from optimus_lightning.runtime.messages import EMPTY, NO_GRADIENT, StageOutput, is_empty
 from optimus_lightning.runtime.profiler import Mark, Profiler
+from optimus_lightning.runtime.recompute import Recompute
+from optimus_lightning.runtime.segments import Segments
+from optimus_lightning.runtime.split_backward import Postponed
+from optimus_lightning.runtime.stage import Stage
 from optimus_lightning.runtime.stopwatch import Stopwatch
-from optimus_lightning.runtime.tools import Step, Tools
-from optimus_lightning.runtime.window import Shared
+from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.schedule.graph import Graph, Schedule
 
 
 @dataclass
 class _Pending:
-    """A forward that waits for its backward. The two are ``typical`` if nothing slows them on purpose."""
+    """A forward that waits for its backward. Without a ``stage``, it only passed its input on.
 
-    inputs: list[Packed]
+    Attributes:
+        regular: Whether it ran its layers once each, and no checks.
+        typical: Whether nothing slows the two passes on purpose.
+        dropped: Whether it kept no activations, and runs again.
+    """
+
+    inputs: Packed
     outputs: Sequence[Tensor]
-    replay: Replay | None
-    counter: FlopCounter | None
-    typical: bool
+    stage: Stage | None = None
+    counter: FlopCounter | None = None
+    regular: bool = False
+    typical: bool = False
+    dropped: bool = False
 
 
 class Worker:
     def __init__(
         self,
         tools: Tools,
-        step: Step,
+        segments: Segments,
         graph: Graph,
         schedule: Schedule,
-        window: Sequence[Shared],
-        total_weight: float,
+        count: Count,
         profiler: Profiler,
         await_weights: Callable[[bool], None],
     ) -> None:
-        self._tools, self._step, self.graph, self._schedule = tools, step, graph, schedule
-        self._await_weights, self._hosts = await_weights, _hosts(graph, schedule)
-        self._window, self._total_weight, self._profiler = window, total_weight, profiler
-        self.started = profiler.mark()
-        self.count = Count(tools, window)
+        self._tools, self.segments, self.graph, self._schedule = tools, segments, graph, schedule
+        self._count, self._profiler, self._await_weights = count, profiler, await_weights
+        self._hosts, self._split = _hosts(graph, schedule), schedule.slices()
         self.footprints: list[tuple[Kind, Footprint]] = []
-        self._split = schedule.slices()
         self._queues: dict[int, deque[Postponed]] = {}
         self._slices: dict[int, list[tuple[Mark, Mark]]] = {}
         self._pending: dict[int, _Pending] = {}
         self._guests: dict[int, Guest] = {}
-        self._timed: list[tuple[int, Stopwatch]] = []
+        self._timed: list[tuple[int, float, Stopwatch]] = []
+        self._generators: tuple[Any, ...] | None = None  # the steps' random state, while tasks use the generators
 
     def begin(self, number: int, inputs: list[Packed]) -> None:
         graph, tools, task = self.graph, self._tools, self.graph.tasks[number]
         self._await_weights(False)
+        self._lend_generators()
         computing = graph.cost[number] - graph.gap[number]
         rate = computing / max(1.0, graph.costs.flops(task.kind, task.tokens))
         stretch = computing / (tools.collectives.get(task.kind, 0) + 1) if graph.width[number] > 1 else None
-        guest = self._guests[number] = Guest(
-            self._profiler, task, tools.stand_ins, tools.seeder, tools.stream, rate, stretch
-        )
+        guest = self._guests[number] = Guest(self._profiler, task, tools, rate, stretch)
         forward = self._pending.get(number - 1)
-        guest.begin(tools.threads, lambda: self._compute(number, inputs, guest), (inputs, forward and forward.inputs))
+        guest.begin(lambda: self._compute(number, inputs, guest), (inputs, forward and forward.inputs))
+        if tools.states[task.kind.module].reaches_steps():  # a step must not run while that state is another's
+            guest.complete()
 
     def advance(self, number: int, seconds: float) -> None:
         guest = self._guests[number]
@@ -84,12 +92,15 @@ class Worker:
             guest.advance_by(round(stretches * seconds / self.graph.cost[number]))
 
     def run(self, number: int, inputs: list[Packed]) -> list[Packed]:
-        """A forward returns its result. A backward returns a gradient for each input of its forward."""
+        """A forward returns its results. A backward returns a gradient for each input of its forward."""
         if number in self._guests:
             return self._guests.pop(number).finish()
         task, stream = self.graph.tasks[number], self._tools.stream
-        self._await_weights(task.piece is None)
-        if task.piece is not None:
+        self._await_weights(self.graph.is_llm(number))
+        if task.kind.module == STEP:
+            return self._run_segment(number, inputs)
+        self._lend_generators()
+        if task.encodes:
             if self._guests and stream is not None:  # they add to the same gradients
                 torch.cuda.current_stream(stream.device).wait_stream(stream)
             return self._compute(number, inputs, Stopwatch(self._profiler, task))
@@ -97,131 +108,150 @@ class Worker:
         return self._compute(number, inputs, Stopwatch(self._profiler, task, list(self._guests.values()), gap))
 
     def weigh(self, number: int, slices: int) -> None:
-        if (queue := self._queues.get(number)) is not None:
+        if queue := self._queues.get(number):
             start = self._profiler.mark()
             for _ in range(ceil(len(queue) / slices)):
                 queue.popleft().compute()
             self._slices.setdefault(number, []).append(ends := (start, self._profiler.mark()))
             self._profiler.add(self.graph.tasks[number], *ends, weighing=True)
 
-    def abandon(self) -> None:
+    def close(self) -> None:
+        """After each run of the round's program."""
         while self._guests:
             self._guests.popitem()[1].abandon()
+        self._return_generators()
 
-    def _compute(self, number: int, inputs: list[Packed], watch: Stopwatch) -> list[Packed]:
-        task = watch.task
-        with watch.timing(), running(watch) if self.graph.lanes > 1 else nullcontext():
-            if task.kind.backward:
-                pending = self._pending.pop(number - 1)
-                results = self._backward(number - 1, pending, inputs, watch)
-            else:
-                pending, results = self._forward(number, inputs, watch)
-                self._pending[number] = pending
-        weighted = self._window[task.microbatch].weight > 0
-        if not task.kind.backward or (weighted and number - 1 not in self._schedule.recomputed):
-            self._tools.collectives[task.kind] = watch.collectives
-            if pending.typical:
-                self._timed.append((number, watch))
-        return results
-
-    def measurements(self, seat: int) -> list[Measurement]:
-        found = []
-        for number, watch in self._timed:
-            (seconds, gap), task = watch.seconds(), watch.task
-            slices = self._slices.get(number)
+    def take_measurements(self, rank: int) -> tuple[list[Measurement], tuple[float, float]]:
+        """Those of the tasks, and the seconds of gaps that overlapped tasks used and were offered."""
+        found, timed, self._timed = [], self._timed, []
+        for number, tokens, watch in timed:
+            (seconds, gap), slices = watch.seconds(), self._slices.get(number)
             weighing = None if slices is None else sum(self._profiler.between(*ends) for ends in slices)
             movable = self.graph.homes[number] is None and self.graph.lanes == 1
-            seen = (None if number in self._hosts else gap, weighing, seat if movable else None)
-            found.append(Measurement(task.kind, task.tokens, task.items, seconds + (weighing or 0.0), *seen))
-        return found
+            seen = (None if number in self._hosts else gap, weighing, rank if movable else None)
+            found.append(Measurement(watch.task.kind, tokens, seconds + (weighing or 0.0), *seen))
+        overlapped = [watch for *_, watch in timed if isinstance(watch, Guest)]
+        return found, (sum(one.used for one in overlapped), sum(one.offered for one in overlapped))
 
-    def filling(self) -> tuple[float, float]:
-        """The seconds of gaps that guests used, and those that they were offered."""
-        guests = [watch for _, watch in self._timed if isinstance(watch, Guest)]
-        return sum(guest.used for guest in guests), sum(guest.offered for guest in guests)
+    def _lend_generators(self) -> None:
+        self._generators = self._generators or self._tools.seeder.state()
 
-    def _forward(self, number: int, inputs: list[Packed], watch: Stopwatch) -> tuple[_Pending, list[Packed]]:
-        inputs, task = [packed.map(_as_leaf) for packed in inputs], watch.task
-        counter = watch.counter = self.count.counter(task, inputs)
+    def _return_generators(self) -> None:
+        if self._generators is not None:
+            self._tools.seeder.restore(self._generators)
+        self._generators = None
+
+    def _run_segment(self, number: int, inputs: list[Packed]) -> list[Packed]:
+        watch = Stopwatch(self._profiler, task := self.graph.tasks[number])
+        self._return_generators()
+        with watch.timing():
+            watch.enter()
+            results, ran = (self.segments.backward if task.kind.backward else self.segments.forward)(task, inputs)
+            watch.leave()
+        if ran:
+            self._timed.append((number, task.tokens, watch))
+        return results
+
+    def _compute(self, number: int, inputs: list[Packed], watch: Stopwatch) -> list[Packed]:
+        (message,), backward = inputs, watch.task.kind.backward
+        if is_empty(message):
+            return [EMPTY]
+        with watch.timing(), running(watch) if self.graph.lanes > 1 else nullcontext():
+            pending, result = (self._backward if backward else self._forward)(number, message, watch)
+        if pending and pending.stage and pending.regular and not (backward and pending.dropped):
+            self._tools.collectives[watch.task.kind] = watch.collectives
+            if pending.typical:
+                self._timed.append((number, pending.stage.job.tokens, watch))
+        return [result]
+
+    def _forward(self, number: int, message: Packed, watch: Stopwatch) -> tuple[_Pending, Packed]:
+        tools, kind, message = self._tools, watch.task.kind, message.map(_as_leaf)
+        received: StageOutput = message.unpack()
+        pending, output = _Pending(message, ()), received
+        if received.job is not None:
+            pending.stage = Stage(tools, kind.chunk, received)
+            output = self._run_stage(number, pending, watch)
+            pending.regular = pending.stage.is_complete and not received.checks
+        result = pack(replace(output, checks=run_checks(tools, kind.chunk, received.checks)))
+        if pending.dropped:
+            result = result.map(_as_leaf)
+        pending.outputs = result.tensors
+        if any(tensor.requires_grad for tensor in result.tensors):
+            self._pending[number] = pending
+        # Every tensor-parallel rank has the whole result, so the first alone sends it to the step.
+        tp_group = tools.tp_groups.get(kind.module)
+        return pending, EMPTY if tp_group is not None and tp_group.lane and self._is_last(kind) else result
+
+    def _run_stage(self, number: int, pending: _Pending, watch: Stopwatch) -> StageOutput:
+        stage, graph, kind = pending.stage, self.graph, watch.task.kind
+        assert stage is not None
+        counter = pending.counter = watch.counter = self._count.counter(stage)
 
         def on_entry() -> None:
             watch.enter()
             if counter is not None:
                 counter.counting = True
 
-        known = self.graph.costs.footprints.get(task.kind)
-        weighed = self.graph.limit is not None and task.tokens > (known.tokens if known else 0)
-        thrifty = self._thrifty(number, weighed)
+        known, job = graph.costs.footprints.get(kind), stage.job
+        measured = graph.limit is not None and job.numerics.grad and job.tokens > (known.tokens if known else 0)
+        recompute = self._recompute(number, stage, measured)
+        pending.typical = counter is None and recompute is None
+        pending.dropped = number in self._schedule.recomputed and not job.plain
         with ExitStack() as stack:
             if counter is not None:
                 stack.enter_context(counter)
-            elif number + 1 in self._split and thrifty is None:
+            elif number + 1 in self._split and recompute is None:
                 self._queues[number + 1] = deque()
-                stack.enter_context(self._tools.weighing.postponing(self._queues[number + 1]))
-            if thrifty is not None and weighed:
-                stack.enter_context(thrifty.weighing())
-            replay, results = self._replay(number, inputs, on_entry, watch.leave, thrifty)
-        if thrifty is not None and weighed and replay is not None:
-            spare = sum(thrifty.spared) / max(1, self.graph.layers[number])
-            self.footprints.append((task.kind, Footprint(task.tokens, thrifty.kept, spare)))
-        if number in self._schedule.recomputed:
-            replay, results = None, [result.map(_as_leaf) for result in results]
-        typical = counter is None and thrifty is None
-        return _Pending(inputs, [t for result in results for t in result.tensors], replay, counter, typical), results
+                stack.enter_context(self._tools.split.postponing(self._queues[number + 1]))
+            if recompute is not None and measured:
+                stack.enter_context(recompute.measuring())
+            output = stage.forward(on_entry)
+            watch.leave()
+        if recompute is not None and measured and output.retry is None:
+            spare = sum(recompute.spared) / max(1, graph.layers[number])
+            self.footprints.append((kind, Footprint(job.tokens, recompute.kept, spare)))
+        self._count.add(stage, False, counter)
+        return output
 
-    def _thrifty(self, number: int, weighed: bool) -> Thrifty | None:
-        """A task with a position is weighed with all its layers recomputed, which shows what each one spares."""
-        graph, (module, index, _) = self.graph, self.graph.tasks[number].kind
+    def _recompute(self, number: int, stage: Stage, measured: bool) -> Recompute | None:
+        """A task with a position is measured with all its layers recomputed, which shows what each one spares."""
         count, offloaded = self._schedule.thrift.get(number, (0, False))
-        if weighed:
-            count, offloaded = graph.layers[number] * (graph.homes[number] is not None), False
-        layers, start = self._tools.stand_ins.anatomy.layers[module], graph.placement.chunks[module][index].start
-        return Thrifty(layers, range(start, start + count), offloaded, self._tools.seeder) if count or weighed else None
+        if measured:
+            count, offloaded = self.graph.layers[number] * (self.graph.homes[number] is not None), False
+        if not (count or measured):
+            return None
+        layers, start = self._tools.spec.parts[stage.job.part].layers, stage.chunk.start
+        stage.recompute = recompute = Recompute(
+            layers, range(start, start + count * bool(layers)), offloaded, self._tools.seeder
+        )
+        return recompute
 
-    def _replay(
-        self,
-        number: int,
-        inputs: list[Packed],
-        on_entry: Callable[[], None] = lambda: None,
-        on_exit: Callable[[], None] = lambda: None,
-        thrifty: Thrifty | None = None,
-    ) -> tuple[Replay | None, list[Packed]]:
-        task, tools, values = self.graph.tasks[number], self._tools, [packed.unpack() for packed in inputs]
-        context = (tools, self._step, self.graph.placement, task, self._window[task.microbatch])
-        if task.piece is not None and values[0] is None:  # a generator that the step has not called
-            return None, [pack(None)]
-        replay, call = llm_call(*context, values) if task.piece is None else piece_call(*context, values[0])
-        if thrifty is not None:
-            replay.thrifty = thrifty
-        with self._step.precision(), tools.stand_ins.without_collectives():
-            result = replay.forward(call, on_entry)
-            on_exit()
-        return replay, [pack(each) for each in result] if isinstance(replay, Opening) else [pack(result)]
-
-    def _backward(self, forward: int, pending: _Pending, inputs: list[Packed], watch: Stopwatch) -> list[Packed]:
-        task = self.graph.tasks[forward]
-        if inputs:
-            gradients = [gradient for packed in inputs for gradient in packed.unpack()]
-        else:  # the loss: a microbatch of weight 0 adds nothing, even if its loss is NaN
-            weight = self._window[task.microbatch].weight
-            share = weight / self._total_weight / self.graph.lanes if weight else 0.0  # each lane has the loss
-            gradients = [torch.full_like(pending.outputs[0], share) if weight else None]
-        wanted = [index for index, gradient in enumerate(gradients) if gradient is not None]
-        wanted = [index for index in wanted if pending.outputs[index].requires_grad]
-        replay, outputs = pending.replay, pending.outputs
-        if wanted:
-            watch.enter()
-            watch.counter, queue = pending.counter, self._queues.get(forward + 1)
-            if replay is None:
-                replay, ((_, outputs),) = self._replay(forward, pending.inputs)
-            assert replay is not None
+    def _backward(self, number: int, message: Packed, watch: Stopwatch) -> tuple[_Pending | None, Packed]:
+        pending, kind = self._pending.pop(number - 1, None), watch.task.kind
+        wanted = {index: gradient for index, gradient in enumerate(message.unpack()) if gradient is not None}
+        if pending is None or not wanted:
+            return None, NO_GRADIENT
+        gradients, stage, outputs = list(wanted.values()), pending.stage, pending.outputs
+        if self._is_last(kind) and (width := self.graph.width[number]) > 1:  # the ranks' gradients add up
+            gradients = [gradient / width for gradient in gradients]
+        watch.enter()
+        if stage is None:
+            torch.autograd.backward([outputs[index] for index in wanted], gradients)
+        else:
+            watch.counter, queue = pending.counter, self._queues.get(number)
+            if pending.dropped:
+                stage = Stage(self._tools, kind.chunk, pending.inputs.unpack())
+                outputs = pack(stage.forward()).tensors
             if pending.counter is not None:
                 pending.counter.start_backward()
-            with pending.counter or (nullcontext() if queue is None else self._tools.weighing.postponing(queue)):
-                replay.backward([outputs[index] for index in wanted], [gradients[index] for index in wanted])
-            watch.leave()
-        self.count.add(task, pending.inputs, replay.hidden_shape if replay else (), pending.counter)
-        return [pack([tensor.grad for tensor in packed.tensors]) for packed in pending.inputs]
+            with pending.counter or (nullcontext() if queue is None else self._tools.split.postponing(queue)):
+                stage.backward([outputs[index] for index in wanted], gradients)
+            self._count.add(stage, True, pending.counter)
+        watch.leave()
+        return pending, pack([tensor.grad for tensor in pending.inputs.tensors])
+
+    def _is_last(self, kind: Kind) -> bool:
+        return kind.chunk == len(self._tools.spec.chunks(self.graph.placement, kind.module)) - 1
 
 
 def _hosts(graph: Graph, schedule: Schedule) -> set[int]:

@@ -16,7 +16,7 @@ class EngineStrategy(DDPStrategy):
     _local_optimizers: list[LocalOptimizer]
     _by_replica = False  # whether the ranks of a replica load the same training batches, of which the first's count
     _profiler: Profiler | None = None  # times the step under way; None restarts it at the next batch
-    _seed = 0  # with the step number, it seeds every random draw inside training_step
+    _seed = 0  # with the step number, it seeds the random draws inside the parts
 
     @property
     def _engine(self) -> Engine:

@@ -1,21 +1,23 @@
 """Validation, testing and prediction, on lent weights or through the pipeline."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
 from optimus_lightning.model.seeding import mix
-from optimus_lightning.runtime.window import Loaded
+from optimus_lightning.runtime.step import Step
 from optimus_lightning.strategy.base import EngineStrategy
-from optimus_lightning.strategy.evaluation_step import EvaluationStep
+from optimus_lightning.strategy.logs import Logs
 
 
 class Evaluating(EngineStrategy):
     _pipelined = False
     _lent: ExitStack | None = None
-    _step: EvaluationStep | None = None
+    _serving = False  # whether a pipelined evaluation is under way on some rank
     _rounds = 0
     _awaited = False  # whether other ranks count on this one for an evaluation that it has not started
 
@@ -24,8 +26,7 @@ class Evaluating(EngineStrategy):
         self._engine.gradients.await_weights()
         self._engine.residency.share_buffers()
         if self._pipelined:
-            self._step = EvaluationStep(self._module, self.precision_plugin, self._engine.tools.stand_ins)
-            self._rounds = 0
+            self._serving, self._rounds = True, 0
         else:
             self._lent = ExitStack()
             self._lent.enter_context(self._engine.residency.gathered(self.root_device))
@@ -38,7 +39,7 @@ class Evaluating(EngineStrategy):
     def _return_weights(self) -> None:
         if self._lent is not None:
             self._lent.close()
-        self._lent = self._step = None
+        self._lent, self._serving = None, False
 
     def _join_if_awaited(self) -> None:
         """Lightning skips the whole loop on a rank that has no batches, but the others need its weights."""
@@ -52,37 +53,37 @@ class Evaluating(EngineStrategy):
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._pipeline(args) if self._pipelined else super().validation_step(*args, **kwargs)
+        return self._evaluate(partial(super().validation_step, *args, **kwargs), args)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._pipeline(args) if self._pipelined else super().test_step(*args, **kwargs)
+        return self._evaluate(partial(super().test_step, *args, **kwargs), args)
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._pipeline(args) if self._pipelined else super().predict_step(*args, **kwargs)
+        return self._evaluate(partial(super().predict_step, *args, **kwargs), args)
 
-    def _pipeline(self, args: tuple[Any, ...]) -> Any:
-        """Each rank's batch goes through the pipeline whole, and what the step did with it comes back to that rank."""
-        assert self._step is not None
-        _, effects = self._round([Loaded(args[0], args[1:], samples=1, weight=0.0, batch=None)])
-        output = self._step.apply(effects)
-        trainer = self._module.trainer
+    def _evaluate(self, function: Callable[[], Any], args: tuple[Any, ...]) -> Any:
+        if not self._pipelined:
+            return function()
+        trainer, logs = self._module.trainer, Logs(self._module)
+        seed = mix(self._seed, trainer.global_step, self.global_rank, self._rounds)
+        with logs.recording():
+            _, step = self._round(lambda: Step(self._engine.tools, function, args[0], seed, trains=False))
+        assert step is not None
+        logs.replay(logs.take(step), step.batch)
         if trainer._active_loop.batch_progress.is_last_batch:  # type: ignore[union-attr]
             self._serve_others()
-        return output
+        return step.output
 
     def _serve_others(self) -> None:
         """Stay a stage of the pipeline until no rank has batches left."""
-        while self._step is not None:
-            if not self._round([])[0]:
-                self._step = None
+        while self._serving:
+            self._serving, _ = self._round(None)
 
-    def _round(self, loaded: list[Loaded]) -> tuple[int, list[Any]]:
-        assert self._step is not None
-        trainer = self._module.trainer
-        names = {RunningStage.TESTING: "test", RunningStage.PREDICTING: "predict"}
-        self._step.hook = f"{names.get(trainer.state.stage, 'validation')}_step"  # type: ignore[arg-type]
+    def _round(self, make_step: Callable[[], Step] | None) -> tuple[bool, Step | None]:
         self._rounds += 1
-        with self._step.recording():
-            return self._engine.evaluate(loaded, self._step, mix(self._seed, trainer.global_step, self._rounds))
+        served, step, notices = self._engine.evaluate(make_step)
+        for line in notices:
+            rank_zero_info(f"Optimus: {line}")
+        return served, step

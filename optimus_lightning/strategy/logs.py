@@ -1,78 +1,78 @@
-"""Values that a step logged, one per microbatch, reduced to one per optimizer step."""
+"""A step's ``self.log`` calls. Those that cannot be made at once are made when the step has ended, in batch order."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
+import torch
+from torch import Tensor
+from torchmetrics import Metric
 
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.model.patching import patched
+from optimus_lightning.runtime.deferred import resolve
+from optimus_lightning.runtime.routing import current_handler
+from optimus_lightning.runtime.step import Step
 
-_REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
-
-
-def reduction_name(reduce_fx: Any) -> str:
-    name = reduce_fx.lower() if isinstance(reduce_fx, str) else getattr(reduce_fx, "__name__", "")
-    if name not in _REDUCTIONS:
-        raise OptimusError(f"self.log(reduce_fx={reduce_fx!r}) is not supported. Use mean, sum, min or max.")
-    return _REDUCTIONS[name]
+_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist")
 
 
-@dataclass
-class Tally:
-    """Sums from which each reduction follows. Tallies of different ranks add up."""
+class Entry(NamedTuple):
+    """For a metric object, ``metric`` is its path, and ``value`` is its value on the batch."""
 
-    options: dict[str, Any] = field(default_factory=dict)
-    is_loss: bool = True
-    total: float = 0.0
-    least: float = math.inf
-    most: float = -math.inf
-    by_size: float = 0.0
-    size: float = 0.0
-    by_weight: float = 0.0
-    weight: float = 0.0
+    name: str
+    value: Any
+    options: dict[str, Any]
+    metric: str | None = None
 
-    def add(self, value: float, size: float, weight: float, is_loss: bool) -> None:
-        """``size`` is the ``batch_size=`` that was given, or else the microbatch's samples."""
-        self.is_loss = self.is_loss and (is_loss or not weight)
-        if weight or not math.isnan(value):  # a mean over no tokens adds nothing
-            self.merge(
-                Tally({}, True, value, value, value, value * size, size, value * weight if weight else 0, weight)
-            )
+    def for_others(self) -> "Entry":
+        """As the ranks that share this batch log it. It counts once in a sum."""
+        value = self.value.cpu() if isinstance(self.value, Tensor) else self.value
+        sums = self.options.get("sync_dist") and self.options.get("reduce_fx") in ("sum", sum, torch.sum)
+        return self._replace(value=value * 0 if sums and not self.metric else value)
 
-    def merge(self, other: "Tally") -> None:
-        self.options = self.options or other.options
-        self.is_loss = self.is_loss and other.is_loss
-        self.least, self.most = min(self.least, other.least), max(self.most, other.most)
-        for name in ("total", "by_size", "size", "by_weight", "weight"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
 
-    def mean(self) -> tuple[float, float]:
-        """The mean, and the weight that it has in an epoch's mean."""
-        if self.is_loss and self.weight and self.options.get("batch_size") is None:
-            return self.by_weight / self.weight, self.weight
-        return (self.by_size / self.size, self.size) if self.size else (0.0, 0.0)
+class Logs:
+    """With ``sync_dist``, Lightning may make a collective at once, which each rank would reach at another time.
 
-    def log(self, module: pl.LightningModule, name: str) -> None:
-        """Log the value on this rank, as all others do."""
-        options = dict(self.options)
-        value, weight = self.mean()
-        if not weight:
+    Attributes:
+        deferring: Whether all calls wait, because the steps of several batches or ranks are mixed.
+    """
+
+    def __init__(self, module: pl.LightningModule) -> None:
+        self._module, self.deferring = module, False
+        self._entries: dict[Step, list[Entry]] = {}
+        self._log: Any = None
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self._log = self._module.log
+        with patched([(self._module, "log", self._record)]):
+            yield
+
+    def take(self, step: Step) -> list[Entry]:
+        return self._entries.pop(step, [])
+
+    def replay(self, entries: list[Entry], batch: Any) -> None:
+        """Lightning takes the batch size of an epoch's mean from the batch that is under way."""
+        results = self._module.trainer._results
+        if not entries or results is None:
             return
-        if options["reduce_fx"] == "sum":  # the sum is global already, so one rank contributes it to sync_dist
-            value = self.total if module.global_rank == 0 or not options["sync_dist"] else 0.0
-        elif options["reduce_fx"] != "mean":
-            value = self.least if options["reduce_fx"] == "min" else self.most
-        elif options["on_epoch"] is not True:
-            options["sync_dist"] = False  # all ranks agree, so it would only cost a collective
-        options["batch_size"] = int(weight) if weight == int(weight) else weight
-        module.log(name, value, **options)
+        with patched([(results, "batch", batch), (results, "batch_size", None)]):
+            for name, value, options, path in entries:
+                if path is not None:
+                    metric: Any = self._module.get_submodule(path)
+                    metric._forward_cache, value = value, metric
+                self._module.log(name, value, **options)
 
-
-def merge_tallies(parts: Iterable[dict[Any, Tally]]) -> dict[Any, Tally]:
-    merged: dict[Any, Tally] = {}
-    for part in parts:
-        for key, tally in part.items():
-            merged.setdefault(key, Tally()).merge(tally)
-    return merged
+    def _record(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        step, value = current_handler(), resolve(value)
+        options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
+        if not isinstance(step, Step) or not (self.deferring or options.get("sync_dist")):
+            return self._log(name, value, *args, **kwargs)
+        path = None
+        if isinstance(value, Metric):
+            path = next((path for path, module in self._module.named_modules() if module is value), None)
+            value = value if path is None else value._forward_cache
+        value = value.detach().clone() if isinstance(value, Tensor) else value
+        self._entries.setdefault(step, []).append(Entry(name, value, options, path))

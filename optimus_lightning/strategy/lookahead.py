@@ -3,29 +3,20 @@
 from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.types import _Stateful
 
 from optimus_lightning.model.seeding import Seeder
-from optimus_lightning.runtime.intake import Rows
-from optimus_lightning.runtime.window import Batching, Loaded
+from optimus_lightning.model.sizes import Guess
+from optimus_lightning.model.spec import ModelSpec
 
 
-def announced(trainer: pl.Trainer, batching: Batching) -> list[Loaded] | None:
-    """The next window's microbatches, as the ``Size`` of each row, if the loader has a ``coming_sizes()`` to tell."""
+def announced(trainer: pl.Trainer, spec: ModelSpec) -> list[Guess] | None:
+    """The sizes of the next window's batches, if the loader has a ``coming_sizes()`` that tells those of their rows."""
     loader: Any = trainer.train_dataloader
-    if not hasattr(loader, "coming_sizes"):
-        return None
-    coming = []
-    for rows in loader.coming_sizes():
-        width, size = max(row.tokens for row in rows), batching.size_for(len(rows))
-        padded = [replace(row, tokens=width) for row in rows]
-        parts = (Rows(padded[first : first + size]) for first in range(0, len(rows), size))
-        coming += [Loaded(part, (), len(part), 0.0, None) for part in parts]
-    return coming
+    return [Guess.of_sizes(rows, spec) for rows in loader.coming_sizes()] if hasattr(loader, "coming_sizes") else None
 
 
 class Lookahead:

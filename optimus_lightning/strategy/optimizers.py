@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from optimus_lightning.model.parts import Part, part_of
-from optimus_lightning.model.placeholders import tensors_in
+from optimus_lightning.model.trees import tensors_in
 from optimus_lightning.parallel.checkpoint.collecting import collect
 from optimus_lightning.parallel.checkpoint.skeleton import NAMES
 from optimus_lightning.parallel.consensus import gather_objects

@@ -57,7 +57,7 @@ def check_fit(trainer: pl.Trainer, module: pl.LightningModule) -> None:
     if is_overridden("backward", module):
         raise _refuse("an overridden LightningModule.backward", "Remove it: the schedule runs the backward passes.")
     if getattr(trainer.strategy, "_layer_sync", None) is not None:
-        raise _refuse("Trainer(sync_batchnorm=True)", "Leave it off: batch norm sees one microbatch at a time.")
+        raise _refuse("Trainer(sync_batchnorm=True)", "Leave it off: batch norm sees each rank's batch.")
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
             raise _refuse(f"weight averaging ({type(callback).__name__})", "Remove it from Trainer(callbacks=).")

@@ -1,6 +1,5 @@
 """``Trainer(strategy="optimus")``."""
 
-import math
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -16,25 +15,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from optimus_lightning.model.batches import LossWeight
-from optimus_lightning.model.families import recognise
 from optimus_lightning.model.layout import Layout
-from optimus_lightning.model.packing import pack
 from optimus_lightning.model.patching import patched
-from optimus_lightning.model.replay import BYPASS
 from optimus_lightning.model.seeding import mix
+from optimus_lightning.model.sizes import Guess
 from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.groups import host_world, retire_all
 from optimus_lightning.parallel.loading import Sources, is_unloaded
 from optimus_lightning.parallel.watchdog import Watchdog
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.plan.plan import Plan
+from optimus_lightning.plan.plan import Plan, check_count
 from optimus_lightning.planner.request import Request
-from optimus_lightning.runtime.engine import Outcome, Progress
+from optimus_lightning.runtime.loss import LossWeight, check_loss_weight
 from optimus_lightning.runtime.profiler import Mark, Profiler
 from optimus_lightning.runtime.setup import build_engine
-from optimus_lightning.runtime.window import Batching, Loaded
 from optimus_lightning.schedule.simulator import Simulation
 from optimus_lightning.strategy import refusals
 from optimus_lightning.strategy.checkpoints import Checkpointing
@@ -42,7 +35,7 @@ from optimus_lightning.strategy.cluster import check_launch
 from optimus_lightning.strategy.evaluation import Evaluating
 from optimus_lightning.strategy.lookahead import Lookahead, announced
 from optimus_lightning.strategy.signals import Signals
-from optimus_lightning.strategy.step import TrainingStep
+from optimus_lightning.strategy.training import Options, Training
 from optimus_lightning.strategy.updating import Updating
 
 
@@ -65,15 +58,16 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
             ``"disttrain"`` or ``"dip"``.
         memory_limit: The bytes of activations that a rank may keep, under ``"auto"`` or ``"dip"``. Layers are
             recomputed as far as that needs.
-        microbatch_size: Samples in a microbatch. By default a quarter of the loader's batch, rounded up.
+        microbatch_size: The rows in one task of the decoder. By default a quarter of a call's, rounded up.
         batch_scope: ``"rank"`` gives every rank training batches of its own, as DDP does. With ``"replica"``, the
             loader's batch is that of a whole pipeline, so a global batch may be smaller than the device count.
         shard_optimizer: Whether each replica of a weight updates only a share of it, and keeps only that share's
             optimizer state.
-        loss_weight: A microbatch's weight in the mean loss: ``"tokens"``, ``"samples"``, or a function of it.
+        loss_weight: A batch's weight in the mean loss: ``"tokens"``, ``"samples"``, or a function of the batch. By
+            default it is the number of targets if the loss is their mean cross-entropy, and otherwise 1.
         evaluation: ``"gathered"`` lends every rank the whole model for validation, testing and prediction.
             ``"pipelined"`` leaves it cut, for models that one device cannot hold.
-        layout: Where the model's parts are. Only models that are not recognised need it.
+        layout: Where the model's parts are. It is needed only if they cannot be found.
         weights: For a model built on the meta device, the safetensors folder or Hub name from which each rank reads
             its own part. With several such models, a source for each by its path.
         timeout: How long a rank waits for another.
@@ -93,7 +87,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         microbatch_size: int | None = None,
         batch_scope: str = "rank",
         shard_optimizer: bool = True,
-        loss_weight: LossWeight = "tokens",
+        loss_weight: LossWeight = None,
         evaluation: str = "gathered",
         layout: Layout | None = None,
         weights: Sources | None = None,
@@ -117,17 +111,18 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         refusals.check_arguments(evaluation, layout, weights, timeout, batch_scope, shard_optimizer)
         self._by_replica, self._shard_optimizer = batch_scope == "replica", shard_optimizer
         self._request = Request(None if llm == "auto" else llm, encoders, schedule, memory_limit=memory_limit)
-        self._batching = Batching(microbatch_size, loss_weight, layout.split if layout else None, schedule == "auto")
+        check_loss_weight(loss_weight)
+        if microbatch_size is not None:
+            check_count("microbatch_size=", microbatch_size)
+        self._microbatch_size = microbatch_size
+        self._options = Options(loss_weight, layout.split if layout else None, self._by_replica)
         self._layout, self._weights, self._pipelined = layout, weights, evaluation == "pipelined"
         self._watchdog: Watchdog | None = None
         self._signals: Signals | None = None
         self._described = ""
         self._until_teardown = ExitStack()
-        self._window: list[Loaded] = []
+        self._training: Training | None = None
         self._accumulating = False
-        self._output: Tensor | dict[str, Tensor] | None = None
-        self._gradients: list[tuple[Tensor, Tensor]] | None = None
-        self._outcome: Outcome | None = None
         self._backward_end: Mark = None
         self._finished: FinishedStep | None = None
 
@@ -160,7 +155,6 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         with attempt.guard():
             if fitting:
                 refusals.check_fit(trainer, self._module)
-            title, layout = recognise(self._module, self._layout)
             self.precision_plugin.convert_module(self._module)
         attempt.settle(host_world(self._timeout))
         unloaded = any(map(is_unloaded, self._module.parameters()))
@@ -168,11 +162,12 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
             rank_zero_warn(f"weights={self._weights!r} is not read, as no parameter waits on the meta device.")
         sources, self._built = self._weights if unloaded else None, None
         machine = (self.root_device, self._timeout, self.num_processes, str(trainer.precision))
-        self._built = build_engine(self._module, layout, self._request, sources, *machine)
+        self._built = build_engine(self._module, self._layout, self._request, self._microbatch_size, sources, *machine)
         self._signals, self._awaited = Signals(trainer) if fitting else None, not fitting
         self._lookahead = Lookahead(self._built.tools.seeder)
         self._seed = self.broadcast(torch.initial_seed())
-        self._window, self._output, self._profiler, self._finished = [], None, None, None
+        self._training, self._profiler, self._finished = None, None, None
+        title = self._built.spec.title
         described = f"Optimus runs {title} on {self.world_size} devices with {self._engine.choice.arguments()}"
         if described != self._described:
             self._described = described
@@ -182,6 +177,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
                 self.setup_optimizers(trainer)
             attempt.settle(self._engine.groups.host_world)
             self._shard_updates(trainer)
+            self._training = Training(self._built, self._module, self._options, super().training_step, self._signal)
         self._restore_weights()
         if self._module.example_input_array is not None and self._engine.groups.grid.seats > 1:
             rank_zero_warn("example_input_array is not run, as no rank holds the whole model.")
@@ -217,8 +213,11 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
             self._watchdog.stop()
         self._watchdog = self._signals = None
         self._until_teardown.close()
-        self._window, self._gradients = [], None
+        if self._training is not None:
+            self._training.abandon()
+        self._training = None
         if self._built is not None:
+            self._built.gradients.reset()
             self._built.scheduler.close()
             # The weights' last gather fails if a rank has, which must not hide that rank's error.
             with suppress(RuntimeError) if self._module.trainer.interrupted else nullcontext():
@@ -244,8 +243,8 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if batch_idx % self._module.trainer.accumulate_grad_batches == 0:
-            self._window = []  # an epoch that ended early left its last window unfinished
+        if batch_idx % self._module.trainer.accumulate_grad_batches == 0 and self._training is not None:
+            self._training.abandon()  # an epoch that ended early left its last window unfinished
         if batch_idx == 0 or self._profiler is None:
             self._profiler = Profiler(self.root_device)
         self._finished = None
@@ -261,74 +260,50 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
             self._accumulating = False
 
     @override
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor | dict[str, Tensor]:
-        """Buffer the batch. The last one of a window runs them all, and the others repeat the previous output."""
-        engine, trainer, attempt = self._engine, self._module.trainer, Attempt()
-        with attempt.guard():
-            loader_size = getattr(trainer.train_dataloader, "batch_size", None)
-            if not (self._by_replica and engine.groups.seat):
-                # Reading ahead would overwrite the batch of a loader that reuses its buffers.
-                batch = pack(args[0]).map(Tensor.clone).unpack() if engine.scheduler.searches else args[0]
-                self._window += self._batching.load(batch, args[1:], engine.anatomy, loader_size)
-        batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        progress = Progress(batches, trainer.is_last_batch or batches == trainer.num_training_batches)
-        if self._accumulating or attempt.error is not None:
-            engine.agree(attempt, progress)
-            return torch.zeros((), device=self.root_device) if self._output is None else self._output
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the step and its backward. Lightning then zeroes the gradients, so they wait until ``backward``."""
+        assert self._training is not None and self._profiler is not None and self._signals is not None
+        step = self._module.trainer.global_step
+        output = self._training.step(args, not self._accumulating, mix(self._seed, step), self._profiler, self._foresee)
+        if (outcome := self._training.outcome) is not None:
+            if not outcome.weighed:
+                rank_zero_warn(
+                    f"Optimizer step {step} has no supervised token (every batch has weight 0), so it changes nothing."
+                )
+            if outcome.signal:
+                self._signals.stop(outcome.signal)
+        return output
 
-        assert self._profiler is not None and self._signals is not None
-        window, self._window = self._window, []
-        step = TrainingStep(self._module, self.precision_plugin, engine.tools.stand_ins, self._signals)
-        coming = self._foresee(args[1:], loader_size) if engine.scheduler.searches else None
-        with step.recording():
-            seed = mix(self._seed, trainer.global_step)
-            window = self._batching.trim(window, step.loss, engine.tools.stand_ins, engine.tools.seeder)
-            outcome = engine.run(window, step, seed, progress, self._profiler, coming)
-        # Lightning zeroes the gradients between this call and `backward`, so they wait here.
-        self._gradients, self._outcome = list(engine.gradients.take()), outcome
-        self._check_loss(outcome.recorded.loss, outcome.weight)
-        self._output = step.publish(outcome.recorded, self.root_device)
-        if outcome.recorded.signal:
-            self._signals.stop(outcome.recorded.signal)
-        return self._output
+    def _signal(self) -> int:
+        return 0 if self._signals is None else self._signals.received
 
-    def _foresee(self, arguments: tuple[Any, ...], loader_size: int | None) -> list[Loaded]:
-        """The next window, as far as it can be told. Whatever is wrong with it is raised in its own step."""
-        engine, coming = self._engine, []
-        if self._batching.split is None and not (self._by_replica and engine.groups.seat):
-            if (told := announced(self._module.trainer, self._batching)) is not None:
-                return told
-            batches = self._lookahead.peek(self._module.trainer)
-            with suppress(Exception), engine.tools.seeder.preserved():
-                coming = [mb for b in batches for mb in self._batching.load(b, arguments, engine.anatomy, loader_size)]
-        return coming
-
-    def _check_loss(self, loss: float, weight: float) -> None:
-        if not weight:
-            rank_zero_warn(
-                f"Optimizer step {self._module.trainer.global_step} has no supervised token (every microbatch has "
-                "weight 0), so it changes nothing."
-            )
-        elif math.isnan(loss) and self._output is None and len(self._engine.choice.placement.chunks[LLM]) > 1:
-            raise OptimusError(f"The first step's loss is NaN. If it is not under Plan(pp=1): {BYPASS.format(LLM)}")
+    def _foresee(self) -> list[Guess] | None:
+        """The next window's sizes, for a scheduler that searches. Whatever is wrong with it is raised in its own step."""
+        engine, trainer = self._engine, self._module.trainer
+        if not engine.scheduler.searches:
+            return None
+        if self._options.split is not None or (self._by_replica and engine.groups.seat):
+            return []
+        if (told := announced(trainer, engine.spec)) is not None:
+            return told
+        return [Guess.of(batch, engine.spec) for batch in self._lookahead.peek(trainer)]
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        if self._gradients is None:
+        if self._training is None or self._training.outcome is None:
             return closure_loss
         assert self._profiler is not None
         self.precision_plugin.pre_backward(closure_loss, self._module)
-        for parameter, gradient in self._gradients:
-            parameter.grad = gradient
-        self._gradients, self._backward_end = None, self._profiler.mark()
+        self._engine.gradients.put_back()
+        self._backward_end = self._profiler.mark()
         return self.precision_plugin.post_backward(closure_loss, self._module)
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         result = super().optimizer_step(optimizer, closure, model, **kwargs)
-        assert self._profiler is not None and self._outcome is not None
+        assert self._profiler is not None and self._training is not None and self._training.outcome is not None
         self._profiler.add("optimizer", self._backward_end, self._profiler.mark())
-        self._finished = FinishedStep(self._profiler, self._outcome.flops, self._outcome.simulation)
+        self._finished = FinishedStep(self._profiler, self._training.outcome.flops, self._training.outcome.simulation)
         self._profiler = Profiler(self.root_device)
         self._engine.overlap.share_weights(self._profiler)
         return result

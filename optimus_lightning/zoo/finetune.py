@@ -14,9 +14,9 @@ from torchmetrics import MeanMetric
 
 from optimus_lightning.data.processors import loading
 from optimus_lightning.export.portable import PORTABLE, portable
-from optimus_lightning.model.batches import IGNORED_LABEL
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.plan import check_count
+from optimus_lightning.runtime.loss import IGNORED_LABEL
 from optimus_lightning.strategy.strategy import OptimusStrategy
 from optimus_lightning.zoo.optimizing import adamw_with_cosine_decay
 

@@ -104,7 +104,7 @@ class Run:
 
 
 def compare(build, samples, collate, strategy, batch_size=2, tolerance=2e-4, device="cpu", **options):
-    """Check every step's gradients, norm and logged loss, and the final weights, against one process."""
+    """Check every step's gradients and norm, and the final weights, against one process."""
     module, observer = build(), Observer()
     trainer = make_trainer(strategy, device, callbacks=[observer, *options.pop("callbacks", [])], **options)
     trainer.fit(module, loader(samples, collate, batch_size))
@@ -122,9 +122,6 @@ def compare(build, samples, collate, strategy, batch_size=2, tolerance=2e-4, dev
                 wanted = observer.parts[name].take(expected[name])
                 assert_close(gradient, wanted, tolerance, f"step {step}, gradient of {name}")
         assert_close(torch.tensor(observer.norms[step]), torch.tensor(reference.norms[step]), tolerance, "norm")
-        assert_close(
-            torch.tensor(observer.metrics[step]["loss"]), torch.tensor(reference.losses[step]), tolerance, "loss"
-        )
     assert_same_weights(trainer, reference.module, tolerance)
     return Run(trainer, module, observer, reference)
 

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from optimus_lightning.model.items import Call
 from optimus_lightning.model.packing import pack
 from optimus_lightning.model.parts import Split, part_of
 from optimus_lightning.model.patching import patched
-from optimus_lightning.model.placeholders import tensors_in
 from optimus_lightning.model.shard import whole
 from optimus_lightning.model.splitting import Splitting
+from optimus_lightning.model.trees import Arguments, tensors_in
 from optimus_lightning.parallel.tensor.lanes import TeamLanes
 from optimus_lightning.plan.errors import OptimusError
 
@@ -28,9 +27,9 @@ def check_layer(
     layer: nn.Module,
     splitting: Splitting,
     lanes: TeamLanes,
-    call: Call,
-    split: Callable[[Call], Any],
-    unsplit: Callable[[Call], Any],
+    call: Arguments,
+    split: Callable[[Arguments], Any],
+    unsplit: Callable[[Arguments], Any],
 ) -> None:
     try:
         packed = pack(call)

@@ -45,8 +45,8 @@ def runner() -> Runner:
     found = getattr(_thread, "runner", None)
     if found is None:
         raise OptimusError(
-            "The step runs a module that is split by tensor parallelism before its encoders' arguments are known, "
-            "where only one rank runs it. Use tp=1 for that module."
+            "The step calls a module inside a layer that tensor parallelism splits, but only one rank runs the step. "
+            "Call the whole layer, or use tp=1."
         )
     return found
 

@@ -9,15 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optimus_lightning.model.items import Call
 from optimus_lightning.model.parts import bounds
 from optimus_lightning.model.patching import Patch, patched
-from optimus_lightning.model.placeholders import tensors_in
-from optimus_lightning.model.replay import hidden_argument
 from optimus_lightning.model.seeding import Seeder, mix
 from optimus_lightning.model.shard import SEQUENCE, VOCABULARY, Shard, own_part, whole, within
+from optimus_lightning.model.spec import entry_of
 from optimus_lightning.model.splitting import Splitting
-from optimus_lightning.model.standins import Function, entry_of
+from optimus_lightning.model.trees import Arguments, Function, hidden_argument, tensors_in
 from optimus_lightning.parallel.tensor.check import check_layer
 from optimus_lightning.parallel.tensor.lanes import TeamLanes, runner
 from optimus_lightning.plan.errors import OptimusError
@@ -35,15 +33,14 @@ class _Layer(threading.local):
 
 
 class SplitModule:
-    """Between the layers, a hidden state is a :class:`Shard`. It is made whole where the model's own code is sure
-    to need that, and may use custom kernels: after the first ``feeds`` layers, and after the last.
+    """Between the layers, a hidden state is a :class:`Shard`. It is made whole after the last, where the
+    model's own code is sure to need that.
 
     With several ``rounds``, a row takes its tokens in as many parts, and each part travels while the next is computed.
     """
 
-    def __init__(self, splitting: Splitting, lanes: TeamLanes, seeder: Seeder, feeds: int, rounds: int) -> None:
+    def __init__(self, splitting: Splitting, lanes: TeamLanes, seeder: Seeder, rounds: int) -> None:
         self.splitting, self.lanes, self._seeder, self._rounds = splitting, lanes, seeder, rounds
-        self._made_whole = {*splitting.layers[:feeds], *splitting.layers[-1:]}
         # The layers of other stages keep their whole shapes, on the meta device.
         held = {
             part
@@ -74,8 +71,8 @@ class SplitModule:
             for module in modules:
                 yield _wrap(module, role)
 
-    def _layer(self, layer: nn.Module, real: Function, call: Call) -> Any:
-        hidden, _ = hidden_argument(real, call)
+    def _layer(self, layer: nn.Module, real: Function, call: Arguments) -> Any:
+        _, hidden = hidden_argument(real, call)
         if hidden.is_meta:  # only the result's shape is wanted
             return self._unsplit(real, call)
         if not self._checked and hidden.numel():
@@ -84,14 +81,14 @@ class SplitModule:
             check_layer(layer, self.splitting, self.lanes, call, split, unsplit)
             self._seeder.seed_torch(seed)
         result = self._split(real, call)
-        return _map_first(result, whole) if layer in self._made_whole else result
+        return _map_first(result, whole) if layer is self.splitting.layers[-1] else result
 
-    def _unsplit(self, real: Function, call: Call) -> Any:
+    def _unsplit(self, real: Function, call: Arguments) -> Any:
         with patched([(self._now, "unsplit", True)]):
             return real(*call.args, **call.kwargs)
 
-    def _split(self, real: Function, call: Call) -> Any:
-        hidden, now = hidden_argument(real, call)[0], self._now
+    def _split(self, real: Function, call: Arguments) -> Any:
+        hidden, now = hidden_argument(real, call)[1], self._now
         length, part = hidden.shape[SEQUENCE], own_part(hidden, self.lanes)
         args, kwargs = _replace(call, hidden, part)
         context = {"length": length, "seed": torch.initial_seed(), "gathered": None}
@@ -119,18 +116,18 @@ class SplitModule:
             raise OptimusError("The step calls a part of a layer by itself, which tensor parallelism cannot split.")
         return self.lanes.gather(part, SEQUENCE, self._now.length)
 
-    def _region(self, module: nn.Module, real: Function, call: Call) -> Any:
+    def _region(self, module: nn.Module, real: Function, call: Arguments) -> Any:
         if self._now.unsplit or module in self._inside:
             return real(*call.args, **call.kwargs)
-        part = hidden_argument(real, call)[0]
+        part = hidden_argument(real, call)[1]
         args, kwargs = _replace(call, part, self._gather(part))
         self._reseed(module, alike=True)
         result = real(*args, **kwargs)
         self._reseed(module, alike=False)
         return _map_first(result, lambda output: own_part(output, self.lanes))
 
-    def _column(self, module: nn.Module, real: Function, call: Call) -> Any:
-        now, (given, replace) = self._now, hidden_argument(real, call)
+    def _column(self, module: nn.Module, real: Function, call: Arguments) -> Any:
+        now, (key, given) = self._now, hidden_argument(real, call)
         if now.unsplit or module in self._inside:
             inputs = whole(given)
         else:
@@ -138,18 +135,18 @@ class SplitModule:
             if now.gathered is None or now.gathered[0] is not given or now.gathered[1] != version:
                 now.gathered = (given, version, self._gather(given))
             inputs = now.gathered[2]
-        args, kwargs = replace(inputs)
+        args, kwargs = call.replace({key: inputs})
         self._reseed(module, alike=True)  # for the dropout of a LoRA adapter
         with _unwatched():
             result = real(*args, **kwargs)
         self._reseed(module, alike=False)
         return result
 
-    def _row(self, module: nn.Module, real: Function, call: Call) -> Any:
-        given, replace = hidden_argument(real, call)
+    def _row(self, module: nn.Module, real: Function, call: Arguments) -> Any:
+        key, given = hidden_argument(real, call)
 
         def product(inputs: Tensor) -> Tensor:
-            args, kwargs = replace(inputs)
+            args, kwargs = call.replace({key: inputs})
             with _unwatched():
                 return real(*args, **kwargs)
 
@@ -168,7 +165,7 @@ class SplitModule:
             input, linear.weight, linear.bias if self._now.unsplit or not self.lanes.lane else linear.bias * 0
         )
 
-    def _embedding(self, module: Any, real: Function, call: Call) -> Tensor:
+    def _embedding(self, module: Any, real: Function, call: Arguments) -> Tensor:
         ids, padding = next(tensors_in(call)), module.padding_idx
         start, stop = bounds(module.num_embeddings, self.lanes.lane, self.lanes.degree)
         here = within(ids, start, stop, module.num_embeddings)
@@ -177,26 +174,26 @@ class SplitModule:
             rows = real(torch.where(here, ids - start, 0))
         return self.lanes.sum(torch.where(here.unsqueeze(-1), rows, 0))
 
-    def _output(self, module: Any, real: Function, call: Call) -> Tensor:
+    def _output(self, module: Any, real: Function, call: Arguments) -> Tensor:
         hidden = whole(next(tensors_in(call)))
         with runner().divided(), _unwatched():
             return Shard.of(real(hidden), self.lanes, VOCABULARY, module.out_features)
 
 
-def _wrap(module: nn.Module, role: Callable[[nn.Module, Function, Call], Any]) -> Patch:
+def _wrap(module: nn.Module, role: Callable[[nn.Module, Function, Arguments], Any]) -> Patch:
     owner, attribute = entry_of(module)
     real = getattr(owner, attribute)
 
     @functools.wraps(real, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return role(module, real, Call(args, kwargs))
+        return role(module, real, Arguments(args, kwargs))
 
     return owner, attribute, wrapped
 
 
-def _replace(call: Call, old: Tensor, new: Tensor) -> Call:
+def _replace(call: Arguments, old: Tensor, new: Tensor) -> Arguments:
     args = tuple(new if value is old else value for value in call.args)
-    return Call(args, {key: new if value is old else value for key, value in call.kwargs.items()})
+    return Arguments(args, {key: new if value is old else value for key, value in call.kwargs.items()})
 
 
 def _map_first(result: Any, function: Callable[[Tensor], Tensor]) -> Any:

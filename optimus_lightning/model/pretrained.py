@@ -1,5 +1,6 @@
-"""How a Hugging Face model's weights are named in its files, and how it fills the buffers that are in none."""
+"""How a Hugging Face model names its weights in files, fills the buffers that are in none, and collects outputs."""
 
+import sys
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
@@ -16,6 +17,12 @@ Readers = dict[str, Callable[[], Tensor]]
 def is_pretrained(module: nn.Module) -> bool:
     """Looks at the class, as a ``peft`` wrapper passes for its model in all else."""
     return hasattr(type(module), "base_model_prefix") and hasattr(type(module), "_init_weights")
+
+
+def output_collector() -> dict[str, list[Any]] | None:
+    """The lists in which the model that is running gathers what was asked of it, such as router logits."""
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    return None if collector is None else collector.get()
 
 
 def pin_kernel_device(root: nn.Module, device: torch.device) -> None:

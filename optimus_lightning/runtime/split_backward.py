@@ -38,7 +38,7 @@ class Postponed(NamedTuple):
             weight.grad.add_(gradient.t().mm(inputs))
 
 
-class Weighing:
+class SplitBackward:
     """It changes only plain, trained ``nn.Linear`` modules. All other weights get their gradients as usual."""
 
     def __init__(self, root: nn.Module) -> None:
@@ -99,6 +99,7 @@ def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
     return (
         type(inputs) is Tensor
         and type(weight) is nn.Parameter
+        and weight.requires_grad
         and inputs.layout == torch.strided
         and not (inputs.is_nested or inputs.is_meta)
         and torch.is_grad_enabled()
@@ -110,15 +111,15 @@ def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, weighing: Weighing) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, split: SplitBackward) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        ctx.weighing = weighing
+        ctx.split = split
         # The result may be a view, which a custom function's caller could not edit in place.
         return F.linear(inputs, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), queue = ctx.saved_tensors, ctx.weighing.queue
+        (inputs, weight), queue = ctx.saved_tensors, ctx.split.queue
         rows, flat = gradient.reshape(-1, weight.shape[0]), inputs.reshape(-1, weight.shape[1])
         to_inputs = rows.mm(weight.to(rows.dtype)).view(inputs.shape) if ctx.needs_input_grad[0] else None
         to_bias = rows.sum(0) if ctx.needs_input_grad[2] else None

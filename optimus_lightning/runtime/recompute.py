@@ -1,6 +1,6 @@
-"""Runs layers so that they keep no activations on the device, and weighs what a forward keeps."""
+"""Runs layers so that they keep no activations on the device, and measures what a forward keeps."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -10,21 +10,20 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from optimus_lightning.model.placeholders import tensors_in
 from optimus_lightning.model.seeding import Seeder
+from optimus_lightning.model.trees import Function, tensors_in
 from optimus_lightning.plan.errors import OptimusError
 
-Function = Callable[..., Any]
 # A Hugging Face layer fills a cache even in training. That keeps activations, and a second run would add to it.
 _CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 
-class Thrifty:
+class Recompute:
     """Recomputes or offloads the ``chosen`` ones of a module's ``layers``, in one forward.
 
     Attributes:
-        kept: After ``weighing``, the bytes that autograd would save if no layer were thrifty, other than weights.
-        spared: Those that each thrifty layer did not keep.
+        kept: After ``measuring``, the bytes that autograd would save if every layer kept its own, other than weights.
+        spared: Those that each chosen layer did not keep.
     """
 
     def __init__(self, layers: Sequence[nn.Module], chosen: range, offloaded: bool, seeder: Seeder) -> None:
@@ -34,7 +33,7 @@ class Thrifty:
         self._seen: set[int] | None = None
 
     @contextmanager
-    def weighing(self) -> Iterator[None]:
+    def measuring(self) -> Iterator[None]:
         self._seen = set()
         with saved_tensors_hooks(self._keep, lambda tensor: tensor):
             yield
@@ -56,7 +55,7 @@ class Thrifty:
             ):
                 return real(*args, **kwargs)  # it holds something that the layer reads, such as a learned prefix
             kwargs |= dict.fromkeys(caches) | ({"use_cache": False} if "use_cache" in kwargs else {})
-        real = real if self._seen is None else partial(self._weigh, real)
+        real = real if self._seen is None else partial(self._measure, real)
         if self._offloaded:
             with saved_tensors_hooks(_to_host, lambda saved: saved[0].to(saved[1], non_blocking=True)):
                 return real(*args, **kwargs)
@@ -75,7 +74,7 @@ class Thrifty:
             )
         return result
 
-    def _weigh(self, real: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _measure(self, real: Function, /, *args: Any, **kwargs: Any) -> Any:
         """See what the layer saves, on its way to the hooks that drop it."""
         if self._seen is None:  # this is the second run
             return real(*args, **kwargs)

@@ -1,0 +1,217 @@
+"""The ways in which a call might be divided, judged from its own arguments. Each is checked before it is trusted."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optimus_lightning.model.packing import pack
+from optimus_lightning.model.trees import Arguments, leaves, map_tensors
+
+_MASK, _POSITIONS, _BOUNDARIES = "attention_mask", "position_ids", "cu_seq"
+_LEAST_COLUMNS = 2  # a model takes one column for a step of generation
+
+
+class Division:
+    """A call as units of work. This base class is a call that stays whole.
+
+    Attributes:
+        sizes: The tokens of each unit.
+        kind: What the division assumes. Calls of one kind share a check.
+    """
+
+    trims = False
+
+    def __init__(self, arguments: Arguments, sizes: Sequence[float], kind: Hashable = "whole") -> None:
+        self.arguments, self.sizes, self.kind, self.divides = arguments, sizes, kind, kind != "whole"
+
+    def take(self, start: int, stop: int) -> Arguments:
+        """The arguments for a range of the units."""
+        return self.arguments
+
+    def whole(self) -> "Division":
+        return Division(self.arguments, [sum(self.sizes)])
+
+
+def divisions(arguments: Arguments, elements_per_token: int | None, trim: bool = False) -> list[Division]:
+    """The candidates, the best first and the whole call last. Without ``elements_per_token``, they are by rows."""
+    tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, Tensor)]
+    found: list[Division]
+    if elements_per_token is None:
+        found = list(_by_rows(arguments, tensors, trim))
+    else:
+        found = list(_by_items(arguments, tensors, elements_per_token))
+    whole = found[0].whole() if found else Division(arguments, [max([1, *map(Tensor.numel, tensors)])])
+    opaque = len(pack(arguments).tensors) > len(set(map(id, tensors)))  # as a filled cache or a BlockMask is
+    return [whole] if opaque else [*found, whole]
+
+
+class _Axes(NamedTuple):
+    """The dimensions of a tensor that run over rows and over columns. ``marks`` has it hold one entry a marked token."""
+
+    rows: int | None = None
+    columns: tuple[int, ...] = ()
+    marks: Tensor | None = None
+    boundaries: bool = False
+
+
+class Rows(Division):
+    """A decoder call by rows. With ``lengths``, each microbatch also loses the columns that are padding in all its rows."""
+
+    def __init__(self, arguments: Arguments, shape: Sequence[int], lengths: list[int] | None) -> None:
+        self.rows, self.columns, self.lengths, self.trims = shape[0], shape[1], lengths, lengths is not None
+        tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, Tensor)]
+        self._masks = [t for t in tensors if t.dtype == torch.bool and t.shape == (self.rows, self.columns)]
+        names = {id(value): name for name, value in arguments.kwargs.items()}
+        self._axes = {id(tensor): self._find_axes(tensor, names.get(id(tensor), "")) for tensor in tensors}
+        rules = tuple((axes.rows, axes.columns, axes.marks is not None) for axes in self._axes.values())
+        super().__init__(arguments, [self.columns] * self.rows, ("rows", self.trims, rules, _manner(arguments)))
+
+    def take(self, start: int, stop: int) -> Arguments:
+        length = self.columns if self.lengths is None else max(_LEAST_COLUMNS, *self.lengths[start:stop])
+        taken: dict[int, Tensor] = {}
+
+        def cut(tensor: Tensor) -> Tensor:
+            axes = self._axes[id(tensor)]
+            if axes.marks is not None:
+                ends = [0, *accumulate(axes.marks.sum(dim=1).tolist())]
+                return tensor[ends[start] : ends[stop]]
+            if axes.boundaries:
+                ends, low, high = tensor.tolist(), start * self.columns, stop * self.columns
+                return tensor[bisect_right(ends, low) - 1 : bisect_left(ends, high) + 1] - low
+            if axes.rows is not None:
+                tensor = tensor.narrow(axes.rows, start, stop - start)
+            for dim in axes.columns if self.trims else ():
+                tensor = tensor.narrow(dim, 0, length)
+            return tensor
+
+        return map_tensors(
+            lambda t: taken[id(t)] if id(t) in taken else taken.setdefault(id(t), cut(t)), self.arguments
+        )
+
+    def _find_axes(self, tensor: Tensor, name: str) -> _Axes:
+        shape, rows, columns = tuple(tensor.shape), self.rows, self.columns
+        if name.startswith(_BOUNDARIES) and len(shape) == 1:  # of packed documents, counted through all rows
+            return _Axes(boundaries=set(range(0, rows * columns + 1, columns)) <= set(tensor.tolist()))
+        if len(shape) == 2 and tensor.is_floating_point() and name != _MASK:
+            marks = next((mask for mask in self._masks if int(mask.sum()) == len(tensor)), None)
+            if marks is not None:
+                return _Axes(marks=marks)
+        first = int(shape[1:3] in ((rows, columns), (1, columns)) and (name == _POSITIONS or shape[0] not in (1, rows)))
+        if len(shape) < 2 and shape != (rows,):
+            return _Axes(None, (0,) * (shape == (columns,)))
+        square = len(shape) == 4 and shape[2:] == (columns, columns)
+        along = (2, 3) if square else (first + 1,) * (shape[first + 1 : first + 2] == (columns,))
+        return _Axes(first if shape[first : first + 1] == (rows,) else None, along)
+
+
+def _by_rows(arguments: Arguments, tensors: list[Tensor], trim: bool) -> Iterator[Division]:
+    named = (arguments.kwargs.get(name) for name in ("inputs_embeds", "input_ids"))
+    main = next((tensor for tensor in (*named, *tensors) if tensor is not None and tensor.ndim > 1), None)
+    if main is None or not main.numel():
+        return
+    shape = (len(main), 1) if main.ndim == 2 and main.is_floating_point() else main.shape
+    if trim and (lengths := _lengths(arguments.kwargs.get(_MASK), *shape[:2])) and min(lengths) < shape[1]:
+        yield Rows(arguments, shape, lengths)
+    yield Rows(arguments, shape, None)
+
+
+def _lengths(mask: Any, rows: int, columns: int) -> list[int] | None:
+    """For each row, the columns up to the last that anything attends to, if all rows are padded on the right alone."""
+    used = None
+    for one in leaves(mask):
+        if not isinstance(one, Tensor) or (len(one), one.shape[-1]) != (rows, columns) or one.ndim not in (2, 4):
+            return None
+        if one.ndim == 4:
+            one = (one == 0 if one.is_floating_point() else one != 0).flatten(1, 2).any(dim=1)
+        used = one != 0 if used is None else used | (one != 0)
+    if used is None or columns <= _LEAST_COLUMNS:
+        return None
+    # A position that may attend to nothing attends to everything under eager attention, the padding included.
+    lengths = torch.where(used[:, 0] & ~(used[:, 1:] & ~used[:, :-1]).any(dim=1), used.sum(dim=1), 0).tolist()
+    return lengths if all(lengths) else None
+
+
+def _manner(arguments: Arguments) -> tuple[bool, bool]:
+    """Whether rows are packed, and whether they are padded on the left. Models take other paths for those."""
+    positions, mask = (arguments.kwargs.get(name) for name in (_POSITIONS, _MASK))
+    packed = isinstance(positions, Tensor) and bool((positions[..., 1:] == 0).any())
+    return packed, isinstance(mask, Tensor) and mask.ndim == 2 and not bool(mask[:, 0].all())
+
+
+class Items(Division):
+    """An encoder call by items. Arguments with an entry for each item are cut, and so is one with rows of patches."""
+
+    def __init__(self, arguments: Arguments, main: Tensor, lengths: Sequence[int], elements_per_token: int) -> None:
+        self._main, self._ends = main, [0, *accumulate(lengths)]
+        named = arguments.named().items()
+        self._keys = tuple(key for key, value in named if value is main or _has_length(value, len(lengths)))
+        sizes = [length * main.shape[1:].numel() / elements_per_token for length in lengths]
+        super().__init__(arguments, sizes, ("items", self._keys, len(lengths) == len(main)))
+
+    def take(self, start: int, stop: int) -> Arguments:
+        named, own = self.arguments.named(), slice(self._ends[start], self._ends[stop])
+        cuts = {key: named[key][own if named[key] is self._main else slice(start, stop)] for key in self._keys}
+        return self.arguments.replace(cuts)
+
+
+class Tiles(Division):
+    """An encoder call of ``[samples, slots, ...]`` that is padded with all-zero images, by its real images.
+
+    Every microbatch keeps all samples, so a result with an entry for each sample still has them all.
+    """
+
+    def __init__(self, arguments: Arguments, main: Tensor, elements_per_token: int) -> None:
+        self._real = main.flatten(2).ne(0).any(dim=2).nonzero()
+        named = arguments.named().items()
+        self._keys = tuple(key for key, v in named if isinstance(v, Tensor) and v.shape[:2] == main.shape[:2])
+        sizes = [main.shape[2:].numel() / elements_per_token] * len(self._real)
+        super().__init__(arguments, sizes, ("tiles", self._keys))
+
+    def take(self, start: int, stop: int) -> Arguments:
+        (rows, columns), named = self._real[start:stop].unbind(dim=1), self.arguments.named()
+        cuts = {key: _Padded(named[key][rows, columns], rows.tolist(), len(named[key])) for key in self._keys}
+        return self.arguments.replace(cuts)
+
+
+class _Padded:
+    """Travels as its real images alone, and is unpickled as a tensor with the padding."""
+
+    def __init__(self, images: Tensor, rows: list[int], samples: int) -> None:
+        self._parts = images, rows, samples
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pad, self._parts
+
+
+def _pad(images: Tensor, rows: list[int], samples: int) -> Tensor:
+    slots = [index - rows.index(row) for index, row in enumerate(rows)]
+    padded = images.new_zeros(samples, max(slots) + 1, *images.shape[1:])
+    padded[rows, slots] = images
+    return padded
+
+
+def _by_items(arguments: Arguments, tensors: list[Tensor], elements_per_token: int) -> Iterator[Division]:
+    given = [value for value in arguments.named().values() if isinstance(value, Tensor) and value.ndim]
+    # A mask may be larger than the features that it belongs to, which come first.
+    main = next((tensor for tensor in given if tensor.ndim > 1 and tensor.is_floating_point()), None)
+    main = max(given, key=Tensor.numel, default=None) if main is None else main
+    if main is None or not main.numel():
+        yield Division(arguments, [sum(map(Tensor.numel, tensors)) / elements_per_token])
+        return
+    others = [tensor for tensor in given if tensor is not main and len(tensor) == len(main)]
+    if main.ndim == 5 and all(tensor.shape[:2] == main.shape[:2] and tensor.ndim > 2 for tensor in others):  # noqa: SIM102
+        if (tiles := Tiles(arguments, main, elements_per_token)).sizes:
+            yield tiles
+    for grid in (tensor for tensor in given if tensor.ndim == 2 and not tensor.is_floating_point()):
+        if main.ndim == 2 and grid.shape[1] <= 3 and sum(lengths := grid.prod(dim=1).tolist()) == len(main):
+            yield Items(arguments, main, lengths, elements_per_token)
+            return
+    yield Items(arguments, main, [1] * len(main), elements_per_token)
+
+
+def _has_length(value: Any, length: int) -> bool:
+    return (isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)) and len(value) == length

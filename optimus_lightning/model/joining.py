@@ -1,0 +1,144 @@
+"""Joins the results of a divided call. How is learned from one that also ran whole, which is the division's check."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from optimus_lightning.model.trees import children, leaves, rebuild
+
+Path = tuple[Any, ...]
+_SAME, _PAD, _CHAIN = "same", "pad", "chain"
+
+
+class JoinError(Exception):
+    """The results of the microbatches do not make the result of the whole call."""
+
+
+class Omitted:
+    """Stands in a result for a value that was not sent. The call is made again if the step uses it.
+
+    Attributes:
+        layers: Those whose outputs the last stage would have needed, or None for an output of the tower itself.
+    """
+
+    def __init__(self, layers: frozenset[int] | None) -> None:
+        self.layers = layers
+
+
+class Unavailable:
+    """Stands in a result for a key-value cache, of which each stage has filled only its own layers."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"The step reads {name} of a key-value cache, which stays on the stages that filled it. Use the cache, "
+            "and generate(), in validation_step, test_step or predict_step, with evaluation='gathered'."
+        )
+
+
+class Recipe:
+    """For each place in a result, whether microbatches are concatenated there, and along which dimension."""
+
+    def __init__(self) -> None:
+        self._ways: dict[Path, int | str] = {}
+
+    @classmethod
+    def learn(cls, whole: Any, results: Sequence[Any], columns: int | None, tolerance: float) -> "Recipe":
+        """``columns`` is the untrimmed length, if the microbatches are trimmed. Raises unless the values agree."""
+        recipe = cls()
+        recipe._learn(whole, results, (), columns)
+        missing: dict[int, Tensor] = {}
+
+        def note(padded: Tensor, absent: Tensor) -> Tensor:
+            missing[id(padded)] = absent
+            return padded
+
+        joined, expected = list(leaves(recipe.join(results, columns, note))), list(leaves(whole))
+        if len(joined) != len(expected):
+            raise JoinError
+        for ours, theirs in zip(joined, expected, strict=True):
+            if isinstance(theirs, Tensor) and not _agree(ours, theirs, missing.get(id(ours)), tolerance):
+                raise JoinError
+        return recipe
+
+    def join(self, results: Sequence[Any], columns: int | None, on_padded: Callable[[Tensor, Tensor], Any]) -> Any:
+        """``on_padded`` gets each tensor that was trimmed, with zeros for the rest, and a mask of those positions."""
+        return self._join(results, (), columns, on_padded)
+
+    def _learn(self, whole: Any, results: Sequence[Any], path: Path, columns: int | None) -> None:
+        if any(type(result) is not type(whole) for result in results):
+            raise JoinError
+        if isinstance(whole, Tensor):
+            if self._ways.setdefault(path, way := _way(whole, results, columns)) != way:
+                raise JoinError
+        elif isinstance(whole, tuple | list) and any(len(result) != len(whole) for result in results):
+            self._ways[path] = _CHAIN
+        else:
+            for key, part in (children(whole) or {}).items():
+                self._learn(part, _column(results, key), _below(path, key, part), columns)
+
+    def _join(self, results: Sequence[Any], path: Path, columns: int | None, on_padded: Callable[..., Any]) -> Any:
+        first, way = results[0], self._ways.get(path)
+        if any(type(result) is not type(first) for result in results):
+            raise JoinError
+        if isinstance(first, Tensor):
+            return _join_tensors(results, way, columns, on_padded)
+        if way == _CHAIN:
+            return type(first)(part for result in results for part in result)
+        if (entries := children(first)) is None:
+            if not isinstance(first, Omitted | Unavailable) and any(result != first for result in results):
+                raise JoinError
+            return first
+        if isinstance(first, tuple | list) and any(len(result) != len(first) for result in results):
+            raise JoinError
+        joined = {
+            k: self._join(_column(results, k), _below(path, k, v), columns, on_padded) for k, v in entries.items()
+        }
+        return rebuild(first, joined)
+
+
+def _below(path: Path, key: Any, value: Any) -> Path:
+    """The entries of a list share a way, as their number may change from call to call."""
+    return (*path, type(value) if isinstance(key, int) else key)
+
+
+def _column(results: Sequence[Any], key: Any) -> list[Any]:
+    return [(children(result) or {}).get(key) for result in results]
+
+
+def _way(whole: Tensor, results: Sequence[Tensor], columns: int | None) -> int | str:
+    if any(result.ndim != whole.ndim for result in results):
+        raise JoinError
+    if columns is not None and whole.ndim > 2 and whole.shape[1] == columns:
+        return _PAD
+    return next((dim for dim in range(whole.ndim) if sum(r.shape[dim] for r in results) == whole.shape[dim]), _SAME)
+
+
+def _join_tensors(results: Sequence[Tensor], way: int | str | None, columns: int | None, on_padded: Any) -> Any:
+    try:
+        if isinstance(way, int):
+            return torch.cat(list(results), way)
+        if way == _PAD and columns is not None:
+            padded = [F.pad(r, (*(0, 0) * (r.ndim - 2), 0, columns - r.shape[1])) for r in results]
+            lengths = torch.tensor([result.shape[1] for result in results for _ in range(len(result))], device="cpu")
+            return on_padded(torch.cat(padded), torch.arange(columns, device="cpu") >= lengths[:, None])
+    except (RuntimeError, IndexError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise JoinError from error
+    if way != _SAME or not all(torch.equal(result, results[0]) for result in results):
+        raise JoinError
+    return results[0]
+
+
+def _agree(ours: Any, theirs: Tensor, missing: Tensor | None, tolerance: float) -> bool:
+    if not isinstance(ours, Tensor) or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    if missing is not None:
+        ours, theirs = ours[~missing], theirs[~missing]
+    if not theirs.is_floating_point():
+        return torch.equal(ours, theirs)
+    ours, theirs = ours.float().nan_to_num(), theirs.float().nan_to_num()
+    return bool((ours - theirs).norm() <= tolerance * theirs.norm())

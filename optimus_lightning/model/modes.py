@@ -1,0 +1,88 @@
+"""What a call depends on beside its arguments and the weights. It travels with the call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+_ADAPTERS = ("_active_adapter", "_disable_adapters")  # where peft's layers keep them
+
+
+class Numerics(NamedTuple):
+    """Grad mode, the dtype of autocast if that is on, and the default dtype."""
+
+    grad: bool
+    autocast: torch.dtype | None
+    dtype: torch.dtype
+
+    @classmethod
+    def now(cls, device: torch.device) -> "Numerics":
+        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        return cls(torch.is_grad_enabled(), autocast, torch.get_default_dtype())
+
+    @contextmanager
+    def applied(self, device: torch.device) -> Iterator[None]:
+        """Autocast caches no weights, as the microbatches would share the casts' graph."""
+        dtype = torch.get_default_dtype()
+        torch.set_default_dtype(self.dtype)
+        try:
+            autocast = torch.autocast(device.type, self.autocast, self.autocast is not None, cache_enabled=False)
+            with torch.set_grad_enabled(self.grad), autocast:
+                yield
+        finally:
+            torch.set_default_dtype(dtype)
+
+
+class Mode(NamedTuple):
+    """Which modules are in training mode, which parameters train, and peft's active or disabled adapters."""
+
+    training: bytes
+    trainable: bytes
+    adapters: tuple[Any, ...]
+
+
+class Modes:
+    """Reads and sets the :class:`Mode` of one model.
+
+    Attributes:
+        current: As last read or set. Read it again after the user's code has run.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = list(root.modules())
+        self._parameters = [p for _, p in root.named_parameters() if p.is_floating_point()]
+        self._adapters = [
+            (m, name) for m in self._modules for name in _ADAPTERS if hasattr(type(m), name) or name in vars(m)
+        ]
+        self.read()
+
+    def read(self) -> Mode:
+        with torch._C.DisableTorchFunction():
+            trainable = bytes([parameter.requires_grad for parameter in self._parameters])
+        values = (getattr(module, name) for module, name in self._adapters)
+        adapters = tuple(tuple(value) if isinstance(value, list) else value for value in values)
+        self.current = Mode(bytes([module.training for module in self._modules]), trainable, adapters)
+        return self.current
+
+    def set(self, mode: Mode) -> None:
+        if mode == self.current:
+            return
+        for module, training in zip(self._modules, mode.training, strict=True):
+            vars(module)["training"] = bool(training)
+        with torch._C.DisableTorchFunction():
+            for parameter, trainable in zip(self._parameters, mode.trainable, strict=True):
+                parameter.requires_grad_(bool(trainable))
+        for (module, name), value in zip(self._adapters, mode.adapters, strict=True):
+            vars(module)[name] = list(value) if isinstance(value, tuple) else value
+        self.current = mode
+
+    @contextmanager
+    def applied(self, mode: Mode) -> Iterator[None]:
+        own = self.current
+        self.set(mode)
+        try:
+            yield
+        finally:
+            self.set(own)

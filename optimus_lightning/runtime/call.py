@@ -1,0 +1,246 @@
+"""A step's call of a part. It takes each shortcut that has not failed, and is made again more plainly where one does."""
+
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from itertools import count
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from optimus_lightning.model.dividing import Division, divisions
+from optimus_lightning.model.joining import JoinError, Omitted, Recipe, Unavailable
+from optimus_lightning.model.modes import Mode, Numerics
+from optimus_lightning.model.packing import Packed, pack
+from optimus_lightning.model.state import apply_changes, is_cache
+from optimus_lightning.model.trees import Arguments, leaves, map_leaves, map_tensors
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.placement import FIRST, LAST, LLM
+from optimus_lightning.runtime.chain import run_links
+from optimus_lightning.runtime.deferred import Deferred, Registry, Trimmed, resolve
+from optimus_lightning.runtime.dispatch import Dispatch
+from optimus_lightning.runtime.messages import Job, Retry, StageOutput
+from optimus_lightning.runtime.routing import Handler
+from optimus_lightning.runtime.shortcuts import title
+from optimus_lightning.runtime.stage import PICKLING_ERRORS, argument_containers
+from optimus_lightning.runtime.tools import Tools
+
+# Relative errors that rounding stays under when only the batch's shape changes. CUDA's convolutions use TF32.
+_TOLERANCE, _TF32_TOLERANCE, _HALF_TOLERANCE = 1e-4, 2e-3, 5e-2
+_SPENT = "_optimus_spent"
+
+
+class Caller(Protocol):
+    """The step."""
+
+    tools: Tools
+    deferred: Registry
+    held: bool
+
+    def await_call(self, dispatch: Dispatch, arguments: Packed) -> None:
+        """Suspend until the dispatch has its answers."""
+
+    def inline(self, function: Callable[[], Any]) -> Any:
+        """Run a part here."""
+
+    def unwatched(self) -> Any:
+        """A context for our own operations on tensors."""
+
+
+def why_whole(tools: Tools, part: str) -> str | None:
+    """Why a part's calls run once, whole, and with their step if they can."""
+    if part in tools.shortcuts.injecting:
+        return "its backward adds a gradient of its own"
+    return "it changes its own state" if part in tools.shortcuts.stateful else tools.states[part].why_whole()
+
+
+def say_whole(tools: Tools, part: str, reason: str) -> None:
+    where = "stay with their step" if part in tools.local else "run whole"
+    tools.shortcuts.say(f"Calls of {title(part)} {where}, as {reason}.")
+
+
+class Call:
+    """``entry`` is the path that the step called, or None for a chain of layers."""
+
+    def __init__(
+        self,
+        step: Caller,
+        part: str,
+        entry: str | None,
+        context: tuple[Numerics, Mode],
+        seed: int,
+        arguments: Arguments,
+    ) -> None:
+        self._step, self._tools, self._part, self._context, self._seed = step, step.tools, part, context, seed
+        self._shortcuts, self._state = step.tools.shortcuts, step.tools.states[part]
+        self._arguments = arguments = map_tensors(resolve, arguments)
+        self._entry = entry or tuple(link.layer for link in arguments.args[1:])
+        self._wanted = frozenset(() if entry else (link.layer for link in arguments.args[1:-1] if link.wanted))
+        flags = ((key, v if isinstance(v, bool | None) else type(v)) for key, v in arguments.kwargs.items())
+        self._key, self._given = (self._entry, *flags), self._state.set_by_step()
+        self._trims = self._first = True
+        self._repeated: list[Any] | None = None
+
+    def run(self) -> Any:
+        with self._step.unwatched():
+            while True:
+                try:
+                    packed = pack((self._arguments, self._given))
+                except PICKLING_ERRORS as error:
+                    return self._stay(f"its arguments cannot be pickled ({error})", must=True)
+                reason = why_whole(self._tools, self._part)
+                if reason is None and self._given and pack(self._given).tensors:
+                    reason = "the step stores tensors on it"
+                if reason is not None and self._part in self._tools.local:
+                    return self._stay(reason)
+                if reason is not None:
+                    say_whole(self._tools, self._part, reason)
+                self._step.await_call(dispatch := self._dispatch(packed, plain=reason is not None), packed)
+                with torch.set_grad_enabled(self._context[0].grad):
+                    outputs = dispatch.receive()
+                    if any(output.retry == Retry("unpicklable") for output in outputs):
+                        dispatch.abandoned = True
+                        return self._stay("its result cannot be pickled", must=True)
+                    try:
+                        if self._accepts(dispatch, outputs):
+                            return self._result(dispatch, outputs)
+                    except JoinError:
+                        self._reject(dispatch)
+                dispatch.abandoned = True
+
+    def _stay(self, reason: str, must: bool = False) -> Any:
+        tools, (numerics, mode) = self._tools, self._context
+        if must and self._part not in tools.local:
+            raise OptimusError(
+                f"A call of {title(self._part)} has to travel to other ranks, but {reason}. Pass and return tensors "
+                "and plain containers, or use Plan(pp=1)."
+            )
+        say_whole(tools, self._part, reason)
+        with tools.modes.applied(mode), numerics.applied(tools.device):
+            if isinstance(self._entry, str):
+                return self._step.inline(partial(self._arguments.to, tools.router.real[self._entry]))
+            return self._step.inline(partial(run_links, Handler(), tools.router, self._part, *self._arguments.args))
+
+    def _dispatch(self, packed: Packed, plain: bool) -> Dispatch:
+        shortcuts, (numerics, mode) = self._shortcuts, self._context
+        if any(
+            isinstance(v, Unavailable) or (is_cache(v) and _SPENT in vars(v)) for v in self._arguments.kwargs.values()
+        ):
+            raise OptimusError(
+                "The step passes on a key-value cache that earlier calls filled on other ranks. Use the cache, and "
+                "generate(), in validation_step, test_step or predict_step, with evaluation='gathered'."
+            )
+        base = self._key, numerics.autocast, self._state.fingerprint()
+        *candidates, division = self._divisions()
+        if not plain:
+            division = next((one for one in candidates if (base, one.kind) not in shortcuts.failed), division)
+        carry = None if plain else shortcuts.carry.get(self._key, frozenset()) | self._wanted
+        tower, hooks = plain or self._entry in shortcuts.towers, frozenset(self._state.hooks())
+        job = Job(self._part, self._entry, packed, numerics, mode, self._seed, 0.0, 0, hooks, carry, tower, plain)
+        return Dispatch(job, division, self._given, (base, division.kind), shortcuts)
+
+    def _divisions(self) -> list[Division]:
+        spec, part = self._tools.spec, self._part
+        by_rows = part in (LLM, FIRST, LAST) or not isinstance(self._entry, str)
+        trim = self._trims and self._shortcuts.trims and part == LLM and self._context[0].grad
+        found = divisions(self._arguments, None if by_rows else spec.parts[part].elements_per_token, trim)
+        # A generator returns a loss, which is no concatenation of anything.
+        return found[-1:] if part in (FIRST, LAST, *spec.generators) else found
+
+    def _accepts(self, dispatch: Dispatch, outputs: list[StageOutput]) -> bool:
+        """Take in what the stages have found. False if the call has to be made again."""
+        shortcuts, part, everything = self._shortcuts, self._part, [*outputs, *outputs[0].checks]
+        retries = [output.retry for output in everything if output.retry is not None]
+        causes, stateful = {retry.cause for retry in retries}, any(output.stateful for output in outputs)
+        if "layers" in causes:
+            self._carry(frozenset().union(*(retry.layers for retry in retries)))
+            return False
+        if "state" in causes or (stateful and not dispatch.is_whole):
+            shortcuts.stateful.add(part)
+            return False
+        if causes:
+            raise JoinError
+        if any(output.injects for output in outputs):
+            self._step.held = True
+            shortcuts.injecting.add(part)
+            return dispatch.is_whole
+        if not stateful:
+            shortcuts.stateful.discard(part)
+        return True
+
+    def _carry(self, layers: frozenset[int]) -> None:
+        known = self._shortcuts.carry.get(self._key, frozenset())
+        self._shortcuts.carry[self._key] = known | layers
+
+    def _reject(self, dispatch: Dispatch) -> None:
+        self._shortcuts.failed.add(dispatch.kind)
+        if dispatch.columns is not None:
+            self._shortcuts.say("Padding is not trimmed, as the decoder's result would change.")
+        else:
+            what = "rows" if self._part == LLM else "items"
+            self._shortcuts.say(f"Calls of {title(self._part)} are not divided by {what}, as the result would change.")
+
+    def _result(self, dispatch: Dispatch, outputs: list[StageOutput]) -> Any:
+        results = [output.result.unpack() for output in outputs if output.result is not None]
+        recipe, missing = dispatch.verdict and dispatch.verdict.recipe, {}
+        if dispatch.verdict is None:
+            if not dispatch.is_whole:
+                whole, *parts = (check.result.unpack() for check in outputs[0].checks if check.result is not None)
+                recipe = Recipe.learn(whole, parts, dispatch.columns, self._tolerance())
+            self._shortcuts.approve((dispatch.kind, dispatch.count > 1), recipe, dispatch.columns or 0)
+
+        def note(padded: Tensor, absent: Tensor) -> Tensor:
+            missing[id(padded)] = absent
+            return padded
+
+        result = results[0] if recipe is None else recipe.join(results, dispatch.columns, note)
+        if self._first and outputs[0].left is not None:
+            self._shortcuts.left += 1
+            apply_changes(outputs[0].left.unpack(), self._state.containers() | argument_containers(self._arguments))
+        for cache in filter(is_cache, self._arguments.kwargs.values()):
+            self._arguments = self._arguments.replace(
+                {k: copy(v) for k, v in self._arguments.kwargs.items() if v is cache}
+            )
+            vars(cache)[_SPENT] = True
+        return self._with_placeholders(result, missing)
+
+    def _with_placeholders(self, result: Any, missing: dict[int, Tensor]) -> Any:
+        places, registry, like = count(), self._step.deferred, torch.empty(0, device=self._tools.device)
+        lacking = frozenset().union(*(leaf.layers or () for leaf in leaves(result) if isinstance(leaf, Omitted)))
+
+        def stand_in(leaf: Any) -> Any:
+            place = next(places)
+            if isinstance(leaf, Omitted):
+                return Deferred.of(partial(self._fetch_omitted, place, leaf.layers and lacking), registry, like)
+            if id(leaf) in missing:
+                return Trimmed.around(partial(self._fetch_untrimmed, place), registry, leaf, missing[id(leaf)])
+            return leaf
+
+        return map_leaves(stand_in, result)
+
+    def _fetch_omitted(self, place: int, layers: frozenset[int] | None) -> Tensor:
+        if layers is None:
+            self._shortcuts.towers.add(self._entry)
+        self._carry(layers or frozenset())
+        return self._repeat()[place]
+
+    def _fetch_untrimmed(self, place: int) -> Tensor:
+        self._shortcuts.trims = False
+        self._shortcuts.say("Padding is not trimmed, as the step uses more of the decoder's result than a loss does.")
+        return self._repeat()[place]
+
+    def _repeat(self) -> list[Any]:
+        """The leaves of the result of the same call, made again with what has been learned since."""
+        if self._repeated is None:
+            again = copy(self)
+            again._trims = again._first = False
+            self._repeated = list(leaves(again.run()))
+        return self._repeated
+
+    def _tolerance(self) -> float:
+        modules = self._tools.spec.parts[self._part].scope
+        half = any(p.element_size() < 4 for module in modules for p in module.parameters(recurse=False))
+        if half or self._context[0].autocast is not None:
+            return _HALF_TOLERANCE
+        return _TF32_TOLERANCE if self._tools.device.type == "cuda" else _TOLERANCE

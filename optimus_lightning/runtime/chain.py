@@ -1,0 +1,147 @@
+"""Layers that a step calls itself, with no module around the loop.
+
+Each returns a placeholder. Calls that pass it straight on form one chain, which travels as one call of the part.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from optimus_lightning.model.modes import Mode, Numerics
+from optimus_lightning.model.packing import pack
+from optimus_lightning.model.state import Snapshot, containers_in
+from optimus_lightning.model.trees import Arguments, Function, function_name, tensors_in
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.runtime.deferred import Deferred, Registry
+from optimus_lightning.runtime.routing import Handler, Router, handled_by
+
+
+class Link(NamedTuple):
+    """One layer's call, without the hidden state, which goes at ``key``. It is ``wanted`` if the step holds its output."""
+
+    layer: int
+    arguments: Arguments
+    key: int | str
+    checkpointed: bool
+    wanted: bool = False
+
+
+class Form(NamedTuple):
+    """What a layer returns: a hidden state like its input, in a ``container`` with the ``rest`` if it has one."""
+
+    container: type | None
+    rest: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, result: Any, shape: torch.Size) -> "Form | None":
+        """None for a result that no placeholder can stand for."""
+        first, *rest = result if type(result) in (tuple, list) and result else (result,)
+        if not isinstance(first, Tensor) or first.shape != shape or any(part is not None for part in rest):
+            return None
+        return cls(None if first is result else type(result), tuple(rest))
+
+    def around(self, hidden: Tensor) -> Any:
+        return hidden if self.container is None else self.container((hidden, *self.rest))
+
+
+def run_links(handler: Handler, router: Router, part: str, hidden: Tensor, *links: Link) -> dict[int, Any]:
+    """The results that are wanted, by layer."""
+    results = {}
+    for link in links:
+
+        def call(hidden: Tensor, link: Link = link) -> Any:
+            return handler.layer(
+                part, link.layer, router.real[part, link.layer], link.arguments.replace({link.key: hidden})
+            )
+
+        result = checkpoint(call, hidden, use_reentrant=False) if link.checkpointed else call(hidden)
+        if link.wanted:
+            results[link.layer] = result
+        if link is not links[-1]:
+            hidden = result if isinstance(result, Tensor) else result[0]
+    return results
+
+
+class Chain:
+    """``call`` runs the part on the hidden state and the links, under the chain's ``context``."""
+
+    def __init__(self, part: str, hidden: Tensor, context: tuple[Numerics, Mode], call: Callable[..., Any]) -> None:
+        self.part, self.context, self._hidden, self._call = part, context, hidden, call
+        self._links: list[Link] = []
+        self._placeholders: list[weakref.ref[Deferred]] = []
+        self._results: dict[int, Any] | None = None
+
+    def continues(self, part: str, layer: int, hidden: Tensor, context: tuple[Numerics, Mode]) -> bool:
+        is_open = self._results is None and (part, context) == (self.part, self.context)
+        return is_open and self._placeholders[-1]() is hidden and layer > self._links[-1].layer
+
+    def defer(self, link: Link, hidden: Tensor, form: Form, registry: Registry) -> Any:
+        """Add a layer, and return what stands for its result."""
+        placeholder = Deferred.of(partial(self._fetch, link.layer, form, hidden.shape), registry, hidden, hidden.shape)
+        self._links.append(link)
+        self._placeholders.append(weakref.ref(placeholder))
+        return form.around(placeholder)
+
+    def end_with(self, link: Link) -> Any:
+        """Add a layer, and return its real result."""
+        self._links.append(link._replace(wanted=True))
+        return self._run()[link.layer]
+
+    def _run(self) -> dict[int, Any]:
+        if self._results is None:
+            held = [placeholder() is not None for placeholder in self._placeholders] + [True]
+            links = [link._replace(wanted=wanted) for link, wanted in zip(self._links, held, strict=False)]
+            while not links[-1].wanted:
+                links.pop()
+            self._results = self._call(Arguments((self._hidden, *links), {}))
+            del self._hidden, self._call
+        return self._results
+
+    def _fetch(self, layer: int, form: Form, shape: torch.Size) -> Tensor:
+        result = self._run()[layer]
+        if Form.of(result, shape) != form:
+            raise OptimusError(
+                f"Layer {layer} returns another shape or structure than before, after the step has gone on with a "
+                "placeholder for it. Put the loop over the layers in a module of its own."
+            )
+        return result if form.container is None else result[0]
+
+
+def probe(layer: nn.Module, real: Function, arguments: Arguments, shape: torch.Size) -> Form | None:
+    """Run a layer on the meta device. None if that fails, or if the layer leaves something that the step may read."""
+    state = Snapshot(containers_in([*enumerate(layer.modules()), ("code", type(layer).forward)]))
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            arguments = pack(arguments).map(_to_meta).unpack()
+        shared = Snapshot(containers_in(arguments.named().items()))
+        with _disable_current_modes(), handled_by(Handler()), torch.compiler.set_stance("force_eager"):  # noqa: SIM117
+            with torch.no_grad(), _OnMeta():
+                result = arguments.to(real)
+        return None if state.changes() or shared.changes() else Form.of(result, shape)
+    except Exception:  # if the layer itself is at fault, its real call will say so
+        return None
+    finally:
+        state.restore()
+
+
+def _to_meta(tensor: Tensor) -> Tensor:
+    """Autocast does not act on the meta device, so one type takes the place of all."""
+    return torch.empty(tensor.shape, dtype=torch.float32 if tensor.is_floating_point() else tensor.dtype, device="meta")
+
+
+class _OnMeta(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function_name(func) != "device" and any(
+            not t.is_meta or type(t) is not Tensor for t in tensors_in((args, kwargs))
+        ):
+            args, kwargs = tree_map_only(Tensor, _to_meta, (args, kwargs))
+        return func(*args, **kwargs)

@@ -1,0 +1,137 @@
+"""Tensors that a step holds before their values have been fetched. Using one suspends the step until they are."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
+
+from optimus_lightning.model.modes import Numerics
+from optimus_lightning.model.trees import function_name, tensors_in
+
+Registry = list["weakref.ref[Deferred]"]
+
+_SHAPE = frozenset({"shape", "size", "dim", "ndim", "__len__", "numel", "device", "is_cuda", "is_cpu", "is_meta"})
+_SHAPE |= {"requires_grad", "is_floating_point", "is_nested", "layout"}
+_ELEMENTWISE = frozenset({"float", "double", "half", "bfloat16", "to", "contiguous", "clone", "tanh", "mul", "div"})
+_ELEMENTWISE |= {"__mul__", "__rmul__", "__truediv__"}
+
+
+class Deferred(Tensor):
+    """``fetch`` gives the value. Without a ``shape``, even that is not known until then.
+
+    The step fetches those of its ``registry`` that it still holds when it ends, so none outlives it without a value.
+    """
+
+    _fetch: Callable[[], Tensor] | None
+    _value: Tensor | None
+    _known: frozenset[str]
+    _registry: Registry
+
+    @classmethod
+    def of(
+        cls, fetch: Callable[[], Tensor], registry: Registry, like: Tensor, shape: Sequence[int] | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            options = {"dtype": like.dtype, "device": like.device, "requires_grad": torch.is_grad_enabled()}
+        deferred = Tensor._make_wrapper_subclass(cls, shape or (), **options)  # type: ignore[arg-type]
+        deferred._fetch, deferred._value, deferred._registry = fetch, None, registry
+        deferred._known = frozenset() if shape is None else _SHAPE
+        registry.append(weakref.ref(deferred))
+        return deferred
+
+    def value(self) -> Tensor:
+        if self._value is None:
+            assert self._fetch is not None
+            self.settle(resolve(self._fetch()))
+        assert self._value is not None
+        return self._value
+
+    def settle(self, value: Tensor) -> None:
+        self._value, self._fetch = value, None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function_name(func), kwargs or {}
+        if args and isinstance(first := args[0], Deferred) and first._value is None:
+            if name in first._known:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs)
+            if isinstance(first, Trimmed) and (result := first._by_token(name, func, args[1:], kwargs)) is not None:
+                return result
+        args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def resolve(value: Any) -> Any:
+    return value.value() if isinstance(value, Deferred) else value
+
+
+class Trimmed(Deferred):
+    """A result of which only the positions that are padding are missing.
+
+    A head and a cross-entropy that ignores those positions work on the rest. Anything else could see the difference,
+    so it fetches the untrimmed result. That is the check of trimming, and it runs on every step.
+    """
+
+    _partial: Any
+    _missing: Tensor  # on the host, with the value's shape but for a last dimension of 1
+
+    @classmethod
+    def around(cls, fetch: Callable[[], Tensor], registry: Registry, partial: Tensor, missing: Tensor) -> "Trimmed":
+        trimmed = cls.of(fetch, registry, partial, partial.shape)
+        trimmed._partial, trimmed._known = partial, _SHAPE | {"dtype"}
+        trimmed._missing = missing.reshape(*missing.shape, *[1] * (partial.ndim - missing.ndim))
+        trimmed._missing = trimmed._missing.expand(*partial.shape[:-1], 1)
+        return trimmed
+
+    def settle(self, value: Tensor) -> None:
+        super().settle(value)
+        self._partial = None
+
+    def _by_token(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """The result of an operation that treats each position by itself, or None for any other."""
+        partial, missing, others = self._partial, self._missing, list(tensors_in((args, kwargs)))
+        if any(isinstance(tensor, Deferred) for tensor in others):
+            return None
+        if func is F.cross_entropy:
+            target = args[0]
+            if partial.ndim != 2 or target.is_floating_point():
+                return None
+            used = (target != kwargs["ignore_index"]) & missing[:, 0].to(target.device, non_blocking=True)
+            return None if used.any() else func(partial, *args, **kwargs)
+        if name in ("view", "reshape", "flatten") and not any(isinstance(one, torch.dtype) for one in args):
+            shape = func(partial, *args, **kwargs).shape
+            if len(shape) < 2 or prod(shape[:-1]) != missing.numel():
+                return None
+            missing = missing.reshape(*shape[:-1], 1)
+        elif name == "__getitem__" and _spares_last(args[0], partial.ndim):
+            missing = missing[tree_map_only(Tensor, Tensor.cpu, args[0])]
+        elif not (func is F.linear or (name in _ELEMENTWISE and not others)):
+            return None
+        numerics, device = Numerics.now(partial.device), partial.device
+
+        def fetch() -> Tensor:
+            whole = self.value()
+            with numerics.applied(device):
+                return func(whole, *args, **kwargs)
+
+        return Trimmed.around(fetch, self._registry, func(partial, *args, **kwargs), missing)
+
+
+def _spares_last(index: Any, dimensions: int) -> bool:
+    entries = index if isinstance(index, tuple) else (index,)
+    if not entries or not all(e is Ellipsis or isinstance(e, slice | int) or type(e) is Tensor for e in entries):
+        return False
+    used = sum(e.ndim if isinstance(e, Tensor) and e.dtype == torch.bool else 1 for e in entries)
+    open_ended = used < dimensions and not any(e is Ellipsis for e in entries)
+    return open_ended or entries[-1] is Ellipsis or (isinstance(entries[-1], slice) and entries[-1] == slice(None))

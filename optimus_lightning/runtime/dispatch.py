@@ -1,0 +1,168 @@
+"""One attempt at a call: its microbatches on their way out, their results on the way in, and the gradients of both."""
+
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optimus_lightning.model.dividing import Division, Rows
+from optimus_lightning.model.packing import Packed, pack
+from optimus_lightning.model.seeding import mix
+from optimus_lightning.model.state import Changes
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.placement import LLM
+from optimus_lightning.runtime.messages import NO_GRADIENT, Job, StageOutput
+from optimus_lightning.runtime.shortcuts import Shortcuts, Verdict, title
+
+
+class CallShape(NamedTuple):
+    """What scheduling needs to know of a call, real or expected.
+
+    Attributes:
+        sizes: The tokens of each row or item.
+        lengths: Those of each row without its padding, if that is trimmed.
+    """
+
+    part: str
+    backward: bool
+    divides: bool
+    sizes: Sequence[float]
+    lengths: Sequence[int] | None = None
+
+    def bounds(self, shortcuts: Shortcuts, count: int) -> list[tuple[int, int]]:
+        """The microbatches: of the decoder by their size, and of any other part ``count`` at most."""
+        units = len(self.sizes)
+        if not self.divides:
+            return [(0, units)]
+        if self.part == LLM:
+            return list(pairwise([*range(0, units, shortcuts.rows(units)), units]))
+        count = min(count, units)
+        return list(pairwise(units * index // count for index in range(count + 1)))
+
+    def tokens(self, start: int, stop: int) -> float:
+        return sum(self.sizes[start:stop]) if self.lengths is None else (stop - start) * max(self.lengths[start:stop])
+
+
+class _Received(torch.autograd.Function):
+    """Ends the step's own graph at a result, and keeps the gradient that arrives there. It holds none of the data."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, sink: "_Sink", tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        ctx.sink = sink
+        ctx.set_materialize_grads(False)
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        ctx.sink.add(gradients)
+        return None, None, None
+
+
+class _Sink:
+    accepting = False  # only in our own backward, as no other would go on through the part
+
+    def __init__(self, part: str, tensors: Sequence[Tensor]) -> None:
+        self._part, self.places = part, [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
+        self.gradients: list[Tensor | None] = [None] * len(tensors)
+
+    def add(self, gradients: Sequence[Tensor | None]) -> None:
+        if not _Sink.accepting:
+            raise OptimusError(
+                f"The step calls backward() through a result of {title(self._part)}, whose graph is on other ranks. "
+                "Return the loss instead."
+            )
+        for place, gradient in zip(self.places, gradients, strict=True):
+            if gradient is not None:
+                earlier = self.gradients[place]
+                self.gradients[place] = gradient if earlier is None else earlier + gradient
+
+
+def backward_in_step(tensors: list[Tensor], gradients: list[Tensor], retain: bool) -> None:
+    """Run a backward through the step's own code, as far as the results of its calls."""
+    _Sink.accepting = True
+    try:
+        torch.autograd.backward(tensors, gradients, retain_graph=retain)
+    finally:
+        _Sink.accepting = False
+
+
+class Dispatch:
+    """The step makes it, the worker sends and answers it, and later runs its backward.
+
+    Attributes:
+        kind: What its check holds for.
+        verdict: That of the check, or None if this attempt carries the check.
+        columns: The untrimmed length, if it is trimmed.
+        abandoned: Whether the step has thrown its result away, and called again.
+    """
+
+    def __init__(self, job: Job, division: Division, given: Changes, kind: Hashable, shortcuts: Shortcuts) -> None:
+        self._job, self._division, self._given, self._shortcuts = job, division, given, shortcuts
+        rows = division if isinstance(division, Rows) and division.trims else None
+        self.shape = CallShape(job.part, job.numerics.grad, division.divides, division.sizes, rows and rows.lengths)
+        self.kind, self.columns, self.count = kind, rows and rows.columns, 0
+        self.verdict: Verdict | None = None
+        self.answers: Sequence[Packed] = ()
+        self.abandoned = False
+        self._sent: list[Sequence[Tensor]] = []
+        self._sinks: list[_Sink] = []
+
+    @property
+    def is_whole(self) -> bool:
+        return self.count == 1 and self.columns is None
+
+    def send(self, bounds: list[tuple[int, int]]) -> list[Packed]:
+        """A message for each microbatch."""
+        job, division, self.count = self._job, self._division, len(bounds)
+        self.verdict = self._shortcuts.verdict((self.kind, self.count > 1), self.columns or 0)
+        job = job._replace(inspect=self.verdict is None, tentative=self.verdict is None and not self.is_whole)
+        outputs = []
+        for start, stop in bounds:
+            with torch.set_grad_enabled(job.numerics.grad):
+                arguments = job.arguments if self.is_whole else pack((division.take(start, stop), self._given))
+            sizes = {"tokens": self.shape.tokens(start, stop), "units": stop - start}
+            outputs.append(StageOutput(job._replace(arguments=arguments, seed=mix(job.seed, start), **sizes)))  # type: ignore[arg-type]
+        if job.tentative:
+            jobs = [job._replace(tentative=False), *(output.job for output in outputs if output.job is not None)]
+            quiet = job.numerics._replace(grad=False)
+            outputs[0].checks = [
+                StageOutput(one._replace(arguments=one.arguments.map(Tensor.detach), numerics=quiet)) for one in jobs
+            ]
+        messages = [pack(output) for output in outputs]
+        self._sent = [[t if t.requires_grad else None for t in message.tensors] for message in messages]  # type: ignore[misc]
+        del self._job, self._division, self._given
+        return messages
+
+    def receive(self) -> list[StageOutput]:
+        """The answers, as part of the step's graph. The step may edit them, so one that is not joined is copied."""
+        outputs, answers, self.answers = [], self.answers, ()
+        for structure, received in answers:
+            self._sinks.append(sink := _Sink(self.shape.part, received))
+            tensors = [tensor.detach().clone() if self.is_whole else tensor.data for tensor in received]
+            if sink.places:
+                anchor = torch.empty(0, device="cpu", requires_grad=True)
+                linked = _Received.apply(anchor, sink, [tensors[place] for place in sink.places])
+                for place, tensor in zip(sink.places, linked, strict=True):
+                    tensors[place] = tensor
+            outputs.append(Packed(structure, tensors).unpack())
+        return outputs
+
+    def gradients(self) -> list[Packed]:
+        """Those of each answer, once the step's backward has passed them."""
+        messages = [pack(sink.gradients) if not self.abandoned else NO_GRADIENT for sink in self._sinks]
+        self._sinks = []
+        return messages
+
+    def backward(self, messages: Sequence[Packed]) -> None:
+        """Go on from the call's arguments. Earlier calls' arguments may share their graph, so that is retained."""
+        sent, self._sent = self._sent, []
+        pairs = [
+            (tensor, gradient)
+            for tensors, message in zip(sent, messages, strict=False)
+            for tensor, gradient in zip(tensors, message.unpack() or (), strict=False)
+            if gradient is not None
+        ]
+        if pairs:
+            backward_in_step(*map(list, zip(*pairs, strict=True)), retain=True)  # type: ignore[misc]

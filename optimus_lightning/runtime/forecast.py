@@ -1,0 +1,95 @@
+"""Predicts the calls that a step has yet to make, as a schedule needs them in advance.
+
+They are those that recent steps made, with sizes from the batch. A wrong guess costs time and nothing else: a task that
+is not needed passes an empty message, and a call that has no tasks waits for a further round.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from optimus_lightning.model.sizes import Guess
+from optimus_lightning.model.spec import ModelSpec
+from optimus_lightning.plan.placement import FIRST, LAST, LLM
+from optimus_lightning.plan.workload import BatchSize, CallSize
+from optimus_lightning.runtime.dispatch import CallShape
+from optimus_lightning.runtime.tools import Tools
+
+_REMEMBERED = 8  # steps, of which the one with the most calls is taken, as some batches have no images
+
+Pieces = Callable[[str, int, float], int]
+
+
+class _Past(NamedTuple):
+    guess: Guess
+    calls: Sequence[CallShape]
+
+
+class Forecast:
+    """``pieces`` says into how many microbatches to divide an encoder's call, from the decoder's tokens and its own."""
+
+    def __init__(self, tools: Tools, owner: int, pieces: Pieces, trains: bool) -> None:
+        self._tools, self._owner, self._pieces, self._trains = tools, owner, pieces, trains
+        self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
+
+    def learn(self, guess: Guess, calls: Sequence[CallShape]) -> None:
+        self._past.appendleft(_Past(guess, calls))
+
+    def forget(self) -> None:
+        self._past.clear()
+
+    def batch(self, guess: Guess, made: Sequence[CallShape] = (), waiting: CallShape | None = None) -> BatchSize:
+        """The calls from the ``waiting`` one on, of a step that has ``made`` some before."""
+        known, shortcuts = [*made, *filter(None, [waiting])], self._tools.shortcuts
+        past = max(self._past, key=lambda one: len(one.calls), default=None) or self._usual(guess)
+        following = iter(past.calls)
+        if not all(any(call.part == other.part for other in following) for call in known):
+            past = self._usual(guess)  # this step is unlike the last ones
+            parts = [call.part for call in past.calls]
+            reached = max((parts.index(call.part) for call in known if call.part in parts), default=-1)
+            following = iter(past.calls[reached + 1 :])
+        calls = [*filter(None, [waiting]), *filter(None, (self._resized(c, past.guess, guess) for c in following))]
+        decoder = next((call for call in (*calls, *made) if call.part == LLM), None)
+        row_tokens = decoder.tokens(*decoder.bounds(shortcuts, 1)[0]) if decoder else guess.columns
+
+        def size(call: CallShape) -> CallSize:
+            movable = call.divides and call.part != LLM
+            count = self._pieces(call.part, round(row_tokens), sum(call.sizes)) if movable else 1
+            return CallSize(
+                call.part, tuple(call.tokens(*ends) for ends in call.bounds(shortcuts, count)), call.backward
+            )
+
+        return BatchSize(self._owner, tuple(map(size, calls)), sum(decoder.sizes) if decoder else 0.0)
+
+    def _usual(self, guess: Guess) -> _Past:
+        """Each part once, in turn."""
+        spec: ModelSpec = self._tools.spec
+        rows = [guess.columns] * len(guess.lengths)
+        first, last = (
+            [name] * len(spec.parts[name].placed) * (name not in self._tools.local) for name in (FIRST, LAST)
+        )
+        calls = [
+            CallShape(part, self._trains, part in (LLM, *spec.encoders), guess.items.get(part, rows))
+            for part in (*first, *spec.encoders, LLM, *last, *spec.generators)
+        ]
+        return _Past(guess, [call for call in calls if call.sizes])
+
+    def _resized(self, call: CallShape, then: Guess, now: Guess) -> CallShape | None:
+        """A past call, as it would be for this batch."""
+        if call.part in now.items:
+            before, sizes = sum(then.items.get(call.part, ())), now.items[call.part]
+            if not sizes:
+                return None if before else call._replace(sizes=[0.0])
+            scale = sum(call.sizes) / before if before else 1.0
+            return call._replace(sizes=[size * scale for size in sizes])
+        rows = max(1, round(len(call.sizes) * len(now.lengths) / len(then.lengths)))
+        if call.part not in (LLM, FIRST, LAST):
+            return call._replace(sizes=[sum(call.sizes) / len(call.sizes)] * rows)
+        if not call.divides:
+            return call._replace(
+                sizes=[sum(call.sizes) * now.columns * len(now.lengths) / then.columns / len(then.lengths)]
+            )
+        added = round(call.sizes[0]) - then.columns  # as by a prefix of features
+        trimmed = any(one.lengths for past in self._past for one in past.calls) and self._tools.shortcuts.trims
+        lengths = [max(1, length + added) for length in now.lengths] if trimmed and rows == len(now.lengths) else None
+        return call._replace(sizes=[max(1, now.columns + added)] * rows, lengths=lengths)

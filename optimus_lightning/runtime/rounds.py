@@ -1,0 +1,242 @@
+"""Runs some steps to their ends and through their backwards, in as many rounds as their calls take.
+
+A round is one task graph with one schedule. A steady step needs one. Between rounds all ranks exchange a status, which
+carries their errors, and make the collectives that the steps have asked for.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import torch
+
+from optimus_lightning.parallel.consensus import Attempt, Failure
+from optimus_lightning.parallel.gradients import Gradients
+from optimus_lightning.parallel.groups import Groups
+from optimus_lightning.parallel.transport import Transport
+from optimus_lightning.parallel.tree import combine
+from optimus_lightning.plan.costs import Costs, Kind
+from optimus_lightning.plan.placement import STEP
+from optimus_lightning.plan.workload import BatchSize
+from optimus_lightning.runtime.counting import Count
+from optimus_lightning.runtime.dispatch import Dispatch
+from optimus_lightning.runtime.executor import Executor
+from optimus_lightning.runtime.forecast import Forecast
+from optimus_lightning.runtime.loss import LossWeights, Tally
+from optimus_lightning.runtime.overlap import Overlap
+from optimus_lightning.runtime.profiler import Profiler
+from optimus_lightning.runtime.routing import collective_refusal
+from optimus_lightning.runtime.scheduler import Scheduler
+from optimus_lightning.runtime.segments import Segments
+from optimus_lightning.runtime.step import Step
+from optimus_lightning.runtime.tools import Tools
+from optimus_lightning.runtime.worker import Worker
+from optimus_lightning.schedule.graph import Task
+from optimus_lightning.schedule.simulator import Simulation
+from optimus_lightning.schedule.transfers import Program
+
+
+class Status(NamedTuple):
+    """That of one rank, or of all.
+
+    Attributes:
+        calls: Whether a step waits for a call.
+        collectives: The name of the collective that a step waits for, for each rank that has one.
+        pending: Whether any backward is left.
+        reached, late: As :class:`Gradients` says.
+        signal: The number of a signal that asked a rank to stop, or 0.
+    """
+
+    failure: Failure | None
+    calls: bool
+    collectives: tuple[str, ...]
+    pending: bool
+    reached: int
+    late: bool
+    tally: Tally
+    notices: tuple[str, ...]
+    signal: int
+
+    def plus(self, other: "Status") -> "Status":
+        return Status(
+            self.failure or other.failure,
+            self.calls or other.calls,
+            self.collectives + other.collectives,
+            self.pending or other.pending,
+            self.reached | other.reached,
+            self.late or other.late,
+            self.tally.plus(other.tally),
+            tuple(dict.fromkeys(self.notices + other.notices)),
+            max(self.signal, other.signal),
+        )
+
+
+class Services(NamedTuple):
+    """What rounds are run with. Training and evaluation each have their own ``costs`` and ``forecast``."""
+
+    tools: Tools
+    groups: Groups
+    transport: Transport
+    scheduler: Scheduler
+    gradients: Gradients
+    overlap: Overlap
+    costs: Costs
+    forecast: Forecast
+
+
+class Rounds:
+    """Serves one accumulation window, or one batch of an evaluation.
+
+    Attributes:
+        simulations: Those of the rounds so far.
+        measuring: Whether the tasks' times count for the costs.
+        notices: The lines in which any rank has said that a shortcut is off.
+    """
+
+    def __init__(
+        self,
+        services: Services,
+        weights: LossWeights,
+        profiler: Profiler,
+        accumulation: int = 1,
+        signal: Callable[[], int] = lambda: 0,
+    ) -> None:
+        self._services, self._weights, self.profiler = services, weights, profiler
+        self.accumulation, self._signal = accumulation, signal
+        self.count = Count(services.tools)
+        self.simulations: list[Simulation] = []
+        self.notices: list[str] = []
+        self.measuring, self.exchanges = False, 0
+        self._steps: Sequence[Step] = ()
+        self._attempt = Attempt()
+
+    def start(self, step: Step) -> None:
+        """Run a step to its first call."""
+        if step.trains:
+            self.count.watch(step)
+        with self._outside_rounds():
+            self._resume(step)
+
+    def run(self, steps: Sequence[Step], calls: bool, reducing: bool, coming: list[BatchSize] | None = None) -> Status:
+        """An error on any rank is raised on all of them.
+
+        Args:
+            calls: Whether a step on some rank is known to wait for a call.
+            reducing: Whether to start summing the gradients during the first round, in the hope that it is the last.
+            coming: A guess at the next window, for a scheduler that searches.
+        """
+        self._steps, unfinished = steps, []
+        status = None if calls else self._exchange()
+        while status is None or status.calls or status.collectives:
+            if status is None or status.calls:
+                worker, program = self._plan(coming)
+                status = self._execute(worker, program, reducing)
+                unfinished += [(worker, program)] if status.pending else []
+                reducing, coming = False, None
+            else:
+                status = self._make_collective(status)
+        if status.pending:
+            if not status.tally.shares:
+                self._weights.learn(status.tally)
+            with self._attempt.guard(), self._outside_rounds():
+                for step in (step for step in steps if not step.seeded):
+                    self._seed(step, in_lockstep=True)
+            for worker, program in reversed(unfinished):
+                worker.segments.unwinding = True
+                status = self._execute(worker, program, reducing=False)
+            status = status if unfinished else self._exchange()
+        for step in steps:
+            self._services.forecast.learn(step.guess, step.calls)
+            if step.trains:
+                self.count.add_step(step)
+        self._steps = ()
+        return status
+
+    def _resume(self, step: Step) -> None:
+        step.resume()
+        if step.done and step.trains:
+            self._weights.add(step.weight)
+
+    def _seed(self, step: Step, in_lockstep: bool = False) -> None:
+        step.backward(self._weights.seed(step.weight) / self.accumulation, in_lockstep)
+
+    def _outside_rounds(self) -> Any:
+        return self.profiler.span(Task(Kind(STEP, 0, False), 0, 0, 0, 0.0))
+
+    def _plan(self, coming: list[BatchSize] | None) -> tuple[Worker, Program]:
+        tools, groups, transport, scheduler, _, overlap, costs, forecast = self._services
+        waiting, own = [(s, s.waiting) for s in self._steps if isinstance(s.waiting, Dispatch)], []
+        with self._attempt.guard():
+            for step in (step for step in self._steps if step.done and step.trains and not (step.held or step.seeded)):
+                self._seed(step)
+            own = [forecast.batch(step.guess, step.calls, dispatch.shape) for step, dispatch in waiting]
+        by_rank = transport.exchange((own, coming or []), "share its batches' sizes")
+        simulation, program = scheduler.plan([batch for batches, _ in by_rank for batch in batches], costs)
+        if coming is not None:
+            scheduler.foresee([batch for _, batches in by_rank for batch in batches], costs, simulation.seconds)
+        self.simulations.append(simulation)
+        with self._attempt.guard():
+            scheduler.check_memory(simulation)
+        first, graph = sum(len(batches) for batches, _ in by_rank[: groups.mate]), simulation.graph
+        segments = Segments(graph, {i: step for i, (step, _) in enumerate(waiting, first)}, self._resume, self._seed)
+        await_weights = partial(overlap.await_weights, self.profiler)
+        return Worker(tools, segments, graph, simulation.schedule, self.count, self.profiler, await_weights), program
+
+    def _execute(self, worker: Worker, program: Program, reducing: bool) -> Status:
+        gradients, started = self._services.gradients, self.profiler.mark()
+
+        def start_sums(llm: bool = True) -> None:
+            if reducing:
+                with self._attempt.guard():
+                    gradients.reached()
+                gradients.start(llm)
+
+        try:
+            Executor(worker.graph, self._services.transport, self._attempt).execute(program, worker, start_sums)
+        finally:
+            worker.close()
+        self._services.overlap.await_weights(self.profiler, True)
+        start_sums(llm=False)
+        status = self._exchange(worker)
+        self.profiler.add("pipeline", started, self.profiler.mark())
+        return status
+
+    def _make_collective(self, status: Status) -> Status:
+        """No call is under way, so every rank's oldest open step is at the same collective, as it would be under DDP."""
+        if len(status.collectives) < self._services.groups.host_world.size():
+            raise collective_refusal(status.collectives[0], "by the steps of only some ranks")
+        with self._attempt.guard(), self._outside_rounds():
+            self._resume(next(step for step in self._steps if not step.done))
+        return self._exchange()
+
+    def _exchange(self, worker: Worker | None = None) -> Status:
+        """Share statuses and measurements: first within the pod, then across the pods."""
+        tools, groups, transport, _, gradients, overlap, costs, _ = self._services
+        waiting, reached, late = [step.waiting for step in self._steps], 0, False
+        with self._attempt.guard():
+            if torch.is_grad_enabled():
+                reached, late = gradients.reached(), gradients.late()
+        notices, tools.shortcuts.notices = tuple(tools.shortcuts.notices), []
+        own = Status(
+            self._attempt.failure,
+            any(isinstance(one, Dispatch) for one in waiting),
+            tuple(one for one in waiting if isinstance(one, str))[:1],
+            any(step.pending for step in self._steps),
+            *(reached, late, self._weights.own, notices, self._signal()),
+        )
+        measured: tuple[Any, ...] = [], (0.0, 0.0), (0.0, 0.0)
+        if worker is not None and self.measuring:
+            measured = *worker.take_measurements(groups.mate), overlap.seconds
+        ranks = transport.exchange((own, worker.footprints if worker else [], *measured), "finish its tasks")
+        statuses, footprints, tasks, fillings, collectives = zip(*ranks, strict=True)
+        merge = partial(reduce, Status.plus)
+        status = combine(merge(statuses), merge, groups.host_pods)
+        self._attempt.raise_any([status.failure])
+        self.notices, self.exchanges = [*self.notices, *status.notices], self.exchanges + 1
+        if worker is not None:
+            costs.update(measurement for found in tasks for measurement in found)
+            costs.update_fill(*map(sum, zip(*fillings, strict=True)))
+            costs.update_footprints(footprint for found in footprints for footprint in found)
+            grid = groups.grid
+            costs.head, costs.tail = map(list, zip(*collectives[: grid.seats : grid.tp], strict=True))
+        return status

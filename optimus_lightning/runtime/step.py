@@ -1,0 +1,245 @@
+"""The user's step for one batch, run once on a thread that is suspended while its calls travel."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+
+from optimus_lightning.model.effects import graph_nodes, injects_gradient
+from optimus_lightning.model.flops import FlopCounter
+from optimus_lightning.model.modes import Mode, Numerics
+from optimus_lightning.model.packing import Packed
+from optimus_lightning.model.seeding import mix
+from optimus_lightning.model.sizes import Guess
+from optimus_lightning.model.state import is_cache
+from optimus_lightning.model.trees import Arguments, Function, hidden_argument, map_tensors
+from optimus_lightning.parallel.coroutine import Coroutine
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.placement import FIRST, LAST, LLM
+from optimus_lightning.runtime.call import Call, say_whole, why_whole
+from optimus_lightning.runtime.chain import Chain, Form, Link, probe
+from optimus_lightning.runtime.deferred import Registry, resolve
+from optimus_lightning.runtime.dispatch import CallShape, Dispatch, backward_in_step
+from optimus_lightning.runtime.loss import LossWatch, LossWeight, given_weight
+from optimus_lightning.runtime.routing import Handler, collective_refusal, handled_by
+from optimus_lightning.runtime.shortcuts import title
+from optimus_lightning.runtime.tools import Tools
+
+
+class Step(Handler):
+    """``function`` runs the step on ``batch``. If it ``trains``, it returns the loss, or a dictionary with it.
+
+    Attributes:
+        waiting: The call, or the name of the collective, at which it is suspended.
+        calls: Those that it has made, without the attempts that it threw away.
+        unanswered: The dispatches whose backward has yet to run.
+        weight: That of its loss, or None if it counts as under DDP.
+        held: Whether its backward has to wait until all ranks have their losses.
+        seeded: Whether the loss's backward has run.
+    """
+
+    def __init__(
+        self, tools: Tools, function: Callable[[], Any], batch: Any, seed: int, trains: bool, option: LossWeight = None
+    ) -> None:
+        self.tools, self.batch, self.trains, self._seed, self._option = tools, batch, trains, seed, option
+        self.guess = Guess.of(batch, tools.spec)
+        self.waiting: Dispatch | str | None = None
+        self.calls: list[CallShape] = []
+        self.unanswered: list[Dispatch] = []
+        self.deferred: Registry = []
+        self.output: Any = None
+        self.weight = given_weight(option, batch)
+        self.held = self.seeded = False
+        self.counter: FlopCounter | None = None
+        self.mode, self._dtype = tools.modes.current, torch.get_default_dtype()
+        self._loss: Tensor | None = None
+        self._watch: LossWatch | None = LossWatch() if trains else None
+        self._chain: Chain | None = None
+        self._inlined = self._made = self._resumed_at = 0
+        self._shares_graph = False
+        stream = torch.cuda.current_stream(tools.device) if tools.device.type == "cuda" else None
+        inherited = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), _get_current_function_mode_stack()
+        self._thread = Coroutine(partial(self._run, function, stream, *inherited))
+
+    @property
+    def done(self) -> bool:
+        return self._thread.done
+
+    @property
+    def pending(self) -> bool:
+        """Whether any of its backward is left."""
+        return self.trains and (not self.seeded or bool(self.unanswered))
+
+    @property
+    def typical_weight(self) -> float:
+        """About what its loss's weight will be, to within a small factor."""
+        return sum(self.guess.lengths) if self._option in (None, "tokens") else self.weight or 1.0
+
+    def resume(self) -> None:
+        """Run to the next call or collective, or to the end."""
+        self.waiting = None
+        with self._own_globals():
+            self._thread.resume()
+
+    def abandon(self) -> None:
+        with self._own_globals():
+            self._thread.abandon()
+
+    def backward(self, seed: float, in_lockstep: bool) -> None:
+        """That of the loss, as far as the results of the calls. A batch of weight 0 adds nothing, even if it is NaN."""
+        loss, self._loss, self.seeded = self._loss, None, True
+        if seed and loss is not None and loss.requires_grad:
+            with self.in_backward(in_lockstep):
+                backward_in_step([loss], [torch.full_like(loss, seed)], retain=self._shares_graph)
+
+    @contextmanager
+    def in_backward(self, in_lockstep: bool = False) -> Iterator[None]:
+        if self.counter is not None:
+            self.counter.start_backward()
+        tools = self.tools
+        with handled_by(_Backward(tools, in_lockstep)), tools.modes.applied(self.mode), self.counter or nullcontext():
+            yield
+
+    # On the step's own thread
+
+    def entry(self, path: str, real: Function, arguments: Arguments) -> Any:
+        part = self.tools.spec.entries[path].part
+        generating = not torch.is_grad_enabled() and any(map(is_cache, arguments.kwargs.values()))
+        if self._inlined or (part in self.tools.local and (part in (FIRST, LAST) or generating or _checkpointed())):
+            return self.inline(partial(arguments.to, real))
+        return self._call(part, path, self._context(), arguments)
+
+    def layer(self, part: str, index: int, real: Function, arguments: Arguments) -> Any:
+        tools = self.tools
+        if self._inlined or (part in tools.local and _checkpointed()):
+            return self.inline(partial(arguments.to, real))
+        with self.unwatched():
+            (key, hidden), context, chain = hidden_argument(real, arguments), self._context(), self._chain
+            link = Link(index, map_tensors(resolve, arguments.replace({key: None})), key, _checkpointed())
+            if chain is None or not chain.continues(part, index, hidden, context):
+                if part in tools.local and (reason := why_whole(tools, part)):
+                    say_whole(tools, part, reason)
+                    return self.inline(partial(arguments.to, real))
+                chain = self._chain = Chain(part, resolve(hidden), context, partial(self._call, part, None, context))
+            kind, forms = (part, index, hidden.ndim, len(arguments.args), *arguments.kwargs), tools.shortcuts.forms
+            if kind not in forms and not tools.states[part].hooks():
+                forms[kind] = probe(tools.spec.parts[part].layers[index], real, arguments, hidden.shape)
+            if (form := forms.get(kind)) is not None and part not in tools.shortcuts.stateful:
+                return chain.defer(link, hidden, form, self.deferred)
+            shape, left = hidden.shape, tools.shortcuts.left
+            del hidden, arguments  # or the chain would fetch that hidden state too
+            result = chain.end_with(link)
+            forms[kind] = Form.of(result, shape) if tools.shortcuts.left == left else None
+            return result
+
+    def collective(self, name: str) -> None:
+        self.held, self.waiting = True, name
+        self._thread.pause()
+
+    def await_call(self, dispatch: Dispatch, arguments: Packed) -> None:
+        self.held |= any(map(injects_gradient, graph_nodes(list(arguments.tensors))))
+        self.waiting = dispatch
+        self._thread.pause()
+        self._resumed_at = torch.autograd._get_sequence_nr()
+
+    def inline(self, function: Callable[[], Any]) -> Any:
+        self._inlined += 1
+        try:
+            with self.unwatched():
+                return function()
+        finally:
+            self._inlined -= 1
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        watching = self._watch is not None and _get_current_function_mode_stack()[-1:] == [self._watch]
+        mode = _pop_mode() if watching else None
+        try:
+            yield
+        finally:
+            if mode is not None:
+                _push_mode(mode)
+
+    def _context(self) -> tuple[Numerics, Mode]:
+        return Numerics.now(self.tools.device), self.tools.modes.read()
+
+    def _call(self, part: str, path: str | None, context: tuple[Numerics, Mode], arguments: Arguments) -> Any:
+        self._made += 1
+        return Call(self, part, path, context, mix(self._seed, self._made), arguments).run()
+
+    def _run(self, function: Callable[[], Any], stream: Any, inference: bool, grad: bool, modes: list[Any]) -> None:
+        with ExitStack() as stack:
+            if stream is not None:
+                torch.cuda.set_device(stream.device)
+                stack.enter_context(torch.cuda.stream(stream))
+            for mode in modes:  # such as a default device
+                _push_mode(mode)
+                stack.callback(_pop_mode)
+            for context in (torch.inference_mode(inference), torch.set_grad_enabled(grad), handled_by(self)):
+                stack.enter_context(context)
+            with self.counter or nullcontext(), self._watch or nullcontext():
+                output = function()
+            self._chain = None
+            while self.deferred:  # what the step has returned or stored must not lack its values
+                resolve(self.deferred.pop()())
+            self.output = map_tensors(resolve, output)
+            if self._watch is not None:
+                self._conclude(self._watch)
+
+    def _conclude(self, watch: LossWatch) -> None:
+        loss = self.output.get("loss") if isinstance(self.output, Mapping) else self.output
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise OptimusError(
+                f"training_step must return a scalar loss, or a dictionary with one under 'loss', not {loss!r:.80}. "
+                "To skip a batch, give it no target, or a loss_weight= of 0."
+            )
+        if not callable(self._option):
+            rows = next((len(call.sizes) for call in self.calls if call.part == LLM and call.divides), None)
+            self.weight = watch.weight(loss, self.batch, rows or len(self.guess.lengths), self._option)
+        for node in graph_nodes([loss]):
+            self.held |= injects_gradient(node)
+            self._shares_graph |= node._sequence_nr() < self._resumed_at
+        self._loss, self._watch = loss, None
+        self.output = {**self.output, "loss": loss.detach()} if isinstance(self.output, Mapping) else loss.detach()
+
+    @contextmanager
+    def _own_globals(self) -> Iterator[None]:
+        """Modes and the default dtype belong to no thread, but another step may have changed them since."""
+        modes, dtype = self.tools.modes, torch.get_default_dtype()
+        modes.set(self.mode)
+        torch.set_default_dtype(self._dtype)
+        try:
+            yield
+        finally:
+            self.mode, self._dtype = modes.read(), torch.get_default_dtype()
+            torch.set_default_dtype(dtype)
+
+
+class _Backward(Handler):
+    """The backward of a step's own code. Collectives are safe in it only if all ranks run it together."""
+
+    def __init__(self, tools: Tools, in_lockstep: bool) -> None:
+        self._tools, self._in_lockstep = tools, in_lockstep
+
+    def entry(self, path: str, real: Function, arguments: Arguments) -> Any:
+        return self.layer(self._tools.spec.entries[path].part, 0, real, arguments)
+
+    def layer(self, part: str, index: int, real: Function, arguments: Arguments) -> Any:
+        if part not in self._tools.local:
+            raise OptimusError(
+                f"One checkpoint() call holds both {title(part)} and other code, so its backward would read the "
+                "weights of another stage. Checkpoint each layer or part by itself, or use Plan(pp=1)."
+            )
+        return arguments.to(real)
+
+    def collective(self, name: str) -> None:
+        if not self._in_lockstep:
+            raise collective_refusal(name, "in the backward of the step")
+
+
+def _checkpointed() -> bool:
+    return torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
