@@ -37,8 +37,8 @@ from optimus_lightning.bench.profiling import measure
 from optimus_lightning.bench.trainers import StartedRanks
 from optimus_lightning.bench.workload import SKEWED_COUNTS, SKEWED_WEIGHTS, Dimensions, Workload, collate
 from optimus_lightning.cli import CONF_DIR
-from optimus_lightning.model.anatomy import Anatomy
 from optimus_lightning.model.shapes import shapes_of
+from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.plan.cluster import Cluster
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.fields import parse
@@ -59,7 +59,7 @@ FIXED = Fixed(free_tp=False, microbatch_size=1)
 
 def describe_job(settings: Settings) -> Job:
     size = Dimensions.of(settings)
-    shapes = shapes_of(Anatomy(BenchModule(size, 0), layout_of(size)))
+    shapes = shapes_of(ModelSpec(BenchModule(size, 0), layout_of(size)))
     rows = zip(SKEWED_COUNTS, SKEWED_WEIGHTS, strict=True)
     mix = Mix.of(Size(size.tokens, {"vision": count}, {"vision": size.patches}, weight) for count, weight in rows)
     cluster = parse(Cluster, OmegaConf.to_container(OmegaConf.load(Path(CONF_DIR, "cluster", "cpu.yaml"))), "cluster")
@@ -69,7 +69,7 @@ def describe_job(settings: Settings) -> Job:
 
 def loader(settings: Settings, steps: Sequence[Sequence[Size]], rank: int, size: int) -> DataLoader:
     work = Workload(settings, "skewed", [[sample.items.get("vision", 0) for sample in step] for step in steps])
-    own = [work.samples[index] for step in range(len(steps)) for index in work.indices(step)[rank * size :][:size]]
+    own = [work.samples[index] for step in range(len(steps)) for index in work.indices(step)[rank :: settings.ranks]]
     return DataLoader(own, size, collate_fn=collate)
 
 
@@ -99,11 +99,13 @@ class Clock(Callback):
         self.estimate = estimate
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if trainer.global_step == len(self.ends):  # the window goes on
+            return
         self.ends.append(time.monotonic())
         if trainer.global_step > WARMUP:
             for task in trainer.strategy._finished.simulation.graph.costs.latest:
                 self.measured += task.seconds
-                self.predicted += self.estimate.seconds(task.kind, task.tokens, task.items)
+                self.predicted += self.estimate.seconds(task.kind, task.tokens)
         if self.memory and trainer.global_step == WARMUP:
             self.memory.reset_peak()
 

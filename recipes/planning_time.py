@@ -11,7 +11,7 @@ import time
 
 from optimus_lightning.plan.costs import GPU, Costs
 from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, Work
+from optimus_lightning.plan.workload import BatchSize, CallSize, ModuleShape, Work
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.request import Request
 from optimus_lightning.schedule.contest import fastest
@@ -24,15 +24,16 @@ SHAPES = {"llm": ModuleShape((Work(2e9, 4e9),) * 64, 63), "vision": ModuleShape(
 
 def seconds(count: int) -> float:
     choice = choose(Request(Plan(pp=STAGES, v_shape=True), None, "auto"), SHAPES, STAGES, GPU)
-    draw, microbatches = random.Random(0), []
-    for index in range(count):
-        pieces = (Piece("vision", item, item + 1, 1024) for item in range(draw.choice([0, 4, 12, 20, 42])))
-        microbatches.append(Microbatch(index % STAGES, 2048, tuple(pieces)))
+    draw = random.Random(0)
+    images, batches = [draw.choice([0, 4, 12, 20, 42]) for _ in range(count)], []
+    for index, items in enumerate(images):
+        encoding = [CallSize("vision", (1024,) * items)] if items else []
+        batches.append(BatchSize(index % STAGES, (*encoding, CallSize("llm", (2048,))), 2048))
     began = time.perf_counter()
-    graph = Graph(choice.placement, microbatches, Costs(SHAPES, choice.placement, GPU))
+    graph = Graph(choice.placement, batches, Costs(SHAPES, choice.placement, GPU))
     add_transfers(fastest(graph, choice.presets), only=1)
     spent = time.perf_counter() - began
-    print(f"{STAGES} stages, {count} microbatches, {sum(mb.items for mb in microbatches)} images: {spent:.2f} s")
+    print(f"{STAGES} stages, {count} microbatches, {sum(images)} images: {spent:.2f} s")
     return spent
 
 

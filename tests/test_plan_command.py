@@ -11,23 +11,25 @@ from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from support import families, toy
 from support.training import compare, loader
+from transformers import Qwen2_5_VLConfig
 
 from optimus_lightning.bench.profiling import measure, measure_stand_ins
 from optimus_lightning.cli import CONF_DIR
 from optimus_lightning.cli.arguments import rewritten
 from optimus_lightning.cli.subject import build_job
-from optimus_lightning.model.anatomy import Anatomy
-from optimus_lightning.model.families import recognise
 from optimus_lightning.model.shapes import shapes_of
 from optimus_lightning.model.sizes import sizes_in
+from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.plan.cluster import Cluster
 from optimus_lightning.plan.costs import CPU
-from optimus_lightning.plan.mix import Mix
+from optimus_lightning.plan.mix import Mix, Size
 from optimus_lightning.plan.profile import Profile
 from optimus_lightning.planner.job import Fixed, Job
+from optimus_lightning.planner.prices import Prices
 from optimus_lightning.planner.ranking import rank
 from optimus_lightning.planner.request import SCHEDULES
 from optimus_lightning.planner.saved import SavedPlan
+from optimus_lightning.planner.search import search
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SHAPES = "shapes={llm:{layers:8,width:4096,heads:32},vision:{layers:4,width:1024,heads:8}}"
@@ -107,6 +109,28 @@ def test_a_hugging_face_folder_is_planned_from_its_config_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("size", "layers", "width", "heads", "kv_heads", "mlp"),
+    [("7b", 28, 3584, 28, 4, 18944), ("72b", 80, 8192, 64, 8, 29568)],
+)
+def test_the_large_recipes_fit_their_devices(tmp_path, size, layers, width, heads, kv_heads, mlp):
+    text = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": mlp, "vocab_size": 152064}
+    text |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    vision = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3456, "num_heads": 16, "out_hidden_size": width}
+    Qwen2_5_VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=False).save_pretrained(tmp_path)
+    lengths = enumerate((600, 1500, 2800, 4096))
+    Mix.of(Size(tokens, {"vision": images}, {"vision": 4096}) for images, tokens in lengths).save(tmp_path / "mix.json")
+    arguments = (f"experiment=qwen2_5_vl_{size}", f"model.name={tmp_path}")
+    job, _ = build_job(config("plan", *arguments, f"mix={tmp_path / 'mix.json'}"))
+    assert job.recompute and job.shapes["llm"].shared.trained >= 2 * width * 152064
+
+    strategy = config("train", *arguments, "data.path=a.jsonl").strategy
+    llm, vision = (instantiate(strategy[key], _convert_="all") for key in ("llm", "encoders"))
+    fixed = Fixed(llm=llm, free_tp=False, encoders={"vision": vision}, microbatch_size=1, thrifty=False)
+    (trial,) = search(Prices(job), fixed, strategy.schedule, effort=1).trials
+    assert trial.peak_bytes <= job.cluster.usable_bytes
+
+
+@pytest.mark.parametrize(
     ("arguments", "pattern"),
     [
         (["cluster.network.gigabytes_per_second=0"], "cluster.network.gigabytes_per_second must be above 0"),
@@ -136,9 +160,9 @@ def test_bad_input_is_named(optimus, tmp_path, arguments, pattern):
 
 
 def job_of(module, layout, batch):
-    anatomy, world = Anatomy(module, recognise(module, layout)[1]), dist.get_world_size()
-    shapes, cluster = shapes_of(anatomy), Cluster.around(CPU, world, None)
-    profile, mix = Profile.analytic(cluster, "32-true", shapes), Mix.of(sizes_in(batch, anatomy))
+    spec, world = ModelSpec(module, layout), dist.get_world_size()
+    shapes, cluster = shapes_of(spec), Cluster.around(CPU, world, None)
+    profile, mix = Profile.analytic(cluster, "32-true", shapes), Mix.of(sizes_in(batch, spec))
     return Job(shapes=shapes, mix=mix, batch=2 * world, devices=world, cluster=cluster, profile=profile)
 
 

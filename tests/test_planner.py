@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimus_lightning import Plan
 from optimus_lightning.plan.cluster import Cluster, Link
 from optimus_lightning.plan.costs import GPU
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.mix import Mix, Size
+from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.profile import Profile
 from optimus_lightning.plan.transformer import Transformer, shapes_from
 from optimus_lightning.planner.candidates import candidates, grids
@@ -121,6 +121,21 @@ def test_frozen_parts_and_the_mix_change_the_plan():
     assert layers() < layers(vision=replace(VISION, frozen=True)) <= layers(mix=few)
 
 
+def test_every_rank_pays_for_the_embedding_the_head_and_the_logits():
+    def trial(vocabulary):
+        job = make_job(replace(LLM, vocabulary=vocabulary), mix=Mix((Size(2048),)))
+        return ranked(job, llm=Plan(pp=4, interleave=1), free_tp=False, microbatch_size=1).best.trial
+
+    bare, large = trial(0), trial(100_000)
+    state, logits = 2 * 4096 * 100_000 * (2 + 4 + 2 * 2 / 4), 3 * 2048 * 100_000 * 4
+    for without, needed in zip(bare.estimate.resident, large.estimate.resident, strict=True):
+        assert state < needed - without <= state + logits
+    simulation = large.simulations[0]
+    losses = [steps[-1] for steps in simulation.graph.steps]
+    assert sorted(simulation.seat[task] for task in losses) == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert simulation.graph.cost[losses[0]] == pytest.approx(2 * 4096 * 100_000 * 2048 / 500e12, rel=0.01)
+
+
 def test_a_tight_device_gets_a_memory_limit():
     fixed = {"llm": Plan(pp=4), "free_tp": False, "microbatch_size": 1}
     roomy = ranked(make_job(), **fixed).best
@@ -145,7 +160,7 @@ def test_set_up_splits_only_as_far_as_memory_asks():
         cluster = Cluster.around(GPU, 8, gib * 2**30)
         return choose(Request(llm, None, "optimus"), shapes, 8, GPU, cluster, "bf16-true").placement
 
-    roomy, tight = placement(200), placement(16)
+    roomy, tight = placement(200), placement(18)
     assert roomy.grid.pp > 1 and (len(roomy.chunks["vision"]), roomy.width("vision")) == (1, 1)
     assert len(tight.chunks["vision"]) * tight.width("vision") > 1
     with pytest.warns(UserWarning, match="even the leanest plan"):  # the sizes are a guess, so it is tried all the same

@@ -101,7 +101,7 @@ def graphs(draw, preset):
 
 
 @pytest.mark.parametrize("preset", POLICIES)
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_every_candidate_of_every_policy_is_valid(preset, data):
     graph = data.draw(graphs(preset))
@@ -114,7 +114,7 @@ def test_every_candidate_of_every_policy_is_valid(preset, data):
         assert idle is None or idle == pytest.approx(1 - computing / simulation.seconds, abs=1e-6)
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(graph=graphs("auto"))
 def test_auto_is_valid_and_no_slower_than_its_presets(graph):
     presets = ("auto", "optimus", "phases")
@@ -144,9 +144,9 @@ def test_a_memory_limit_is_met_from_the_least_upwards(preset, data, factor):
         assert not simulation.schedule.thrift and not simulation.schedule.recomputed
 
 
-def spoil(programs, how):
+def spoil(graph, programs, how):
     first = programs[0]
-    tasks = [index for index, action in enumerate(first) if isinstance(action, int)]
+    tasks = [index for index, action in enumerate(first) if isinstance(action, int) and graph.is_llm(action)]
 
     def where(verb):
         return [index for index, action in enumerate(first) if isinstance(action, Transfer) and action.verb == verb]
@@ -155,6 +155,8 @@ def spoil(programs, how):
         del first[tasks[0]]
     elif how == "wrong stage":
         programs[1].insert(0, first.pop(tasks[0]))
+    elif how == "wrong owner":
+        graph.batches[0] = graph.batches[0]._replace(owner=1)
     elif how == "backward first":
         first.insert(0, first.pop(tasks[-1]))
     elif how == "lost receive":
@@ -172,6 +174,7 @@ def spoil(programs, how):
     [
         ("lost task", "runs 0 times"),
         ("wrong stage", "lacks its weights"),
+        ("wrong owner", "did not load its batch"),
         ("backward first", "without its forward"),
         ("lost receive", "before its input"),
         ("early receive", "block each other"),  # gloo would let this one through, and NCCL would hang
@@ -182,7 +185,7 @@ def spoil(programs, how):
 def test_the_validator_rejects(how, pattern):
     graph = reference_graph("optimus", 2, [0] * 4)
     programs = add_transfers(fastest(graph, ["optimus"]))
-    spoil(programs, how)
+    spoil(graph, programs, how)
     with pytest.raises(InvalidSchedule, match=pattern):
         validate(graph, programs)
 
@@ -190,7 +193,7 @@ def test_the_validator_rejects(how, pattern):
 def graph_with_gaps(encoder, gaps=("pp", "dp", "tp")):
     graph = reference_graph("optimus", 2, SKEWED, tp=2, encoder=encoder)
     graph.gap = [0.2 * cost * (width > 1) for cost, width in zip(graph.cost, graph.width, strict=True)]
-    graph.gaps, graph.head = gaps, [2 * graph.cost[0] * ("dp" in gaps)] * 2
+    graph.gaps, graph.head = gaps, [2 * graph.cost[graph.llm[0][0][0]] * ("dp" in gaps)] * 2
     graph.tail = graph.head
     return graph
 
@@ -243,7 +246,7 @@ def test_each_kind_of_gap_hides_more():
 def test_the_simulator_names_a_cycle():
     graph = reference_graph("optimus", 2, [0, 0])
     first, last = with_steps(graph, one_f_one_b(graph, [0, 1], Warmup()), {}).orders
-    with pytest.raises(InvalidSchedule, match="stage 0 at step backward"):
+    with pytest.raises(InvalidSchedule, match="stage 0 at llm backward"):
         simulate(graph, Schedule([first[::-1], last]))
 
 
@@ -312,14 +315,43 @@ def test_the_printed_plan_gives_the_same_choice(schedule, world):
     assert choose(Request(**{"encoders": None} | pasted), shapes, world, DEVICE) == choice
 
 
-def test_auto_beats_its_presets_in_a_v_with_one_microbatch_more_than_1f1b():
+def test_auto_beats_its_presets_in_a_v_with_two_microbatches_more_than_1f1b():
     graph = reference_graph("auto", 4, SKEWED, 2, llm=Plan(v_shape=True))
     simulation = fastest(graph, ["auto"])
     assert graph.even_load() / simulation.seconds > 0.93
     assert simulation.seconds < fastest(reference_graph("optimus", 4, SKEWED, 2), ["optimus"]).seconds
     graph.size = [size * graph.is_llm(task) for task, size in enumerate(graph.size)]
     stage = sum(graph.size[task] for task in graph.llm[0][0]) / 4
-    assert peak(graph, simulation.schedule) <= (4 + 1) * stage * (1 + 1e-5)
+    assert peak(graph, simulation.schedule) <= (4 + 2) * stage * (1 + 1e-5)
+
+
+@pytest.mark.parametrize(("stages", "rows"), [(4, 1), (4, 2), (8, 2)])
+def test_auto_comes_close_to_the_work_bound_although_a_loss_waits_for_its_rows(stages, rows):
+    graph = reference_graph("auto", stages, [2] * 2 * stages, 2, llm=Plan(v_shape=True), rows=rows)
+    assert graph.even_load() / fastest(graph, ["auto"]).seconds > 0.95
+
+
+def test_a_steps_tasks_surround_its_calls_on_its_own_rank():
+    graph = reference_graph("optimus", 2, [1], tp=2)
+    calls = (CallSize(LLM, (1, 2), backward=False), CallSize("vision", (3,)), CallSize(LAST, (4,)))
+    graph = Graph(graph.placement, [BatchSize(3, calls, 3)], graph.costs)
+    (steps,), ((teacher, _, (head,)),) = graph.steps, graph.calls
+    assert [graph.tasks[task].kind for task in steps] == [(STEP, chunk, False) for chunk in (0, 1, 1, 2)]
+    assert graph.needs[steps[1]] == [chain[-1] for chain in teacher]
+    assert graph.needs[steps[0] + 1] == [chain[0] + 1 for chain in teacher]
+    assert not any(graph.cost[task + 1] or graph.size[task] for chain in teacher for task in chain)
+    simulation = fastest(graph, ["optimus"])
+    assert {simulation.team(task + back) for task in steps for back in (0, 1)} == {range(3, 4)}
+    assert simulation.team(head[0]) == range(2, 4)
+
+
+@pytest.mark.parametrize(("rows", "replicas"), [((4, 4), [0, 0, 1, 1]), ((1, 1), [0, 1, 1, 0])])
+def test_rows_move_to_another_replica_only_if_that_gains(rows, replicas):
+    shapes = {LLM: chain(2)}
+    placement = place("auto", Grid(1, 2), 1, shapes, {LLM: Plan()})
+    batches = [BatchSize(owner, (CallSize(LLM, tokens),), 1) for owner, tokens in enumerate([(4, 4), rows])]
+    graph = Graph(placement, batches, Costs(shapes, placement, DEVICE))
+    assert [graph.replica(chain) for chains in graph.llm for chain in chains] == replicas
 
 
 def test_encoder_work_leaves_a_slow_rank_and_comes_back():

@@ -28,7 +28,7 @@ from optimus_lightning.plan.costs import GPU, Costs, Kind
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.grid import Grid
 from optimus_lightning.plan.placement import Placement
-from optimus_lightning.plan.workload import Microbatch, ModuleShape, Piece, Work
+from optimus_lightning.plan.workload import BatchSize, CallSize, ModuleShape, Work
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.request import Request
 from optimus_lightning.report import check_path, write_timelines
@@ -41,7 +41,7 @@ from optimus_lightning.schedule.timeline import Span, Timeline
 
 
 def task(module, backward=False):
-    return Task(Kind(module, 0, backward), 0, None if module == "llm" else 0, 1, 0)
+    return Task(Kind(module, 0, backward), 0, 0, 0, 1)
 
 
 def one_row(*spans):
@@ -63,8 +63,9 @@ def read_trace(content):
 def test_the_trace_of_a_simulation_accounts_for_all_its_time(tmp_path):
     shapes = {"llm": ModuleShape((Work(2e9, 4e9),) * 8, 7), "vision": ModuleShape((Work(1e9, 2e9),) * 4, 3)}
     choice = choose(Request(ol.Plan(pp=4), None, "auto"), shapes, 4, GPU)
-    microbatches = [Microbatch(n % 4, 2048, (Piece("vision", 0, 1, 1024 * (1 + n % 3)),)) for n in range(8)]
-    graph = Graph(choice.placement, microbatches, Costs(shapes, choice.placement, GPU))
+    calls = [(CallSize("vision", (1024 * (1 + n % 3),)), CallSize("llm", (2048,))) for n in range(8)]
+    batches = [BatchSize(n % 4, each, 2048) for n, each in enumerate(calls)]
+    graph = Graph(choice.placement, batches, Costs(shapes, choice.placement, GPU))
     simulation = fastest(graph, choice.presets)
     write_timelines({"auto": simulation.timeline()}, tmp_path / "new" / "step.json")
     rows, seconds = read_trace((tmp_path / "new" / "step.json").read_text())["auto"], Counter()
@@ -75,6 +76,8 @@ def test_the_trace_of_a_simulation_accounts_for_all_its_time(tmp_path):
             seconds[event["name"]] += event["dur"] / 1e6
     put_off = sum(graph.weighing[number] for number in simulation.schedule.slices() if graph.is_llm(number))
     assert 0 < put_off == pytest.approx(seconds["LLM weight gradients"], abs=1e-4)
+    for rank, row in enumerate(rows.values()):
+        assert {event["args"]["batch"] for event in row if event["name"] == "step backward"} == {rank, rank + 4}
     for cause, idle in simulation.timeline().idle().items():
         assert seconds[f"bubble: {cause}"] == pytest.approx(idle, abs=1e-4)
 
@@ -96,7 +99,7 @@ def test_bars_have_their_colours_and_lengths_on_one_axis(tmp_path):
 def test_names_are_drawn_as_they_are_whatever_the_settings(tmp_path):
     import matplotlib
 
-    modules = ["_hidden", r"$\nonsense$", "a", "b", "c"]
+    modules = ["_hidden", "step", r"$\nonsense$", "a", "b"]
     spans = [Span(task(module), n, n + 1) for n, module in enumerate(modules)]
     with matplotlib.rc_context({"text.usetex": True}), mock.patch.dict(sys.modules, {"matplotlib.pyplot": None}):
         write_timelines({r"$\bad$": one_row(*spans, Span("dp_reduce", 5, 20))}, tmp_path / "step.SVG")
@@ -151,7 +154,8 @@ def test_by_default_it_draws_the_tenth_step_or_the_last(ranks, tmp_path):
     ((title, rows),) = read_trace((tmp_path / "long" / "timelines" / "step-10.json").read_text()).items()
     assert title == "Step 10, auto, measured" and list(rows) == ["rank 0", "rank 1"]
     for row in rows.values():
-        assert {event["args"]["microbatch"] for event in row if event["name"] == "LLM forward"} == set(range(4))
+        assert {event["args"]["batch"] for event in row if event["name"] == "LLM forward"} == {0, 1}
+        assert len({event["args"]["batch"] for event in row if event["name"] == "step backward"}) == 1
     (image,) = EventAccumulator(str(tmp_path / "short")).Reload().Images("optimus/timeline")
     logged, written = Image.open(io.BytesIO(image.encoded_image_string)), Image.open(short / "step-2.png")
     assert image.step == 2 and np.array_equal(logged, written.convert("RGB"))

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from optimus_lightning import Layout, OptimusStrategy, Plan
 from optimus_lightning.bench.model import HEAD_SIZE, BenchModule, layout_of
 from optimus_lightning.bench.workload import IMAGE_TOKEN, Dimensions
-from optimus_lightning.model.anatomy import Anatomy
 from optimus_lightning.model.shapes import shapes_of
+from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.plan.costs import Footprint, Kind
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.mix import Mix, Size
@@ -103,15 +103,15 @@ def _measure_stand_in(job: Job, name: str) -> Profile:
         ids = torch.full((1, length), IMAGE_TOKEN + 1)
         batches.append({"input_ids": ids, "labels": ids, "images": torch.zeros(0, 1, 1), "counts": torch.tensor([0])})
     module, layout = BenchModule(size, seed=0), layout_of(size)
-    shapes = shapes_of(Anatomy(module, layout))
+    shapes = shapes_of(ModelSpec(module, layout))
     profile = Profile.analytic(job.cluster, job.profile.precision, shapes)
     small = replace(job, shapes=shapes, mix=Mix((Size(tokens),)), profile=profile)
     return measure(small, module, DataLoader(batches, batch_size=None), layout)  # type: ignore[arg-type]
 
 
 def _rates(prices: Prices, name: str, timed: _Collector, footprints: Mapping[Kind, Footprint]) -> Rates:
-    """What no sample reached keeps its analytic rate."""
-    rates, shape = prices.job.profile.modules[name], prices.job.shapes[name]
+    """What no sample reached keeps its analytic rate, and so do the logits, which only the step sees."""
+    rates = prices.job.profile.modules[name]
     runs = [Run(name, chunk.start, chunk.stop) for chunk in timed.graph.placement.chunks[name]]
     passes = [rates.forward, rates.backward]
     for backward in (False, True):
@@ -123,12 +123,12 @@ def _rates(prices: Prices, name: str, timed: _Collector, footprints: Mapping[Kin
         # Where tasks are of one length, nothing tells a layer's fixed time from its rate. The rate then takes it all.
         passes[backward] = Pass(*found) if (found := _fit(rows, shunned=1)) else passes[backward]
     sizes = [
-        (prices.bulk(run).kept, shape.vocabulary * (run.start < run.stop == len(shape.layers)), one.kept / one.tokens)
+        (prices.bulk(run).kept, one.kept / one.tokens)
         for chunk, run in enumerate(runs)
         if (one := footprints.get(Kind(name, chunk, False)))
     ]
-    kept, logit = _fit(sizes) or (rates.kept_bytes, rates.logit_bytes)
-    return Rates(passes[False], passes[True], kept, logit)
+    (kept,) = _fit(sizes) or (rates.kept_bytes,)
+    return Rates(passes[False], passes[True], kept, rates.logit_bytes)
 
 
 def _fit(rows: Sequence[Sequence[float]], shunned: int | None = None) -> list[float] | None:

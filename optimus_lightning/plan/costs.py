@@ -10,7 +10,7 @@ from statistics import median
 from typing import NamedTuple
 
 from optimus_lightning.plan.placement import FIRST, LAST, LLM, STEP, Placement
-from optimus_lightning.plan.workload import ModuleShape, Work
+from optimus_lightning.plan.workload import NO_WORK, ModuleShape
 
 BEFORE, BETWEEN, AFTER = range(3)  # the chunks of a step, by where they lie among its calls
 _MEMORY = 0.7  # the weight that earlier measurements keep after each step
@@ -106,7 +106,7 @@ class Costs:
             for module, chunks in placement.chunks.items()
             for index, chunk in enumerate(chunks)
         }
-        works |= dict.fromkeys([(STEP, BEFORE), (STEP, BETWEEN), (FIRST, 0), (LAST, 0)], Work(0.0, 0.0))
+        works |= dict.fromkeys([(STEP, BEFORE), (STEP, BETWEEN), (FIRST, 0), (LAST, 0)], NO_WORK)
         works[STEP, AFTER] = shapes[LLM].head
         self._flops = {
             Kind(module, index, backward): work[backward] / placement.width(module)

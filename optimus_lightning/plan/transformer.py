@@ -17,6 +17,7 @@ class Transformer:
     Attributes:
         mlp: Its hidden width, by default four times the model's.
         gated: Whether the MLP has three matrices.
+        vocabulary: The LLM's. Its embedding and its head stay with the step, on every rank.
         causal: By default, only the LLM is.
         frozen: An encoder's projector trains all the same.
         generator: Whether it follows the LLM.
@@ -49,18 +50,19 @@ class Transformer:
             Work(2 * size, 2 * size * passes),
             Bulk(size, size * trains, sum(map(sum, matrices)) * bool(passes)),
         )
-        works, bulks, table = [work] * self.layers, [bulk] * self.layers, width * self.vocabulary
-        end, end_trains = (table, trains) if is_llm else (width * llm_width, True)
-        works[-1] = Work(work.forward + 2 * end, work.backward + 2 * end * (bool(passes) + end_trains))
-        for index, extra, trained in ((0, table, trains), (-1, end, end_trains)):
-            parameters, training, kept = bulks[index]
-            bulks[index] = Bulk(parameters + extra, training + extra * trained, kept)
+        works, bulks, table = [work] * self.layers, [bulk] * self.layers, width * self.vocabulary * is_llm
+        if not is_llm:
+            projector = width * llm_width
+            works[-1] = Work(work.forward + 2 * projector, work.backward + 2 * projector * (bool(passes) + 1))
+            bulks[-1] = Bulk(bulk.parameters + projector, bulk.trained + projector, bulk.kept)
         return ModuleShape(
             tuple(works),
             self.layers - 1,
             (("heads", self.heads), ("key-value heads", kv_heads), ("MLP columns", mlp)),
             follows=self.generator,
             bulk=tuple(bulks),
+            shared=Bulk(2 * table, 2 * table * trains),
+            head=Work(2 * table, 2 * table * passes),
             width=width,
             vocabulary=self.vocabulary * is_llm,
             attention=width * (2.0 if (is_llm if self.causal is None else self.causal) else 4.0),

@@ -16,6 +16,9 @@ class Work(NamedTuple):
     backward: float
 
 
+NO_WORK = Work(0.0, 0.0)
+
+
 class Bulk(NamedTuple):
     """A layer's parameters, those of them that train, and the values that it keeps for each token's backward."""
 
@@ -50,7 +53,7 @@ class ModuleShape:
     follows: bool = False
     bulk: tuple[Bulk, ...] = ()
     shared: Bulk = field(default_factory=Bulk)
-    head: Work = Work(0.0, 0.0)
+    head: Work = NO_WORK
     width: int = 0
     vocabulary: int = 0
     attention: float = 0.0

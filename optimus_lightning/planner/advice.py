@@ -60,8 +60,9 @@ def _changes(job: Job, fixed: Fixed) -> Iterator[list[tuple[str, Job, Fixed]]]:
         yield [("recompute=true, for a model that checkpoints its layers", replace(job, recompute=True), fixed)]
     llm = job.shapes[LLM]
     if any(bulk.trained for bulk in llm.bulk):
-        layers, bulk = (Work(w.forward, w.forward) for w in llm.layers), (b._replace(trained=0.0) for b in llm.bulk)
-        frozen = {**job.shapes, LLM: replace(llm, layers=tuple(layers), bulk=tuple(bulk))}
+        *layers, head = (Work(work.forward, work.forward) for work in (*llm.layers, llm.head))
+        *bulks, shared = (bulk._replace(trained=0.0) for bulk in (*llm.bulk, llm.shared))
+        frozen = {**job.shapes, LLM: replace(llm, layers=tuple(layers), bulk=tuple(bulks), head=head, shared=shared)}
         yield [("freeze the LLM, or train it through LoRA", replace(job, shapes=frozen), fixed)]
     longest = max(size.tokens for size in job.mix.samples)
     yield [

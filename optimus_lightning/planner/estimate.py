@@ -21,7 +21,8 @@ class Estimate(Costs):
         super().__init__(job.attending, placement, Device(1.0, 0.0, latency, round(tokens[LLM]), offload))
         self._prices, self._message = prices, cluster.message_microseconds / 1e6 * (grid.seats * placement.pod > 1)
         self._runs: dict[tuple[str, int], Run] = {}
-        llm, others, passing = [State()] * grid.pp, [prices.shared()] * grid.pp, [0.0] * grid.pp
+        longest = microbatch_size * max(size.tokens for sizes in job.steps for size in sizes)
+        llm, others, passing = [State()] * grid.pp, [prices.shared()] * grid.pp, [prices.logits(longest)] * grid.pp
         for name, chunks in placement.chunks.items():
             for index, chunk in enumerate(chunks):
                 run = self._runs[name, index] = Run(name, chunk.start, chunk.stop, placement.width(name))
@@ -31,10 +32,11 @@ class Estimate(Costs):
                     states[stage] = states[stage].plus(state)
                     passing[stage] = max(passing[stage], prices.passing(run, tokens[name]))
         both = [ours.plus(theirs) for ours, theirs in zip(llm, others, strict=True)]
-        # The encoders' weights are gathered before the LLM's, and their gradients are summed after everything.
+        # All other weights are gathered before the LLM's, and their gradients are summed after everything.
         first, last = max(state.gather for state in others), max(state.reduce for state in others)
         self.head, self.tail = [max(0.0, state.gather - first) for state in both], [state.reduce for state in llm]
-        self.resident = [state.size + extra for state, extra in zip(both, passing, strict=True)]
+        embeddings = prices.hidden(LLM, job.mean_tokens[LLM]) * job.batch / job.devices  # of a rank's open steps
+        self.resident = [state.size + extra + embeddings for state, extra in zip(both, passing, strict=True)]
         host = job.profile.step_seconds + cluster.step_microseconds / 1e6 * (job.devices > 1)
         self.around = {"dp_gather": first, "dp_reduce": last, "host": host}
         self.update_seconds = max(state.update for state in both)

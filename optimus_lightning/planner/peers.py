@@ -7,7 +7,7 @@ from typing import NamedTuple
 from optimus_lightning.plan.mix import Size
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.planner.degrees import divisors
-from optimus_lightning.planner.prices import Prices, Run
+from optimus_lightning.planner.prices import Prices
 from optimus_lightning.planner.row import Row
 from optimus_lightning.planner.search import GIB
 from optimus_lightning.schedule.timeline import CAUSES
@@ -40,7 +40,8 @@ def _row(prices: Prices, name: str, size: int) -> Row:
     gather, reduce = (job.cluster.gather_seconds(count * width, job.devices) for count in (weights, trained))
     state, update = (weights + 3 * trained) * width, trained * job.profile.update_seconds
     if sharded:  # two layers are whole at a time, and the gradients of one
-        layer = max((bulk.parameters for shape in job.shapes.values() for bulk in shape.bulk), default=0.0)
+        layers = (bulk.parameters for shape in job.shapes.values() for bulk in shape.bulk)
+        layer = max((job.shapes[LLM].shared.parameters / 2, *layers))
         state, update = state / job.devices + 3 * layer * width * (job.devices > 1), update / job.devices
     steps, busy, kept, turns = [], [], 0.0, job.batch // job.devices // size
     for sizes in job.steps:
@@ -69,14 +70,14 @@ def _row(prices: Prices, name: str, size: int) -> Row:
 
 
 def _microbatch(prices: Prices, samples: list[Size]) -> _Microbatch:
-    """Nothing is replayed, so the host's time for a task is left out."""
-    job, forward, backward, kept = prices.job, 0.0, 0.0, 0.0
-    passes: list[tuple[Run, float]] = []
+    """There are no tasks, so the host's time for one is left out."""
+    job, padded = prices.job, len(samples) * max(size.tokens for size in samples)
+    forward, backward = (prices.head_seconds(backward, padded) for backward in (False, True))
+    kept, passing = 0.0, prices.logits(padded)
     for name in job.shapes:
-        counts = [job.tokens(name, size) for size in samples]
-        if tokens := len(counts) * max(counts) if name == LLM else sum(counts):
-            passes.append((run := prices.whole(name), tokens))
+        if tokens := padded if name == LLM else sum(job.tokens(name, size) for size in samples):
+            run = prices.whole(name)
             forward += prices.seconds(run, False, tokens) - job.profile.modules[name].forward.task
             backward += prices.seconds(run, True, tokens) - job.profile.modules[name].backward.task
-            kept += prices.kept(run, tokens)
-    return _Microbatch(forward, backward, kept + max(prices.passing(*each) for each in passes))
+            kept, passing = kept + prices.kept(run, tokens), max(passing, prices.passing(run, tokens))
+    return _Microbatch(forward, backward, kept + passing)

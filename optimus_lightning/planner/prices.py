@@ -92,7 +92,7 @@ class Prices:
 
     def kept(self, run: Run, tokens: float) -> float:
         """The bytes that each lane keeps from a forward to its backward."""
-        return self._inside(run, tokens) + self.logits(run, tokens) - self.job.recompute * self._spared(run, tokens)
+        return self._inside(run, tokens) - self.job.recompute * self._spared(run, tokens)
 
     def spare(self, run: Run, tokens: float) -> float:
         """Those that the strategy spares for each layer that it recomputes."""
@@ -100,17 +100,15 @@ class Prices:
 
     def least(self, run: Run, tokens: float) -> float:
         """Those that it keeps if every layer is recomputed."""
-        return self._inside(run, tokens) - self._spared(run, tokens) + self.logits(run, tokens)
+        return self._inside(run, tokens) - self._spared(run, tokens)
 
     def passing(self, run: Run, tokens: float) -> float:
-        """Those that a backward needs on top: a layer's gradients, or those of the logits."""
-        layer = self._inside(run, tokens) / max(1.0, self._sum(run, _KEEPING))
-        return max(layer * (0.5 + self.job.recompute), 2 * self.logits(run, tokens))
+        """Those that a backward needs on top, for a layer's gradients."""
+        return self._inside(run, tokens) / max(1.0, self._sum(run, _KEEPING)) * (0.5 + self.job.recompute)
 
-    def logits(self, run: Run, tokens: float) -> float:
-        shape = self.job.shapes[run.module]
-        ends = run.start < run.stop == len(shape.layers)
-        return ends * tokens * shape.vocabulary * self.job.profile.modules[run.module].logit_bytes / run.width
+    def logits(self, tokens: float) -> float:
+        """Those that a loss needs on its step's rank, for a moment: the logits, and two gradients of their size."""
+        return 3 * tokens * self.job.shapes[LLM].vocabulary * self.job.profile.modules[LLM].logit_bytes
 
     def state(self, bulk: Bulk, width: int, replicas: int) -> State:
         """For weights that are split over ``width`` lanes, and whose ``replicas`` share the update."""
@@ -127,6 +125,7 @@ class Prices:
         """Of a step that takes so long. Padding and recomputation do not count."""
         job = self.job
         flops = sum(sum(shape.work(0, None)) * job.mean_tokens[name] for name, shape in job.attending.items())
+        flops += sum(job.shapes[LLM].head) * job.mean_tokens[LLM]
         return flops * job.batch / (seconds * job.devices * job.cluster.peak_tflops * 1e12)
 
     def shared(self) -> State:

@@ -46,8 +46,7 @@ class SavedPlan:
             encoders = {name: encoders.get(name, Plan(pp=1)) for name in job.shapes if name != LLM}
         by_rank = job.batch % (job.devices * trial.microbatch_size) == 0
         share = job.batch // (job.devices if by_rank else trial.choice.placement.grid.dp)
-        # Where lengths differ, each microbatch is loaded by itself, or it would be padded to a longer one.
-        size = trial.microbatch_size if len({each.tokens for each in job.mix.samples}) > 1 else share
+        size = trial.microbatch_size  # a loss waits for its whole batch, so each microbatch is loaded by itself
         return cls(
             devices=per_node,
             num_nodes=job.devices // per_node,

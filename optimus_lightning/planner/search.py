@@ -114,4 +114,4 @@ def _work(trial: Trial) -> Iterator[int]:
     """Lanes and recomputation make a task dearer to schedule."""
     for simulation in trial.simulations:
         graph = simulation.graph
-        yield len(graph.tasks) * (1 + graph.lanes // 4) * (1 if trial.memory_limit is None else 4)
+        yield 2 * sum(map(len, graph.chains())) * (1 + graph.lanes // 4) * (1 if trial.memory_limit is None else 4)

@@ -7,7 +7,7 @@ from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.workload import ModuleShape, in_turn
 from optimus_lightning.planner.degrees import option
 
-_MOST = 4  # more segments than this cost more in transfers and replays than they gain
+_MOST = 4  # more segments than this cost more in transfers than they gain
 
 
 def segments(stages: int, shapes: Mapping[str, ModuleShape], plans: Mapping[str, Plan]) -> dict[str, int]:

@@ -53,7 +53,7 @@ def sketch(prices: Prices, candidate: Candidate, thrifty: bool) -> Sketch:
         beat = max(beat, *(load.seconds / units[name] for name, load in loads.items()), 0.0)
     elif schedule == "first_stage":
         beat = max(beat, encoding + (0.0 if plans[LLM].layers else llm.seconds / grid.pp))
-    beat += hops
+    beat += hops + sum(prices.head_seconds(backward, tokens) for backward in (False, True)) / grid.pp
     bubble = (grid.pp - 1) * (
         beat / laps + 2 * job.cluster.link(grid.seats).seconds(prices.hidden(LLM, tokens) / grid.tp)
     )
@@ -67,9 +67,9 @@ def sketch(prices: Prices, candidate: Candidate, thrifty: bool) -> Sketch:
         exposed = max(0.1 * exposed, exposed - _FILLED * (bubble + gaps))
     seconds = count * beat + bubble + exposed + others.gather + others.reduce + others.update + llm.state.update
     state = max(llm.state.size, others.size) if units else llm.state.size + others.size
-    flight = min(count, grid.pp) / grid.pp * (1 + (laps > 1 and not plans[LLM].v_shape) / laps)
+    flight = min(count, grid.pp + (grid.pp > 1)) / grid.pp * (1 + (laps > 1 and not plans[LLM].v_shape) / laps)
     kept = flight * (llm.kept + 2 * sum(load.kept for load in loads.values()))
-    resident = state + prices.passing(run, tokens) + prices.logits(run, tokens)
+    resident = state + max(prices.passing(run, tokens), prices.logits(tokens))
     if thrifty and (missing := resident + kept - job.cluster.usable_bytes) > 0:
         lean = prices.least(run, tokens) / grid.pp
         seconds, kept = seconds * (1 + min(2.0, missing / (kept or 1.0)) / 3), max(lean, kept - missing)
@@ -85,7 +85,7 @@ def _load(prices: Prices, candidate: Candidate, name: str, stages: int) -> _Load
     run, tokens = prices.whole(name, width), job.lengths(size)[0] if name == LLM else job.mean_tokens[name] * size
     copies = max(1, grid.dp * grid.tp // width) * (1 if schedule in CHAINED else max(1, stages // parts))
     seconds = prices.round_trip(run, tokens) + (parts - 1) * prices.overhead(name) * (name != LLM)
-    kept = prices.kept(run, tokens) - prices.logits(run, tokens)
+    kept = prices.kept(run, tokens)
     return _Load(
         seconds * width / grid.tp, kept * width / grid.tp, prices.state(prices.bulk(run), width * parts, copies)
     )

@@ -18,7 +18,7 @@ from optimus_lightning.schedule.policies.thrift import least, peaks
 from optimus_lightning.schedule.simulator import Simulation
 from optimus_lightning.schedule.timeline import CAUSES
 
-_WHOLE_POD = 1500  # LLM tasks, at most. Of a larger pod, only the busiest replica is played
+_WHOLE_POD = 1500  # LLM tasks, at most. Of a larger pod, only one replica is played
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def play(prices: Prices, choice: Choice, microbatch_size: int, thrifty: bool = F
 
 
 def _graph(prices: Prices, choice: Choice, estimate: Estimate, sizes: list[Size], microbatch_size: int) -> Graph:
-    """The step ends with its busiest pod."""
+    """The step ends with its busiest pod. Each microbatch is a batch, and the ranks take turns to own one."""
     job, placement = prices.job, choice.placement
     grid, share = placement.grid, job.batch // placement.grid.dp
     rates = {name: sum(shape.work(0, None)) for name, shape in job.attending.items()}

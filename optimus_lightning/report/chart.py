@@ -31,7 +31,7 @@ _WIDTH, _MARGIN, _TITLE, _AXIS = 800.0, 20.0, 32.0, 28.0
 _ROW, _THIN_ROW, _PANEL, _TALLEST = 24.0, 10.0, 240.0, 720.0  # rows shrink to fit a panel, and thin ones to the tallest
 _BAR = 0.86  # of a row
 _DIGITS, _DIGIT_WIDTH, _PADDING = 7.0, 4.5, 3.0
-_MOSTLY = 0.5  # of the time under one number is that microbatch's, and not a guest's
+_MOSTLY = 0.5  # of the time under one number is that batch's, and not a guest's
 _DPI = 144
 _BARS_A_PATH = 2000  # the rasteriser refuses a path that is too complex
 _RC = {"text.parse_math": False, "font.size": 9, "hatch.linewidth": 0.5, "svg.hashsalt": "0", "path.snap": False}
@@ -43,7 +43,7 @@ class _Run(NamedTuple):
     start: float
     end: float
     activity: Activity
-    microbatch: int
+    batch: int
     busy: float
 
 
@@ -95,7 +95,7 @@ def _figure(panels: Sequence[_Panel]) -> Figure:
         _add_rows(axes, panel)
         _add_bars(axes, panel, styles)
         _add_marks(axes, panel, styles, _WIDTH / seconds)
-    axes.set_xlabel(f"time ({unit}); numbers are microbatches", labelpad=2)
+    axes.set_xlabel(f"time ({unit}); numbers are batches", labelpad=2)
     add_legend(figure, styles)
     return figure
 
@@ -137,10 +137,10 @@ def _add_bars(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style]) -> No
 
 
 def _add_marks(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style], points_a_second: float) -> None:
-    """Where there is room: a line between microbatches of one colour, and their numbers."""
+    """Where there is room: a line between batches of one colour, and their numbers."""
     rows = [_runs(work, _PADDING / points_a_second) for work in panel.work]
-    # All need the room of the longest, or a crowded picture would show only the microbatches below ten.
-    room = len(str(max((run.microbatch for runs in rows for run in runs), default=0))) * _DIGIT_WIDTH + _PADDING
+    # All need the room of the longest, or a crowded picture would show only the batches below ten.
+    room = len(str(max((run.batch for runs in rows for run in runs), default=0))) * _DIGIT_WIDTH + _PADDING
     lines, numbers = [], defaultdict(list)
     for row, runs in enumerate(rows):
         for before, run in pairwise(runs):
@@ -149,7 +149,7 @@ def _add_marks(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style], poin
                 lines.append([(run.start, row - _BAR / 2), (run.start, row + _BAR / 2)])
         for run in runs if panel.row_height >= _THIN_ROW else ():
             if (run.end - run.start) * points_a_second >= room:
-                numbers[run.activity].append((run.microbatch, ((run.start + run.end) / 2, row)))
+                numbers[run.activity].append((run.batch, ((run.start + run.end) / 2, row)))
     axes.add_collection(LineCollection(lines, colors="black", alpha=0.45, linewidths=0.5), autolim=False)
     glyphs = {number: _glyphs(number) for number in {number for found in numbers.values() for number, _ in found}}
     in_points = Affine2D().scale(1 / 72) + axes.figure.dpi_scale_trans
@@ -163,13 +163,13 @@ def _add_marks(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style], poin
 
 
 def _runs(work: Sequence[Span], longest_break: float) -> list[_Run]:
-    """Joins a microbatch's stretches of one activity, across short breaks and the guests that fill those."""
+    """Joins a batch's stretches of one activity, across short breaks and the guests that fill those."""
     latest: dict[tuple[Activity, int], _Run] = {}
     ended: list[_Run] = []
     for span in work:
         if isinstance(span.what, Task):
-            run = _Run(span.start, span.end, activity_of(span), span.what.microbatch, span.end - span.start)
-            if (before := latest.get(key := (run.activity, run.microbatch))) is not None:
+            run = _Run(span.start, span.end, activity_of(span), span.what.batch, span.end - span.start)
+            if (before := latest.get(key := (run.activity, run.batch))) is not None:
                 busy = before.busy + run.busy
                 if run.start - before.end <= longest_break and busy > _MOSTLY * (run.end - before.start):
                     run = run._replace(start=before.start, busy=busy)

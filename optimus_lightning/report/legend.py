@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.placement import LLM, STEP
 from optimus_lightning.report.naming import PASSES, Activity, activity_name
 
 Style = dict[str, Any]  # arguments of a patch
@@ -19,6 +19,7 @@ HUES = (
     ("#adf6bc", "#1fa57e", "#0b5e44"),
     ("#db95c9", "#c14492", "#6a105b"),
 )
+_STEP_GREYS = ("#b9b2a5", "#6e675b")
 _HATCHING = "#a6a6a6"
 _MOST_COLUMNS = 6
 _OTHERS: dict[Activity, Style] = {
@@ -35,13 +36,14 @@ _OTHERS: dict[Activity, Style] = {
 
 def styles_of(activities: Collection[Activity]) -> dict[Activity, Style]:
     """In the legend's order. Modules past the last hue take the hues again, with stripes."""
-    modules = {LLM} | {activity[0] for activity in activities if isinstance(activity, tuple)}
+    modules = {LLM} | {activity[0] for activity in activities if isinstance(activity, tuple)} - {STEP}
     usual = [module for module in (LLM, "vision", "audio") if module in modules]
     styles: dict[Activity, Style] = {}
     for number, module in enumerate([*usual, *sorted(modules - set(usual))]):
         lap, hue = divmod(number, len(HUES))
         for index, colour in enumerate(HUES[hue]):
             styles[module, index] = {"facecolor": colour, "edgecolor": "white", "hatch": "--" * lap or None}
+    styles |= {(STEP, index): {"facecolor": grey, "edgecolor": "white"} for index, grey in enumerate(_STEP_GREYS)}
     styles |= {activity: style | {"edgecolor": _HATCHING} for activity, style in _OTHERS.items()}
     return {activity: style for activity, style in styles.items() if activity in activities}
 

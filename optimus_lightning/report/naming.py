@@ -1,7 +1,7 @@
 """The words that pictures and traces share."""
 
 from optimus_lightning.plan.grid import Grid
-from optimus_lightning.plan.placement import LLM
+from optimus_lightning.plan.placement import FIRST, LAST, LLM
 from optimus_lightning.schedule.graph import Task
 from optimus_lightning.schedule.timeline import Span
 
@@ -12,7 +12,8 @@ Activity = tuple[str, int] | str  # a module with the index of a pass, or else t
 
 def activity_of(span: Span) -> Activity:
     if isinstance(span.what, Task):
-        return span.what.kind.module, 2 if span.weighing else int(span.what.kind.backward)
+        module = span.what.kind.module
+        return LLM if module in (FIRST, LAST) else module, 2 if span.weighing else int(span.what.kind.backward)
     return span.what
 
 

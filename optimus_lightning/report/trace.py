@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
 
+from optimus_lightning.plan.placement import STEP
 from optimus_lightning.report.naming import activity_name, activity_of, rank_name
 from optimus_lightning.schedule.graph import Task
 from optimus_lightning.schedule.timeline import Timeline
@@ -42,8 +43,8 @@ def _slices(timeline: Timeline, rank: int) -> Iterator[dict[str, Any]]:
         if span.computes:
             details: dict[str, Any] = {}
             if isinstance(task := span.what, Task):
-                details = {"microbatch": task.microbatch, "chunk": task.kind.chunk, "tokens": task.tokens}
-                details |= {} if task.piece is None else {"piece": task.piece}
+                details = {"batch": task.batch, "call": task.call, "tokens": task.tokens}
+                details |= {} if task.kind.module == STEP else {"microbatch": task.piece, "chunk": task.kind.chunk}
             found.append((activity_name(activity_of(span)), "compute", span.start, span.end, details))
     found += [(activity_name(cause), "bubble", start, end, {}) for cause, start, end in timeline.bubbles(rank)]
     for name, category, start, end, details in found:

@@ -43,7 +43,8 @@ class Simulation:
     def timeline(self) -> Timeline:
         """A task's gaps are shown together, at its end."""
         graph, whole = self.graph, Span("pipeline", 0.0, self.seconds)
-        spans = {seat: [whole, Span("dp_gather", 0.0, graph.head[seat // graph.lanes])] for seat in range(graph.seats)}
+        gathers = [Span("dp_gather", 0.0, min(head, self.seconds)) for head in graph.head]
+        spans = {seat: [whole, gathers[seat // graph.lanes]] for seat in range(graph.seats)}
         last: dict[int, float] = {}
 
         def show(task: int, start: float, end: float, with_gaps: bool, weighing: bool = False) -> None:

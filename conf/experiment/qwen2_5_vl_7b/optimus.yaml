@@ -1,6 +1,6 @@
 # Not yet run. From `optimus plan` on H100s, for 600 to 4,096 tokens and 0 to 3 images. Plan again with your own mix=.
-llm: {pp: 2, dp: 4, layers: [15, 13]}
-encoders: {pp: 1}
+llm: {pp: 2, dp: 4, interleave: 2, layers: [7, 7, 7, 7]}
+encoders: {pp: 2}
 microbatch_size: 1
 weights: ${model.name}
 evaluation: pipelined

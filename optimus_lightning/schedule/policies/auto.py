@@ -11,12 +11,12 @@ from optimus_lightning.schedule.simulator import simulate
 
 
 def auto(graph: Graph) -> Iterator[Schedule]:
-    """Each order is played twice. The second time, stages that had to wait take fewer pieces."""
-    room, deep = usual_room(graph), max(1, graph.pp - 1)
-    for head, tail in ((2, graph.pp), (deep, deep), (1, 1)):
-        rules = Rules(light_ends(graph, head, tail), room, split=True)
-        yield (schedule := within_limit(graph, rules))
-        yield within_limit(graph, rules._replace(waits=_waits(graph, schedule)))
+    """After the first candidate come other orders, in which the stages that had to wait take fewer pieces."""
+    rules = Rules(light_ends(graph, 2, graph.pp), usual_room(graph), split=True)
+    yield (schedule := within_limit(graph, rules))
+    waits = _waits(graph, schedule)
+    for head, tail in ((graph.pp, 0), (1, 1), (2, graph.pp)):
+        yield within_limit(graph, rules._replace(order=light_ends(graph, head, tail), waits=waits))
 
 
 def _waits(graph: Graph, schedule: Schedule) -> list[float]:

@@ -16,6 +16,7 @@ from optimus_lightning.schedule.hosting import host
 from optimus_lightning.schedule.policies.memory import fixed_loads
 
 _LEAD = 2  # microbatches by which a batch's features must be early, as they pass through its step
+_FIT = 0.7  # the share of a task that must be over before it holds up the other lanes
 
 
 class Habits(NamedTuple):
@@ -124,7 +125,7 @@ class _Filler:
             self._start_llm(upcoming, seats, now)
             return
         # Lanes that overran each other in turn would keep the LLM waiting for ever.
-        least = 0.0 if ready >= together else 0.7
+        least = 0.0 if ready >= together else _FIT
         fits = (1.0, 1.0) if self.hosting else (max(least, habits.forward_fit), max(least, habits.backward_fit))
         bubble = max(ready, together) - now
         for seat in seats:

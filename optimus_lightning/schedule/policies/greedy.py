@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from optimus_lightning.plan.placement import FIRST, STEP
 from optimus_lightning.schedule.graph import Chain, Graph, Schedule
+from optimus_lightning.schedule.policies.escort import Escort
 from optimus_lightning.schedule.policies.memory import Room, deep_room
 from optimus_lightning.schedule.policies.sharing import Quotas
 
@@ -82,9 +83,10 @@ class _Player:
         self.started = [False] * len(graph.tasks)
         self.events: list[tuple[float, int, int]] = [(0.0, 0, steps[0]) for steps in graph.steps]
         self.idle = set(range(graph.stages))
-        self.entered = 0  # batches that have no more pieces to encode, up to the youngest
+        self.entered = 0  # the batches that have reached the decoder, or ended without it
         self.entries = {(rows[0][0] if rows else steps[-1]) for rows, steps in zip(graph.llm, graph.steps, strict=True)}
-        self.pieces: dict[str, _Heap] = {}  # by module, the first tasks of those that are ready and have no stage yet
+        # By module and by their owner's replica, the first tasks of the pieces that are ready and have no stage yet.
+        self.pieces: dict[tuple[str, int], _Heap] = {}
         self.chains = {chain[0]: chain for calls in graph.calls for chains in calls for chain in chains}
         self.generators = {task for chains in graph.generators for chain in chains for task in chain}
         self.later = [0.0] * len(graph.tasks)  # what a forward's chain will keep on its stage after it
@@ -95,6 +97,9 @@ class _Player:
             self._enrol(chain)
         largest = [max(stage.wanted, default=0.0) for stage in self.stages]
         self.most, self.caps = max(largest), [max(self.room.fixed, size) * (1 + 1e-6) for size in largest]
+        self.escort = Escort(
+            graph, rules.order[: graph.placement.pod] if rules.split and graph.regular else (), self.cost
+        )
 
     def _slices(self, task: int) -> int:
         graph = self.graph
@@ -136,7 +141,7 @@ class _Player:
         graph, entry, module = self.graph, (self.slot[task], task), self.graph.tasks[task].kind.module
         if self.homes[task] is None:
             if task not in self.generators:
-                heappush(self.pieces.setdefault(module, []), entry)
+                heappush(self.pieces.setdefault(self._source(task), []), entry)
                 return self._wake_all(now)
             hosts = self.quotas.hosts(chain := self.chains[task])
             self._settle(chain, min(hosts, key=lambda host: max(now, self.stages[host].free_at)))
@@ -161,20 +166,25 @@ class _Player:
         stage = self.stages[home]
         if stage.eager:
             return self._start(heappop(stage.eager)[1], home, now)
+        longest = self.escort.longest(home, now)
         forward, backward = self._forward(home), stage.ready[1][0][1] if stage.ready[1] else None
         if self.rules.priority is not None:
             backward_next = stage.went_forward
         else:
             backward_next = forward is None or backward is None or self.slot[backward] <= self.slot[forward]
         task = backward if forward is None or (backward is not None and backward_next) else forward
-        if task is not None:
+        if task is not None and task == forward and self.graph.stages > self.graph.pp:  # other replicas may be waiting
+            chain = self._piece(home)
+            if chain is not None and self._turn(chain[0]) <= self._turn(task) and self._fill(home, now, longest):
+                return True
+        if task is not None and (self.cost[task] <= longest or not self._turn(task)):
             stage.went_forward = task % 2 == 0
             if task % 2 or self.rules.priority is None:
                 heappop(stage.ready[task % 2])
             return self._start(task, home, now)
         if forward is None and stage.ready[0] and stage.slices[0]:  # the forward waits for their memory
             return self._weigh(stage.slices[0].popleft(), home, now)
-        return self._fill(home, now)
+        return self._fill(home, now, longest)
 
     def _forward(self, home: int) -> int | None:
         """The best forward that is ready, if it leaves room for all that older batches still need."""
@@ -194,14 +204,28 @@ class _Player:
                     return task
         return None
 
-    def _fill(self, home: int, now: float) -> bool:
+    def _source(self, task: int) -> tuple[str, int]:
+        graph, (kind, batch, *_) = self.graph, self.graph.tasks[task]
+        return kind.module, graph.batches[batch].owner // graph.placement.grid.seats
+
+    def _turn(self, task: int) -> int:
+        """The replicas of a pod each take one batch in a turn."""
+        return self.slot[task] // self.graph.placement.pod
+
+    def _piece(self, home: int) -> Chain | None:
+        """The most urgent one that this stage may take. Within a turn, its own replica's travel the least."""
+        own = home // self.graph.pp
+        heads = [(self._turn(heap[0][1]), key[1] != own, *heap[0]) for key, heap in self.pieces.items() if heap]
+        chains = (self.chains[task] for *_, task in sorted(heads))
+        return next((chain for chain in chains if self.quotas.allows(chain, home)), None)
+
+    def _fill(self, home: int, now: float, longest: float) -> bool:
         stage, graph = self.stages[home], self.graph
         if stage.fillers[0]:
             return self._start(heappop(stage.fillers[0])[1], home, now)
-        offers = [
-            heap[0] for heap in self.pieces.values() if heap and self.quotas.allows(self.chains[heap[0][1]], home)
-        ]
-        chain = self.chains[min(offers)[1]] if offers else None
+        chain = self._piece(home)
+        if chain is not None and self.cost[chain[0]] > longest and self._turn(chain[0]):
+            chain = None
         needed = chain is not None and self.slot[chain[0]] < self.entered + graph.placement.pod
         full = chain is not None and any(
             graph.size[task] > max(0.0, self.room.movable - self.stages[stage].kept[1])
@@ -215,7 +239,7 @@ class _Player:
                 return self._start(heappop(stage.fillers[1])[1], home, now)
             if chain is None or not needed:
                 return bool(stage.slices[0]) and self._weigh(stage.slices[0].popleft(), home, now)
-        heappop(self.pieces[graph.tasks[chain[0]].kind.module])
+        heappop(self.pieces[self._source(chain[0])])
         self._settle(chain, home)
         for task in chain if full and self.room.strict else ():
             self.recomputed.add(task)
@@ -259,16 +283,23 @@ class _Player:
             elif task in self.recomputed:
                 stage.kept[1] -= graph.size[task]
             if task in self.entries:
-                self.entered = max(self.entered, self.slot[task] + 1)
+                self.entered += 1
                 self._wake_all(now)
         elif self.parts[task]:
             stage.slices[movable].extend([task] * self.parts[task])
         elif task - 1 not in self.recomputed:
             stage.kept[movable] -= graph.size[task]
+        if task in self.escort.offsets:
+            self.escort.start(task, now)
+            self._wake_all(now)
         for consumer in graph.consumers(task):
             arrival = end if self.homes[consumer] == home else end + graph.latency
             self.arrival[consumer] = max(self.arrival[consumer], arrival)
             self.missing[consumer] -= 1
             if not self.missing[consumer]:
                 heappush(self.events, (self.arrival[consumer], 0, consumer))
+                if consumer in self.escort.offsets:
+                    free_at = self.stages[graph.homes[consumer] or 0].free_at
+                    self.escort.expect(consumer, max(self.arrival[consumer], free_at))
+                    self._wake_all(now)
         return True

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from optimus_lightning.schedule.graph import Graph, Schedule
 
+_SLACK = 2  # microbatches, at most, that cover a result's way to its step and back
+
 
 class Room(NamedTuple):
     """The activations that each stage may keep. One batch always gets what it needs of the ``fixed`` room.
@@ -48,8 +50,8 @@ def deep_room(graph: Graph) -> Room:
 
 
 def in_flight(graph: Graph) -> int:
-    """The microbatches that keep a pipeline busy: 1F1B's, the other rows of a batch, and one on its way to the loss."""
-    return graph.pp + graph.rows - 1 + (graph.pp > 1)
+    """The microbatches that keep a pipeline busy: 1F1B's, the other rows of a batch, and some slack."""
+    return graph.pp + graph.rows - 1 + min(_SLACK, graph.pp // 2)
 
 
 def encoder_budgets(graph: Graph) -> list[float]:

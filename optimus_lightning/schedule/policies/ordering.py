@@ -1,4 +1,4 @@
-"""The order in which batches enter the LLM. A pod has one, so that its replicas never wait for each other in a circle."""
+"""The order in which batches enter the LLM. A pod has one, so that its replicas cannot deadlock."""
 
 from bisect import bisect_right
 from collections import Counter
