@@ -3,10 +3,12 @@
     python recipes/papers.py          # the tables
     python recipes/papers.py --fit    # the two constants in conf/cluster/optimus_paper.yaml
 
-Only the two baselines on 1,536 GPUs take part in the fit.
+Only the two baselines on 1,536 GPUs take part in the fit. Our embedding and head are on every rank, where the papers
+have them on the first and last stage.
 """
 
 import argparse
+from math import inf
 
 from hydra import compose, initialize_config_dir
 from scipy.optimize import least_squares
@@ -24,9 +26,10 @@ DIP = [f"dip_{setup}" for setup in ("vlm_s", "vlm_m", "vlm_l", "t2v_s", "t2v_l")
 
 
 def seconds(experiment: str, schedules: tuple[str, ...], *overrides: str) -> list[float]:
+    """Each schedule's step, which is infinite if none of its plans fits."""
     cfg = compose("plan", [f"experiment={experiment}", f"schedules=[{','.join(schedules)}]", *overrides])
     found = search(cfg, build_job(cfg)[0]).step_seconds()
-    return [found[name] for name in schedules]
+    return [found.get(name, inf) for name in schedules]
 
 
 def fit() -> None:
@@ -48,9 +51,11 @@ def tables() -> None:
     for experiments, preset in ((OTHERS, "optimus"), (DIP, "dip"), (["disttrain_72b"], "disttrain")):
         for experiment in experiments:
             names = (*BASELINES, preset, "auto")
-            first, *rest = seconds(experiment, names)
-            gains = (f"{name} {first / own:.2f}x" for name, own in zip(names[1:], rest, strict=True))
-            print(experiment, f"first_stage {first:.2f} s", *gains, sep=" | ", flush=True)
+            found = {name: own for name, own in zip(names, seconds(experiment, names), strict=True) if own < inf}
+            (baseline, first), *rest = found.items()
+            gains = (f"{name} {first / own:.2f}x" for name, own in rest)
+            misfits = (f"{name} does not fit" for name in names if name not in found)
+            print(experiment, f"{baseline} {first:.2f} s", *gains, *misfits, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

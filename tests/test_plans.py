@@ -87,7 +87,7 @@ def test_other_grids(ranks, world, plan):
 
 @pytest.mark.parametrize("schedule", PRESETS)
 def test_a_minimal_layout_replicates_the_rest(ranks, schedule):
-    """Without inputs= the batch cannot be split, so it is one microbatch, and each encoder call stays whole."""
+    """What the layout does not name stays with the step, on every rank."""
     layout = Layout(layers="layers", encoders={"vision": Encoder(module="vision")})
     held = ranks(2).run(train_toy, strategy={"layout": layout, "microbatch_size": 4, "schedule": schedule})
     assert all({"embed.weight", "head.weight", "audio.patch.weight"} <= names for names in held)
