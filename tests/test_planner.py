@@ -160,7 +160,7 @@ def test_set_up_splits_only_as_far_as_memory_asks():
         cluster = Cluster.around(GPU, 8, gib * 2**30)
         return choose(Request(llm, None, "optimus"), shapes, 8, GPU, cluster, "bf16-true").placement
 
-    roomy, tight = placement(200), placement(18)
+    roomy, tight = placement(200), placement(19)
     assert roomy.grid.pp > 1 and (len(roomy.chunks["vision"]), roomy.width("vision")) == (1, 1)
     assert len(tight.chunks["vision"]) * tight.width("vision") > 1
     with pytest.warns(UserWarning, match="even the leanest plan"):  # the sizes are a guess, so it is tried all the same

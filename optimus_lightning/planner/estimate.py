@@ -42,8 +42,8 @@ class Estimate(Costs):
         self.update_seconds = max(state.update for state in both)
 
     def seconds(self, kind: Kind, tokens: float) -> float:
-        if kind.module == STEP:
-            own = self._prices.head_seconds(kind.backward, tokens) if kind.chunk == AFTER else 0.0
+        if kind[:2] not in self._runs:
+            own = self._prices.head_seconds(kind.backward, tokens) if kind[:2] == (STEP, AFTER) else 0.0
             return own + self._message
         return self._prices.seconds(self._runs[kind[:2]], kind.backward, tokens) + self._message
 

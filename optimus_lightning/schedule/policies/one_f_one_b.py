@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from optimus_lightning.plan.placement import LAST
 from optimus_lightning.schedule.graph import Chain, Graph, Schedule
 from optimus_lightning.schedule.policies.greedy import when_ready
 from optimus_lightning.schedule.policies.merging import with_steps
@@ -31,7 +32,8 @@ def warmups(graph: Graph, long_first: bool = False) -> list[Warmup]:
     """Those worth trying. Without interleaving, a long one would outgrow 1F1B's memory."""
     laps = graph.placement.interleave > 1 and not graph.placement.v_shape
     longs = (long_first, not long_first) if laps else (False,)
-    return [Warmup(long, slack) for slack in ((1, 2) if graph.pp > 1 else (0,)) for long in longs]
+    trips = 1 + any(call.module == LAST for batch in graph.batches for call in batch.calls)  # to the step and back
+    return [Warmup(long, slack) for slack in ((trips, trips + 1) if graph.pp > 1 else (0,)) for long in longs]
 
 
 def one_f_one_b(graph: Graph, order: Sequence[int], warmup: Warmup, encoders: bool = False) -> list[list[int]]:
