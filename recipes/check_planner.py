@@ -115,6 +115,7 @@ def fit(settings: Settings, job: Job, trial: Trial, memory: PeakMemory | None = 
     strategy = OptimusStrategy(layout=layout_of(size), cluster_environment=StartedRanks(), **plan.arguments())
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     options = {"accelerator": "cpu", "devices": job.devices, "use_distributed_sampler": False, "max_epochs": 1}
+    options["accumulate_grad_batches"] = plan.accumulate_grad_batches
     data = loader(settings, [*job.steps[-WARMUP:], *job.steps[:TIMED]], dist.get_rank(), plan.batch_size)
     Trainer(strategy=strategy, callbacks=[clock], **options, **quiet).fit(BenchModule(size, 0), data)
     return clock
