@@ -81,8 +81,7 @@ def layout_of(size: Dimensions) -> Layout:
     split = TransformerLayer.SPLIT if size.transformer else PacedBlock.SPLIT if size.products > 1 else {}
     vision = Encoder(module="vision", layers="vision.blocks", inputs=("images",), counts="counts", **split)
     generators = {"image": Encoder(module="generator", layers="generator.blocks")} if size.generator_layers else {}
-    ends: dict[str, Any] = {"first": ("embed",), "last": ("norm", "head")}
-    return Layout(layers="layers", encoders={"vision": vision}, generators=generators, **ends, **split)
+    return Layout(layers="layers", encoders={"vision": vision}, generators=generators, **split)
 
 
 def _projection(size: Dimensions, inputs: int, outputs: int) -> nn.Module:

@@ -50,7 +50,7 @@ def find_layout(root: nn.Module, given: Layout | None) -> Layout:
     decoder = max(decoders or stacks, key=lambda path: _likelihood(root, path))
     others = [path for path in decoders if path != decoder]
     towers: dict[str, str] = {}
-    for path in sorted(stacks, key=lambda path: -_size(stacks[path])):
+    for path in sorted(stacks, key=lambda path: (-len(stacks[path]._modules), -_size(stacks[path]))):
         tower = _branch(root, path, decoder)
         # A teacher or an average of the weights is a whole model, and stays with the step.
         if tower != path and not any(_within(other, tower) for other in others):
@@ -97,7 +97,7 @@ def _branch(root: nn.Module, path: str, decoder: str) -> str:
 
 
 def _encoders(root: nn.Module, towers: dict[str, str]) -> dict[str, Encoder]:
-    """``towers`` maps each tower to its layers, the largest first. Towers that one method runs are one encoder."""
+    """``towers`` maps each tower to its layers, the deepest first. Towers that one method runs are one encoder."""
     encoders: dict[str, Encoder] = {}
     taken: set[str] = set()
     for tower, layers in towers.items():

@@ -110,7 +110,11 @@ class Gradients:
 
     def finish(self, reached: int, late: bool, scale: float) -> None:
         """Complete and scale the sums for the parameters that any rank ``reached``. The others keep ``grad=None``."""
-        self.start(llm=False, again=late)
+        with torch._C.DisableTorchFunctionSubclass():
+            self.start(llm=False, again=late)
+            self._finish(reached, scale)
+
+    def _finish(self, reached: int, scale: float) -> None:
         wanted = {weight.parameter: weight for index, weight in self._held if reached >> index & 1}
         for parameter in (p for p in wanted if p.dtype in (torch.bfloat16, torch.float16)):
             parameter.grad_dtype = None  # its gradient is rounded now

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from optimus_lightning.model.trees import children, function_name
+from optimus_lightning.model.trees import Arguments, Function, children, function_name
 from optimus_lightning.plan.errors import OptimusError
 
 LossWeight = str | Callable[[Any], float | Tensor] | None
@@ -56,6 +56,21 @@ class LossWatch(TorchFunctionMode):
             if term.divisor is None or not targets or math.isclose(term.divisor, targets, rel_tol=1e-4)
             else None
         )
+
+    def run_model(self, forward: Function, arguments: Arguments) -> Any:
+        """Call a Hugging Face model. Its own mean counts as such with a router's term in it, or from a fused kernel."""
+        known, options = len(self._terms), arguments.kwargs
+        output = arguments.to(forward)
+        loss, labels = (children(output) or {}).get("loss"), options.get("labels")
+        if not isinstance(loss, Tensor) or self._term(loss) is not None or torch.compiler.is_compiling():
+            return output
+        terms = list(self._terms.values())[known:]
+        if means := [term for term in terms if term.reduction == "mean"]:
+            self._note(loss, *means[0][2:])
+        elif not terms and isinstance(labels, Tensor) and options.get("num_items_in_batch") is None:
+            targets = labels[..., 1:] if options.get("shift_labels") is None else options["shift_labels"]
+            self._note(loss, "mean", targets != IGNORED_LABEL)
+        return output
 
     def _targets(self, batch: Any) -> float:
         if self._terms:

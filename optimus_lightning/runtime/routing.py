@@ -33,6 +33,10 @@ class Handler:
     def layer(self, part: str, index: int, real: Function, arguments: Arguments) -> Any:
         return arguments.to(real)
 
+    def model(self, real: Function, arguments: Arguments) -> Any:
+        """The forward of the Hugging Face model around the decoder, which computes its loss."""
+        return arguments.to(real)
+
     def collective(self, name: str) -> None:
         """Called before the user's code starts one."""
 
@@ -96,12 +100,16 @@ class Router:
                 yield self._patch(*entry_of(layer), (part, index))
         for path, (_, owner, attribute) in self._spec.entries.items():
             yield self._patch(owner, attribute, path)
+        for model in self._spec.talkers[-1:]:
+            yield self._patch(model, "forward", None)
 
-    def _patch(self, owner: Any, attribute: str, key: str | tuple[str, int]) -> Patch:
+    def _patch(self, owner: Any, attribute: str, key: str | tuple[str, int] | None) -> Patch:
         real = self.real[key] = getattr(owner, attribute)
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             handler, arguments = _thread.handler, Arguments(args, kwargs)
+            if key is None:
+                return handler.model(self.real[key], arguments)
             if isinstance(key, str):
                 return handler.entry(key, self.real[key], arguments)
             return handler.layer(*key, self.real[key], arguments)

@@ -136,6 +136,9 @@ class Step(Handler):
             forms[kind] = Form.of(result, shape) if tools.shortcuts.left == left else None
             return result
 
+    def model(self, real: Function, arguments: Arguments) -> Any:
+        return arguments.to(real) if self._watch is None else self._watch.run_model(real, arguments)
+
     def collective(self, name: str) -> None:
         self.held, self.waiting = True, name
         self._thread.pause()

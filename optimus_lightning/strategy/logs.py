@@ -1,11 +1,10 @@
 """A step's ``self.log`` calls. Those that cannot be made at once are made when the step has ended, in batch order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
-import torch
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -15,6 +14,7 @@ from optimus_lightning.runtime.routing import current_handler
 from optimus_lightning.runtime.step import Step
 
 _OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist")
+_REDUCTIONS: dict[str, Any] = {"sum": sum, "min": min, "max": max}
 
 
 class Entry(NamedTuple):
@@ -28,8 +28,33 @@ class Entry(NamedTuple):
     def for_others(self) -> "Entry":
         """As the ranks that share this batch log it. It counts once in a sum."""
         value = self.value.cpu() if isinstance(self.value, Tensor) else self.value
-        sums = self.options.get("sync_dist") and self.options.get("reduce_fx") in ("sum", sum, torch.sum)
+        sums = self.options.get("sync_dist") and _reduction(self.options) == "sum"
         return self._replace(value=value * 0 if sums and not self.metric else value)
+
+
+def merged(pieces: Sequence[tuple[float, list[Entry]]]) -> list[Entry]:
+    """One entry for each name, from those of a batch's pieces and their weights. Ranks may differ in their pieces."""
+    found: dict[str, list[tuple[float, Entry]]] = {}
+    for weight, entries in pieces:
+        for entry in entries:
+            found.setdefault(entry.name, []).append((entry.options.get("batch_size") or weight, entry))
+    return [_reduced(entries) for entries in found.values()]
+
+
+def _reduced(entries: list[tuple[float, Entry]]) -> Entry:
+    last, total = entries[-1][1], sum(weight for weight, _ in entries)
+    reduction = _reduction(last.options)
+    if last.metric is not None or not total:
+        return last
+    if reduction in _REDUCTIONS:
+        return last._replace(value=_REDUCTIONS[reduction](entry.value for _, entry in entries))
+    sized = {"batch_size": total} if last.options.get("batch_size") else {}
+    mean = sum(weight * entry.value for weight, entry in entries if weight) / total
+    return last._replace(value=mean, options=last.options | sized)
+
+
+def _reduction(options: dict[str, Any]) -> str:
+    return getattr(reduction := options.get("reduce_fx", "mean"), "__name__", reduction).lower()
 
 
 class Logs:

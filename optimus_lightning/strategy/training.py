@@ -15,13 +15,14 @@ from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.state import apply_changes
 from optimus_lightning.parallel.consensus import Attempt
+from optimus_lightning.parallel.tree import combine
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.engine import Engine, Outcome, Progress
 from optimus_lightning.runtime.loss import LossWeight
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.rounds import Rounds
 from optimus_lightning.runtime.step import Step
-from optimus_lightning.strategy.logs import Logs
+from optimus_lightning.strategy.logs import Logs, merged
 from optimus_lightning.strategy.order import ModuleWatch, reads_outputs
 
 
@@ -131,7 +132,7 @@ class Training:
             self._say(f"{reader}.on_train_batch_end reads its outputs")
         wanted = self._independent and not (reader or self._ordered or torch.are_deterministic_algorithms_enabled())
         self._overlapping, self._changed, self._batches, self._watch = wanted, False, 0, None
-        self._logs.deferring = wanted or self._options.by_replica
+        self._logs.deferring = wanted or self._options.by_replica or self._options.split is not None
         return self._rounds
 
     def _close_window(self) -> None:
@@ -184,22 +185,28 @@ class Training:
         self._engine.read_state()
 
     def _publish(self, batch: _Batch) -> None:
-        """Log for a batch that has ended. Under ``by_replica``, the ranks that share it log the same."""
-        logs = [(self._logs.take(step), step.batch) for step in batch.steps]
-        output = _joined(batch.steps, self._engine.tools.device)
-        if self._options.by_replica:
-            groups = self._engine.groups
-            own = [entry.for_others() for entries, _ in logs for entry in entries], float(_loss(output))
-            entries, loss = self._engine.transport.exchange(own, "share its logs")[groups.mate - groups.seat]
-            if not self.loads:
-                logs, output = [(entries, batch.data)], _loss(output) + loss
-        for entries, data in logs:
-            self._logs.replay(entries, data)
+        """Log for a batch that has ended. A rank that has run no step logs as another has, to match its collectives."""
+        groups, output = self._engine.groups, _joined(batch.steps, self._engine.tools.device)
+        pieces = [(_weight(step), self._logs.take(step)) for step in batch.steps]
+        entries = pieces[0][1] if len(pieces) == 1 else merged(pieces)
+        if self._options.by_replica or self._options.split is not None:
+            own = [([entry.for_others() for entry in entries], float(_loss(output)))] if batch.steps else []
+            if self._options.split is None:
+                offered = self._engine.transport.exchange(own, "share its logs")[groups.mate - groups.seat]
+            else:
+                offered = combine(own, lambda offers: next(filter(None, offers), []), groups.host_world)
+            if offered and not batch.steps:
+                entries, output = offered[0][0], output + offered[0][1]
+        self._logs.replay(entries, batch.data)
         self._output = output
 
 
 def _steps(batches: list[_Batch]) -> list[Step]:
     return [step for batch in batches for step in batch.steps]
+
+
+def _weight(step: Step) -> float:
+    return 1.0 if step.weight is None else step.weight
 
 
 def _loss(output: Any) -> Tensor:
@@ -210,7 +217,7 @@ def _joined(steps: list[Step], device: torch.device) -> Any:
     """A batch's output. That of one in pieces is the last piece's, with the weighted mean of their losses."""
     if len(steps) == 1:
         return steps[0].output
-    weighted = [(1.0 if step.weight is None else step.weight, _loss(step.output)) for step in steps if step.weight != 0]
+    weighted = [(_weight(step), _loss(step.output)) for step in steps if step.weight != 0]
     loss = sum((weight * loss for weight, loss in weighted), torch.zeros((), device=device))
     loss = loss / (sum(weight for weight, _ in weighted) or 1.0)
     return {**steps[-1].output, "loss": loss} if steps and isinstance(steps[-1].output, Mapping) else loss
