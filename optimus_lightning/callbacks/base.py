@@ -83,6 +83,8 @@ class StepCallback(StrategyCallback):
         strategy = self._strategy(trainer)
         if strategy._finished is None:
             return
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        self._written = every > 0 and trainer.global_step % every == 0
         amounts = self._amounts(strategy._finished, trainer.global_rank)
         if self._metrics is None:
             options = {"size": len(amounts) - 1, "process_group": strategy._engine.groups.host_world}
@@ -94,9 +96,7 @@ class StepCallback(StrategyCallback):
         self._steps += 1
         step.update(amounts)
         whole.update(amounts)
-        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        written = every > 0 and trainer.global_step % every == 0
-        for name, value in self._values(step.compute().reshape(-1).tolist(), written).items():
+        for name, value in self._values(step.compute().reshape(-1).tolist(), self._written).items():
             pl_module.log(name, value, on_step=True, on_epoch=False)
 
     @override

@@ -2,10 +2,12 @@
 
 from typing_extensions import override
 
-from optimus_lightning.callbacks.base import StepCallback
+from optimus_lightning.callbacks.base import WARMUP_STEPS, StepCallback
 from optimus_lightning.schedule.simulator import encoder_seconds
 from optimus_lightning.schedule.timeline import CAUSES
 from optimus_lightning.strategy.strategy import FinishedStep
+
+_SAMPLE = 8
 
 
 class BubbleRatio(StepCallback):
@@ -18,7 +20,9 @@ class BubbleRatio(StepCallback):
     @override
     def _amounts(self, step: FinishedStep, rank: int) -> list[float]:
         timeline = step.profiler.timeline(rank)
-        return [*timeline.idle().values(), *encoder_seconds(step.simulation), timeline.seconds]
+        # That takes another simulation, so the summary makes do with a sample of the steps.
+        sampled = self._written or self._steps <= WARMUP_STEPS or self._steps % _SAMPLE == 0
+        return [*timeline.idle().values(), *(encoder_seconds(step.simulation) if sampled else (0, 0)), timeline.seconds]
 
     @override
     def _values(self, shares: list[float], written: bool) -> dict[str, float]:

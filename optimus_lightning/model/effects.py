@@ -30,6 +30,7 @@ class PartState:
 
     Attributes:
         baseline: Its containers before this batch's step, when all ranks' were alike.
+        touched: Whether a step has run since they were last seen to be so.
     """
 
     def __init__(self, spec: ModelSpec, name: str) -> None:
@@ -47,6 +48,10 @@ class PartState:
 
     def begin(self) -> None:
         self.baseline, self.known_hooks = Snapshot(self.containers()), frozenset(self.hooks())
+        self.buffers = [
+            (m._buffers, name) for m in self._modules for name, one in m._buffers.items() if one is not None
+        ]
+        self.touched = False
 
     def hooks(self) -> dict[Any, Any]:
         """The user's own hooks, by their places."""
@@ -90,23 +95,22 @@ class PartState:
 
     @contextmanager
     def as_set(self, given: Changes) -> Iterator[Snapshot]:
-        """Show a call the state as its own step set it, and then put back this rank's."""
-        own, view = None, self.baseline
-        if given or view.changes():
-            own = Snapshot(self.containers())
-            self.baseline.restore()
-            apply_changes(given, self.baseline.containers)
-            view = Snapshot(self.containers())
-        try:
-            yield view
-        finally:
-            view.restore()
-            if own is not None:
-                self.baseline.restore()
-                own.restore()
+        """Show a call the state as its own step set it, and then put back this rank's.
 
-    def buffers(self) -> list[tuple[dict[str, Any], str]]:
-        return [(m._buffers, name) for m in self._modules for name, buffer in m._buffers.items() if buffer is not None]
+        Whatever the call changes is the caller's to take back, from the snapshot that it gets.
+        """
+        self.touched = self.touched and bool(self.baseline.changes())
+        if not (given or self.touched):
+            yield self.baseline
+            return
+        own = Snapshot(self.containers())
+        self.baseline.restore()
+        apply_changes(given, self.baseline.containers)
+        try:
+            yield Snapshot(self.containers())
+        finally:
+            self.baseline.restore()
+            own.restore()
 
 
 class TensorWatch:
@@ -116,14 +120,16 @@ class TensorWatch:
     """
 
     def __init__(self, state: PartState, snapshot: Snapshot, thorough: bool) -> None:
-        self._slots, self._thorough = state.buffers(), thorough
-        self._tensors = [*(buffers[name] for buffers, name in self._slots), *snapshot.tensors()]
+        self._slots, self._thorough = state.buffers, thorough
+        self._tensors = [*(buffers[name] for buffers, name in self._slots), *snapshot.tensors]
         with torch._C.DisableTorchFunction():
             self._versions = list(map(_version, self._tensors))
             self._copies = [t.detach().clone() if thorough or t.numel() <= _SMALL else None for t in self._tensors]
 
     def changed(self) -> tuple[bool, bool]:
         """Whether a buffer has changed, and whether another tensor has."""
+        if not self._tensors:
+            return False, False
         with torch._C.DisableTorchFunction():
             edited = list(map(self._is_edited, self._tensors, self._versions, self._copies))
         rebound = any(

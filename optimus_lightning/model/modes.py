@@ -25,6 +25,9 @@ class Numerics(NamedTuple):
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
         """Autocast caches no weights, as the microbatches would share the casts' graph."""
+        if self == Numerics.now(device):
+            yield
+            return
         dtype = torch.get_default_dtype()
         torch.set_default_dtype(self.dtype)
         try:
@@ -56,15 +59,29 @@ class Modes:
         self._adapters = [
             (m, name) for m in self._modules for name in _ADAPTERS if hasattr(type(m), name) or name in vars(m)
         ]
+        self._places: dict[nn.Module, list[list[int]]] = {}
         self.read()
 
     def read(self) -> Mode:
         with torch._C.DisableTorchFunction():
             trainable = bytes([parameter.requires_grad for parameter in self._parameters])
-        values = (getattr(module, name) for module, name in self._adapters)
-        adapters = tuple(tuple(value) if isinstance(value, list) else value for value in values)
+        adapters = tuple(_frozen(getattr(module, name)) for module, name in self._adapters)
         self.current = Mode(bytes([module.training for module in self._modules]), trainable, adapters)
         return self.current
+
+    def holds_in(self, module: nn.Module, mode: Mode) -> bool:
+        """Whether one module is as in ``mode``, which takes less time than reading all."""
+        if module not in self._places:
+            inside = {id(each) for each in (*module.modules(), *module.parameters())}
+            owners = self._modules, self._parameters, [owner for owner, _ in self._adapters]
+            self._places[module] = [[at for at, each in enumerate(found) if id(each) in inside] for found in owners]
+        modules, parameters, adapters = self._places[module]
+        with torch._C.DisableTorchFunction():
+            return (
+                all(self._modules[at].training == mode.training[at] for at in modules)
+                and all(self._parameters[at].requires_grad == mode.trainable[at] for at in parameters)
+                and all(_frozen(getattr(*self._adapters[at])) == mode.adapters[at] for at in adapters)
+            )
 
     def set(self, mode: Mode) -> None:
         if mode == self.current:
@@ -86,3 +103,7 @@ class Modes:
             yield
         finally:
             self.set(own)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

@@ -2,10 +2,13 @@
 
 import io
 import pickle
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+_unpacking = threading.local()
 
 
 class Packed(NamedTuple):
@@ -14,31 +17,35 @@ class Packed(NamedTuple):
 
     def unpack(self) -> Any:
         """The value, in fresh containers."""
-        return _Unpickler(self).load()
+        _unpacking.tensors = self.tensors
+        try:
+            return pickle.loads(self.structure)
+        finally:
+            _unpacking.tensors = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
         return Packed(self.structure, [function(tensor) for tensor in self.tensors])
 
 
 def pack(value: Any) -> Packed:
+    """A tensor that occurs twice is listed once."""
     stream = io.BytesIO()
     pickler = _Pickler(stream, pickle.HIGHEST_PROTOCOL)
-    pickler.tensors = {}
+    pickler.tensors = []
     pickler.dump(value)
-    return Packed(stream.getvalue(), [tensor for _, tensor in pickler.tensors.values()])
+    return Packed(stream.getvalue(), pickler.tensors)
 
 
 class _Pickler(pickle.Pickler):
-    tensors: dict[int, tuple[int, Tensor]]
+    tensors: list[Tensor]
 
-    def persistent_id(self, obj: Any) -> int | None:
-        return self.tensors.setdefault(id(obj), (len(self.tensors), obj))[0] if isinstance(obj, Tensor) else None
+    def reducer_override(self, obj: Any) -> Any:
+        """Unlike ``persistent_id``, it is not called for numbers, strings and plain containers."""
+        if not isinstance(obj, Tensor):
+            return NotImplemented
+        self.tensors.append(obj)
+        return _tensor, (len(self.tensors) - 1,)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, packed: Packed) -> None:
-        super().__init__(io.BytesIO(packed.structure))
-        self.tensors = packed.tensors
-
-    def persistent_load(self, pid: int) -> Tensor:
-        return self.tensors[pid]
+def _tensor(index: int) -> Tensor:
+    return _unpacking.tensors[index]

@@ -9,9 +9,10 @@ import functools
 import inspect
 import sys
 from collections import UserDict
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from itertools import chain
-from operator import is_
+from collections.abc import Iterable, Iterator, MutableMapping
+from contextlib import suppress
+from itertools import chain, repeat
+from operator import getitem, is_
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ LIBRARIES |= {"accelerate", "diffusers", "bitsandbytes", "liger_kernel", "timm",
 _IGNORED = frozenset({*vars(nn.Module()), "forward", "_compiled_call_impl", "_active_adapter", "_disable_adapters"})
 _IGNORED |= {"_output_capturing_hooks_installed", "_current_fx_name", "_metric_attributes", "log"}
 _SCALARS = (bool, int, float, str, type(None))
+_LEAVES = (*_SCALARS, Tensor, type)
 _DEPTH = 3
 
 
@@ -86,7 +88,7 @@ def containers_in(roots: Iterable[tuple[Any, Any]], depth: int = _DEPTH) -> Cont
     seen: set[int] = set()
 
     def visit(value: Any, path: Path, depth: int, code: bool) -> None:
-        if isinstance(value, (*_SCALARS, Tensor, type)) or id(value) in seen:
+        if isinstance(value, _LEAVES) or id(value) in seen:
             return
         container = _container(value, len(path) == 1, code)
         if container is None and not isinstance(value, tuple):
@@ -94,7 +96,7 @@ def containers_in(roots: Iterable[tuple[Any, Any]], depth: int = _DEPTH) -> Cont
         seen.add(id(value))
         if container is not None:
             found[path] = container
-        if depth and isinstance(container, Mapping):
+        if depth and container is not None and not isinstance(container, list):
             for key in [key for key in container if key not in _IGNORED]:
                 visit(container[key], (*path, key), depth - 1, isinstance(container, _Variables))
         elif depth and len(value) <= 8:  # a longer list is a record, and no structure
@@ -102,7 +104,7 @@ def containers_in(roots: Iterable[tuple[Any, Any]], depth: int = _DEPTH) -> Cont
                 visit(part, (*path, index), depth - 1, False)
 
     for name, root in roots:
-        for index, part in enumerate(_unwrapped(root)):
+        for index, part in enumerate(() if isinstance(root, _LEAVES) else _unwrapped(root)):
             visit(part, ((name, index),), depth, True)
     return found
 
@@ -117,10 +119,10 @@ def _unwrapped(root: Any) -> list[Any]:
 def _container(value: Any, is_root: bool, in_code: bool) -> Any:
     if isinstance(value, list | dict):
         return value
+    if isinstance(value, nn.Module | tuple):
+        return vars(value) if in_code and isinstance(value, nn.Module) else None
     if isinstance(value, UserDict):
         return value.data
-    if isinstance(value, nn.Module):
-        return vars(value) if in_code else None
     if inspect.isfunction(value):
         return _Variables(value) if is_root and package_of(value) not in LIBRARIES else None
     package = package_of(type(value))
@@ -129,27 +131,29 @@ def _container(value: Any, is_root: bool, in_code: bool) -> Any:
 
 
 class Snapshot:
-    """Shallow copies of containers. Finding that nothing has changed takes one pass over their entries."""
+    """Shallow copies of containers. Finding that nothing has changed takes one pass over the entries that count."""
 
     def __init__(self, containers: Containers) -> None:
-        self.containers = containers
-        self._views = [one if isinstance(one, list) else one.values() for one in containers.values()]
-        self._copies = [list(one) if isinstance(one, list) else dict(one) for one in containers.values()]
-        self._values = list(chain.from_iterable(self._views))
-
-    def tensors(self) -> list[Tensor]:
-        return [value for value in self._values if isinstance(value, Tensor)]
+        self.containers, found = containers, list(containers.values())
+        self._copies = [list(one) if isinstance(one, list) else dict(one) for one in found]
+        keys = [range(len(one)) if isinstance(one, list) else one.keys() - _IGNORED for one in self._copies]
+        self._owners = list(chain.from_iterable(map(repeat, found, map(len, keys))))
+        self._keys, self._lengths = list(chain.from_iterable(keys)), list(map(len, found))
+        self._values = list(map(getitem, self._owners, self._keys))
+        self.tensors = [value for value in self._values if isinstance(value, Tensor)]
 
     def changes(self) -> Changes:
-        values = list(chain.from_iterable(self._views))
-        if len(values) == len(self._values) and all(map(is_, values, self._values)):
-            return {}
+        with suppress(LookupError):
+            same_lengths = list(map(len, self.containers.values())) == self._lengths
+            if same_lengths and all(map(is_, map(getitem, self._owners, self._keys), self._values)):
+                return {}
         pairs = zip(self.containers.items(), self._copies, strict=True)
         return {path: change for (path, now), before in pairs if any(change := _change(before, now))}
 
     def restore(self) -> None:
-        copies = dict(zip(self.containers, self._copies, strict=True))
-        for path in self.changes():
+        changes = self.changes()
+        copies = dict(zip(self.containers, self._copies, strict=True)) if changes else {}
+        for path in changes:
             _apply(self.containers[path], _change(self.containers[path], copies[path]))
 
 

@@ -75,8 +75,8 @@ class Call:
         self._step, self._tools, self._part, self._context, self._seed = step, step.tools, part, context, seed
         self._shortcuts, self._state = step.tools.shortcuts, step.tools.states[part]
         self._arguments = arguments = map_tensors(resolve, arguments)
-        self._entry = entry or tuple(link.layer for link in arguments.args[1:])
-        self._wanted = frozenset(() if entry else (link.layer for link in arguments.args[1:-1] if link.wanted))
+        self._entry = entry or tuple(layer for link in arguments.args[1:] for layer in link.layers)
+        self._wanted = frozenset(() if entry else (link.layers[-1] for link in arguments.args[1:-1] if link.wanted))
         flags = ((key, v if isinstance(v, bool | None) else type(v)) for key, v in arguments.kwargs.items())
         self._key, self._given = (self._entry, *flags), self._state.set_by_step()
         self._trims = self._first = True
@@ -120,7 +120,7 @@ class Call:
         with tools.modes.applied(mode), numerics.applied(tools.device):
             if isinstance(self._entry, str):
                 return self._step.inline(partial(self._arguments.to, tools.router.real[self._entry]))
-            return self._step.inline(partial(run_links, Handler(), tools.router, self._part, *self._arguments.args))
+            return self._step.inline(partial(run_links, Handler(), tools.router, self._part, 0, *self._arguments.args))
 
     def _dispatch(self, packed: Packed, plain: bool) -> Dispatch:
         shortcuts, (numerics, mode) = self._shortcuts, self._context

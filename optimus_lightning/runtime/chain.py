@@ -25,13 +25,21 @@ from optimus_lightning.runtime.routing import Handler, Router, handled_by
 
 
 class Link(NamedTuple):
-    """One layer's call, without the hidden state, which goes at ``key``. It is ``wanted`` if the step holds its output."""
+    """Calls of ``layers`` in turn, with the same ``arguments`` and the hidden state at ``key``.
 
-    layer: int
+    It is ``wanted`` if the step holds the last one's output.
+    """
+
+    layers: tuple[int, ...]
     arguments: Arguments
     key: int | str
     checkpointed: bool
     wanted: bool = False
+
+    def is_like(self, other: "Link") -> bool:
+        ours, theirs = self.arguments.named(), other.arguments.named()
+        same = ours.keys() == theirs.keys() and all(value is theirs[key] for key, value in ours.items())
+        return same and (self.key, self.checkpointed) == (other.key, other.checkpointed)
 
 
 class Form(NamedTuple):
@@ -52,21 +60,20 @@ class Form(NamedTuple):
         return hidden if self.container is None else self.container((hidden, *self.rest))
 
 
-def run_links(handler: Handler, router: Router, part: str, hidden: Tensor, *links: Link) -> dict[int, Any]:
-    """The results that are wanted, by layer."""
-    results = {}
+def run_links(handler: Handler, router: Router, part: str, start: int, hidden: Tensor, *links: Link) -> dict[int, Any]:
+    """The results that are wanted, by layer. No code lies between the layers, so those before ``start`` are left out."""
+
+    def call(link: Link, layer: int, hidden: Tensor) -> Any:
+        return handler.layer(part, layer, router.real[part, layer], link.arguments.replace({link.key: hidden}))
+
+    results, result = {}, hidden
     for link in links:
-
-        def call(hidden: Tensor, link: Link = link) -> Any:
-            return handler.layer(
-                part, link.layer, router.real[part, link.layer], link.arguments.replace({link.key: hidden})
-            )
-
-        result = checkpoint(call, hidden, use_reentrant=False) if link.checkpointed else call(hidden)
+        for layer in link.layers:
+            if layer >= start or (link.wanted and layer == link.layers[-1]):
+                run, hidden = partial(call, link, layer), result if isinstance(result, Tensor) else result[0]
+                result = checkpoint(run, hidden, use_reentrant=False) if link.checkpointed else run(hidden)
         if link.wanted:
-            results[link.layer] = result
-        if link is not links[-1]:
-            hidden = result if isinstance(result, Tensor) else result[0]
+            results[link.layers[-1]] = result
     return results
 
 
@@ -79,13 +86,15 @@ class Chain:
         self._placeholders: list[weakref.ref[Deferred]] = []
         self._results: dict[int, Any] | None = None
 
-    def continues(self, part: str, layer: int, hidden: Tensor, context: tuple[Numerics, Mode]) -> bool:
-        is_open = self._results is None and (part, context) == (self.part, self.context)
-        return is_open and self._placeholders[-1]() is hidden and layer > self._links[-1].layer
+    def continues(self, part: str, layer: int, hidden: Tensor, numerics: Numerics) -> bool:
+        is_open = self._results is None and (part, numerics) == (self.part, self.context[0])
+        return is_open and self._placeholders[-1]() is hidden and layer > self._links[-1].layers[-1]
 
     def defer(self, link: Link, hidden: Tensor, form: Form, registry: Registry) -> Any:
         """Add a layer, and return what stands for its result."""
-        placeholder = Deferred.of(partial(self._fetch, link.layer, form, hidden.shape), registry, hidden, hidden.shape)
+        placeholder = Deferred.of(
+            partial(self._fetch, link.layers[0], form, hidden.shape), registry, hidden, hidden.shape
+        )
         self._links.append(link)
         self._placeholders.append(weakref.ref(placeholder))
         return form.around(placeholder)
@@ -93,15 +102,20 @@ class Chain:
     def end_with(self, link: Link) -> Any:
         """Add a layer, and return its real result."""
         self._links.append(link._replace(wanted=True))
-        return self._run()[link.layer]
+        return self._run()[link.layers[0]]
 
     def _run(self) -> dict[int, Any]:
         if self._results is None:
             held = [placeholder() is not None for placeholder in self._placeholders] + [True]
-            links = [link._replace(wanted=wanted) for link, wanted in zip(self._links, held, strict=False)]
+            links: list[Link] = []
+            for link, wanted in zip(self._links, held, strict=False):
+                joins = links and not links[-1].wanted and links[-1].is_like(link)
+                links.append(link._replace(layers=(links.pop().layers if joins else ()) + link.layers, wanted=wanted))
             while not links[-1].wanted:
                 links.pop()
-            self._results = self._call(Arguments((self._hidden, *links), {}))
+            with torch.set_grad_enabled(self.context[0].grad):  # a view, as only the first stage needs this argument
+                hidden = self._hidden.view_as(self._hidden)
+            self._results = self._call(Arguments((hidden, *links), {}))
             del self._hidden, self._call
         return self._results
 

@@ -34,7 +34,7 @@ class Count:
         job, features = stage.job, (1.0, stage.job.tokens, stage.job.tokens**2 / stage.job.units, stage.job.units)
         if job.part == LLM:
             *rows, length = stage.hidden_shape[:-1] or (1,)
-            features = (1.0, prod(rows) * length, prod(rows) * length**2, sum(map(prod, _shapes(stage))))
+            features = (1.0, prod(rows) * length, prod(rows) * length**2, sum(map(prod, _shapes(stage)[1:])))
         self._add(self._ledger(stage, backward), _shapes(stage), features, counter)
 
     def watch(self, step: Step) -> None:
@@ -73,4 +73,4 @@ class Count:
 
 
 def _shapes(stage: Stage) -> tuple[Any, ...]:
-    return tuple(tensor.shape for tensor in stage.job.arguments.tensors)
+    return (stage.job.tokens, stage.job.units), *(tensor.shape for tensor in stage.job.arguments.tensors)

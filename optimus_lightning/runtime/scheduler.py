@@ -21,6 +21,7 @@ from optimus_lightning.schedule.transfers import Program, add_transfers
 from optimus_lightning.schedule.validator import validate
 
 _FIRST, _EVERY = 3, 64  # the schedules that are validated
+_REMATCH = 32  # rounds
 _SEARCH_SHARE, _SHORTEST_SEARCH = 0.9, 0.01  # of the step, and in seconds
 
 
@@ -33,6 +34,7 @@ class Scheduler:
         self._placement, self.presets = choice.placement, choice.presets
         self._searcher: Searcher | None = None
         self._planned = 0
+        self._won: dict[str, int] = {}  # for each policy, the last round in which its schedule ran
         self._largest: dict[str, float] = {}
 
     @property
@@ -50,10 +52,10 @@ class Scheduler:
     def plan(self, sizes: Sequence[BatchSize], costs: Costs) -> tuple[Simulation, Program]:
         graph = self._graph(sizes, costs)
         ranking = self._searcher.take() if self._searcher is not None and torch.is_grad_enabled() else None
-        presets = self.presets[: 1 if graph.limit == 0 else None]  # the rivals have no lean schedule
-        own = enter(graph, presets, self._groups.mate, ranking)
+        own = enter(graph, self._contestants(graph), self._groups.mate, ranking)
         entries = self._transport.exchange(own, "offer its schedules", lambda lists: [winners(lists)])
         simulation, checked = decide(graph, entries), self._planned < _FIRST or self._planned % _EVERY == 0
+        self._won[winners(entries)[0].preset] = self._planned
         self._planned += 1
         programs = add_transfers(simulation, None if checked else self._groups.mate)
         if checked:
@@ -93,6 +95,15 @@ class Scheduler:
         if self._searcher is not None:
             self._searcher.close()
         self._searcher = None
+
+    def _contestants(self, graph: Graph) -> tuple[str, ...]:
+        """Every rank waits for the slowest policy, so one that keeps losing is asked only now and then."""
+        if graph.limit == 0:  # the other policies ignore the memory limit
+            return self.presets[:1]
+        if self._planned < _FIRST or self._planned % _REMATCH == 0 or torch.are_deterministic_algorithms_enabled():
+            return self.presets
+        recent = (name for name in self.presets[1:] if self._planned - self._won.get(name, -_REMATCH) < _REMATCH)
+        return (self.presets[0], *recent)
 
     def _graph(self, sizes: Sequence[BatchSize], costs: Costs) -> Graph:
         request, training = self._request, torch.is_grad_enabled()

@@ -1,6 +1,7 @@
 """The output of a layer that another stage has run."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ _READS = frozenset(
     {"__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy", "equal", "allclose"}
     | {"nonzero", "argwhere", "unique", "masked_select", "bincount", "repeat_interleave", "is_nonzero"}
 )
+_METADATA = frozenset({"shape", "size", "dtype", "device", "ndim", "dim", "requires_grad"})
 
 
 class NeedLayers(BaseException):
@@ -34,11 +36,14 @@ class Skipped(Tensor):
 
     @classmethod
     def like(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, layer: int) -> "Skipped":
-        return _mark(torch.zeros((), dtype=dtype, device=device).expand(*shape), frozenset([layer]))
+        return _mark(_zeros(tuple(shape), dtype, device), frozenset([layer]))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), kwargs or {}
+        if name in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
         layers, target = layers_in((args, kwargs)), kwargs.get("out", args[0] if args else None)
         if is_in_place(name) or kwargs.get("inplace") or kwargs.get("out") is not None:
             if not isinstance(target, cls):
@@ -64,9 +69,14 @@ def layers_in(value: Any) -> frozenset[int]:
     return frozenset().union(*(tensor.layers for tensor in tensors_in(value) if isinstance(tensor, Skipped)))
 
 
+@lru_cache(maxsize=64)
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
 def _mark(tensor: Tensor, layers: frozenset[int]) -> Skipped:
-    with torch._C.DisableTorchFunctionSubclass():
-        marked = tensor.detach().as_subclass(Skipped)
+    marked = Tensor._make_subclass(Skipped, tensor)
     marked.layers = layers
     return marked
 

@@ -28,6 +28,7 @@ from optimus_lightning.runtime.tools import Tools
 
 PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 _TOWER_OUTPUTS = ("last_hidden_state", "hidden_states", "attentions")
+_NOTHING = torch.empty(0, device="cpu")
 
 
 class _Stop(BaseException):
@@ -76,6 +77,7 @@ class Stage(Handler):
         self._output = StageOutput(self.job, layers=dict(received.layers), firsts=list(received.firsts))
         self._views: list[Snapshot] = []
         self._given: Any = {}
+        self._changes = True  # whether it changes the part's state, until that is known
         self._on_entry: Callable[[], None] = lambda: None
         self._entry: int | None = None
         self._reached, self._firsts, self._recomputing = -1, 0, False
@@ -109,6 +111,8 @@ class Stage(Handler):
                     raise
                 output.retry = Retry("error")
             finally:
+                if self._changes:
+                    view.restore()
                 self._views, self._recomputing, self._output = [], True, StageOutput(None)
             if output.retry is not None:
                 self._take_back(watch)
@@ -117,10 +121,11 @@ class Stage(Handler):
         return output if output.result is None else StageOutput(None, result=output.result, **effects)  # type: ignore[arg-type]
 
     def backward(self, outputs: list[Tensor], gradients: list[Tensor]) -> None:
-        tools = self._tools
         try:
-            with handled_by(self), tools.modes.applied(self.job.mode), self._state.as_set(self._given):
+            with handled_by(self), self._tools.modes.applied(self.job.mode), self._state.as_set(self._given) as view:
                 torch.autograd.backward(outputs, gradients)
+                if self._changes:  # a recomputation has changed it again
+                    view.restore()
         except _Stop:
             raise OptimusError(
                 f"One checkpoint() call spans the stage boundary before layer {self.chunk.stop} of "
@@ -155,7 +160,7 @@ class Stage(Handler):
             result = self._skip(index, hidden, arguments)
         else:
             if self._entry is None:
-                self._enter(index, hidden)
+                self._enter(index)
             if index == self._entry and self._received.hidden is not None:
                 arguments = arguments.replace({key: (hidden := self._activation())})
             if index >= self.chunk.stop:
@@ -181,18 +186,18 @@ class Stage(Handler):
                 if isinstance(job.entry, str):
                     self._finish(arguments.to(tools.router.real[job.entry]))
                 else:
-                    self._finish(run_links(self, tools.router, job.part, *arguments.args))
+                    self._finish(run_links(self, tools.router, job.part, self.chunk.start, *arguments.args))
         except _Stop:
             pass
 
-    def _enter(self, index: int, hidden: Tensor) -> None:
+    def _enter(self, index: int) -> None:
         """The code up to here has run on an earlier stage already, so what it changed there counts instead."""
-        self._entry, self.hidden_shape = index, tuple(hidden.shape)
+        self._entry = index
         if self._first:
             return
-        for view in self._views:
+        for view in self._views if self._received.left else ():
             view.restore()
-            apply_changes(_copy(self._received.left) if self._received.left else {}, view.containers)
+            apply_changes(_copy(self._received.left), view.containers)
         self._on_entry()
 
     def _activation(self) -> Tensor:
@@ -203,14 +208,20 @@ class Stage(Handler):
 
     def _compute(self, index: int, real: Function, arguments: Arguments, hidden: Tensor) -> Any:
         """Later stages skip this layer, so keep what they need to act as if they had run it."""
-        self._computed, real = self._computed + 1, self.recompute(index, real)
+        self._computed, real, shape = self._computed + 1, self.recompute(index, real), hidden.shape
+        self.hidden_shape = self.hidden_shape or tuple(shape)
         if self._last:
             return arguments.to(real)
-        shared, like = Snapshot(_shared(arguments)), _TensorMeta(tuple(hidden.shape), hidden.dtype)
+        shared = Snapshot(found) if (found := _shared(arguments)) else None
         result = arguments.to(real)
-        changes, carried = shared.changes(), self.job.carry is None or index in self.job.carry
-        kept = result if carried else _map_hidden(result, Tensor, lambda t: _TensorMeta(tuple(t.shape), t.dtype))
-        if changes or not isinstance(kept, _TensorMeta) or kept != like:
+        changes, carried = shared and shared.changes(), self.job.carry is None or index in self.job.carry
+        if (
+            changes
+            or carried
+            or not isinstance(result, Tensor)
+            or (result.shape, result.dtype) != (shape, hidden.dtype)
+        ):
+            kept = result if carried else _map_hidden(result, Tensor, lambda t: _TensorMeta(tuple(t.shape), t.dtype))
             self._output.layers[index] = _kept((kept, changes))
         return result
 
@@ -229,6 +240,9 @@ class Stage(Handler):
             self._output.hidden = hidden
         else:
             self._output.hidden, self._output.length = own_part(hidden, self._tp_group), hidden.shape[SEQUENCE]
+        if not isinstance(self.job.entry, str):  # a chain's first argument has served
+            structure, (_, *others) = self.job.arguments
+            self._output.job = self.job._replace(arguments=Packed(structure, [_NOTHING, *others]))
         raise _Stop
 
     def _finish(self, result: Any) -> None:
@@ -261,6 +275,7 @@ class Stage(Handler):
         if (buffers or others) and not job.plain:
             output.retry = Retry("state")
         changes = {path: change for view in self._views for path, change in view.changes().items()}
+        self._changes = bool(changes)
         output.left = self._packed(changes) if changes else None
         if (others and job.plain) or (self._tp_group is not None and output.left and output.left.tensors):
             raise OptimusError(
@@ -299,7 +314,9 @@ def _kept(value: Any) -> Packed:
 
 def _shared(arguments: Arguments) -> Containers:
     """The lists and dictionaries through which a layer may pass something to later ones, or to the model's output."""
-    return containers_in([*arguments.named().items(), (None, output_collector())])
+    others = [entry for entry in arguments.named().items() if not isinstance(entry[1], Tensor)]
+    collector = output_collector()
+    return containers_in([*others, (None, collector)]) if others or collector else {}
 
 
 def _map_hidden(result: Any, kind: type, function: Callable[[Any], Any]) -> Any:

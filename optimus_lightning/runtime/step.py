@@ -118,16 +118,19 @@ class Step(Handler):
         if self._inlined or (part in tools.local and _checkpointed()):
             return self.inline(partial(arguments.to, real))
         with self.unwatched():
-            (key, hidden), context, chain = hidden_argument(real, arguments), self._context(), self._chain
-            link = Link(index, map_tensors(resolve, arguments.replace({key: None})), key, _checkpointed())
-            if chain is None or not chain.continues(part, index, hidden, context):
+            (key, hidden), chain = hidden_argument(real, arguments), self._chain
+            link = Link((index,), map_tensors(resolve, arguments.replace({key: None})), key, _checkpointed())
+            module, numerics = tools.spec.parts[part].layers[index], Numerics.now(tools.device)
+            continues = chain is not None and chain.continues(part, index, hidden, numerics)
+            if chain is None or not (continues and tools.modes.holds_in(module, chain.context[1])):
+                context = self._context()
                 if part in tools.local and (reason := why_whole(tools, part)):
                     say_whole(tools, part, reason)
                     return self.inline(partial(arguments.to, real))
                 chain = self._chain = Chain(part, resolve(hidden), context, partial(self._call, part, None, context))
             kind, forms = (part, index, hidden.ndim, len(arguments.args), *arguments.kwargs), tools.shortcuts.forms
             if kind not in forms and not tools.states[part].hooks():
-                forms[kind] = probe(tools.spec.parts[part].layers[index], real, arguments, hidden.shape)
+                forms[kind] = probe(module, real, arguments, hidden.shape)
             if (form := forms.get(kind)) is not None and part not in tools.shortcuts.stateful:
                 return chain.defer(link, hidden, form, self.deferred)
             shape, left = hidden.shape, tools.shortcuts.left
@@ -214,6 +217,8 @@ class Step(Handler):
         """Modes and the default dtype belong to no thread, but another step may have changed them since."""
         modes, dtype = self.tools.modes, torch.get_default_dtype()
         modes.set(self.mode)
+        for state in self.tools.states.values():
+            state.touched = True
         torch.set_default_dtype(self._dtype)
         try:
             yield

@@ -21,15 +21,16 @@ class Entry(NamedTuple):
     excess: float
     seconds: float
     schedule: Schedule
+    preset: str = ""
 
 
 def enter(graph: Graph, presets: Sequence[str], seat: int, ranking: Sequence[Group] | None = None) -> list[Entry]:
     """The best of this seat's share of the candidates, if it has any. ``ranking`` is what its own search has found."""
     if not graph.tasks:
         return [Entry(0.0, 0.0, Schedule([[] for _ in range(graph.stages)]))]
-    searched = [interleave(graph, ranking)] if ranking else []
+    searched = [(presets[0], interleave(graph, ranking))] if ranking else []
     candidates = chain(_candidates(graph, presets[seat :: graph.seats]), searched)
-    return winners([(_entry(graph, schedule) for schedule in candidates)])
+    return winners([(_entry(graph, *candidate) for candidate in candidates)])
 
 
 def winners(offers: Iterable[Iterable[Entry]]) -> list[Entry]:
@@ -46,13 +47,13 @@ def fastest(graph: Graph, presets: Sequence[str]) -> Simulation:
     return decide(graph, (enter(graph, presets, seat) for seat in range(graph.seats)))
 
 
-def _candidates(graph: Graph, presets: Sequence[str]) -> Iterable[Schedule]:
+def _candidates(graph: Graph, presets: Sequence[str]) -> Iterable[tuple[str, Schedule]]:
     """Their number follows from the graph and never from a clock, so that a rerun picks the same one."""
     affordable = min(_PLANNING_SHARE * graph.even_load() / _SECONDS_PER_TASK, _MOST_TASKS) / len(graph.tasks)
     count = max(1, int(affordable)) if graph.limit is None else 1
-    return (schedule for name in presets for schedule in islice(POLICIES[name](graph), count))
+    return ((name, schedule) for name in presets for schedule in islice(POLICIES[name](graph), count))
 
 
-def _entry(graph: Graph, schedule: Schedule) -> Entry:
+def _entry(graph: Graph, preset: str, schedule: Schedule) -> Entry:
     excess = 0.0 if graph.limit is None else max(0.0, peak(graph, schedule) - graph.limit * ROUNDING)
-    return Entry(excess, simulate(graph, schedule).seconds, schedule)
+    return Entry(excess, simulate(graph, schedule).seconds, schedule, preset)

@@ -28,7 +28,7 @@ class ModuleWatch:
         return any(counted) or self._modes.read() != self._mode or self._read_versions() != self._versions
 
     def _read_versions(self) -> list[int]:
-        return [tensor._version for tensor in self.snapshot.tensors() if not tensor.is_inference()]
+        return [tensor._version for tensor in self.snapshot.tensors if not tensor.is_inference()]
 
 
 def reads_outputs(trainer: pl.Trainer) -> str | None:
