@@ -23,7 +23,7 @@ class Division:
         kind: What the division assumes. Calls of one kind share a check.
     """
 
-    trims = False
+    lengths: list[int] | None = None  # of the rows without their padding, if that is trimmed
 
     def __init__(self, arguments: Arguments, sizes: Sequence[float], kind: Hashable = "whole") -> None:
         self.arguments, self.sizes, self.kind, self.divides = arguments, sizes, kind, kind != "whole"
@@ -50,7 +50,7 @@ def divisions(arguments: Arguments, elements_per_token: int | None, trim: bool =
 
 
 class _Axes(NamedTuple):
-    """The dimensions of a tensor that run over rows and over columns. ``marks`` has it hold one entry a marked token."""
+    """A tensor's dimensions along rows and columns, or the ``marks`` of the tokens that it has an entry for."""
 
     rows: int | None = None
     columns: tuple[int, ...] = ()
@@ -59,7 +59,7 @@ class _Axes(NamedTuple):
 
 
 class Rows(Division):
-    """A decoder call by rows. With ``lengths``, each microbatch also loses the columns that are padding in all its rows."""
+    """A decoder call by rows. With ``lengths``, a microbatch loses the columns that are padding in all its rows."""
 
     def __init__(self, arguments: Arguments, shape: Sequence[int], lengths: list[int] | None) -> None:
         self.rows, self.columns, self.lengths, self.trims = shape[0], shape[1], lengths, lengths is not None

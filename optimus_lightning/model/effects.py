@@ -1,4 +1,4 @@
-"""Watches for what a part does beside computing its result: hooks, batch statistics, changing buffers and attributes."""
+"""Watches what a part does beside computing its result: hooks, batch statistics, changing buffers and attributes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +39,7 @@ class PartState:
         called = {id(entry.owner) for entry in spec.entries.values() if entry.part == name}
         inner = [(index, module) for index, module in enumerate(modules) if id(module) not in called]
         self._hooks = [((index, kind), vars(module)[kind]) for index, module in inner for kind in _HOOKS]
-        self._code = [kind.forward for kind in dict.fromkeys(map(type, modules)) if package_of(kind) not in LIBRARIES]
+        self._code = list(dict.fromkeys(type(m).forward for m in modules if package_of(type(m)) not in LIBRARIES))
         self._norms = [module for module in modules if isinstance(module, nn.modules.batchnorm._BatchNorm)]
         self._flags = [(vars(m), key) for m in modules for key, value in vars(m).items() if isinstance(value, _FLAGS)]
         self._holds_root = spec.root in modules
@@ -85,8 +85,8 @@ class PartState:
         changes = self.baseline.changes()
         for path, change in changes.items():
             if isinstance(change.entries, dict):
-                keys = (key for key, value in change.entries.items() if isinstance(value, (*_FLAGS, str)))
-                self._set_by_steps.setdefault(path, set()).update(keys)
+                flags = (key for key, value in change.entries.items() if isinstance(value, (*_FLAGS, str)))
+                self._set_by_steps.setdefault(path, set()).update(flags)
         for path, keys in self._set_by_steps.items():
             if keys and (container := self.baseline.containers.get(path)) is not None:
                 entries, removed = changes.get(path, Change({}))
@@ -121,7 +121,7 @@ class TensorWatch:
 
     def __init__(self, state: PartState, snapshot: Snapshot, thorough: bool) -> None:
         self._slots, self._thorough = state.buffers, thorough
-        self._tensors = [*(buffers[name] for buffers, name in self._slots), *snapshot.tensors]
+        self._tensors: list[Any] = [*(buffers[name] for buffers, name in self._slots), *snapshot.tensors]
         with torch._C.DisableTorchFunction():
             self._versions = list(map(_version, self._tensors))
             self._copies = [t.detach().clone() if thorough or t.numel() <= _SMALL else None for t in self._tensors]
@@ -177,5 +177,5 @@ def injects_gradient(node: Any) -> bool:
     """
     if not isinstance(node, BackwardCFunction) or all(not len(meta.shape) for meta in node._input_metadata):  # type: ignore[attr-defined]
         return False
-    computed = ((edge, slot) for edge, slot in node.next_functions if edge is not None and edge.next_functions)  # type: ignore[attr-defined]
+    computed = ((edge, slot) for edge, slot in node.next_functions if edge is not None and edge.next_functions)
     return any(not len(edge._input_metadata[slot].shape) for edge, slot in computed)

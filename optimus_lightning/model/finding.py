@@ -123,7 +123,7 @@ def _encoders(root: nn.Module, towers: dict[str, str]) -> dict[str, Encoder]:
 
 def _modules_run(owner: nn.Module, method: str) -> set[str]:
     """The attributes that a method names, itself or through the owner's other methods."""
-    names, todo = set(), [method]
+    names, todo = set[str](), [method]
     while todo:
         code = getattr(inspect.unwrap(inspect.getattr_static(type(owner), todo.pop(), str)), "__code__", None)
         new = set(code.co_names if code else ()) - names

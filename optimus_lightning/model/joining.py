@@ -1,6 +1,6 @@
 """Joins the results of a divided call. How is learned from one that also ran whole, which is the division's check."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from optimus_lightning.model.trees import children, leaves, rebuild
 
 Path = tuple[Any, ...]
+Missing = dict[int, Tensor]  # by the id of each trimmed tensor, a mask of the rows' columns that it lacks
 _SAME, _PAD, _CHAIN = "same", "pad", "chain"
 
 
@@ -49,13 +50,8 @@ class Recipe:
         """``columns`` is the untrimmed length, if the microbatches are trimmed. Raises unless the values agree."""
         recipe = cls()
         recipe._learn(whole, results, (), columns)
-        missing: dict[int, Tensor] = {}
-
-        def note(padded: Tensor, absent: Tensor) -> Tensor:
-            missing[id(padded)] = absent
-            return padded
-
-        joined, expected = list(leaves(recipe.join(results, columns, note))), list(leaves(whole))
+        result, missing = recipe.join(results, columns)
+        joined, expected = list(leaves(result)), list(leaves(whole))
         if len(joined) != len(expected):
             raise JoinError
         for ours, theirs in zip(joined, expected, strict=True):
@@ -63,9 +59,10 @@ class Recipe:
                 raise JoinError
         return recipe
 
-    def join(self, results: Sequence[Any], columns: int | None, on_padded: Callable[[Tensor, Tensor], Any]) -> Any:
-        """``on_padded`` gets each tensor that was trimmed, with zeros for the rest, and a mask of those positions."""
-        return self._join(results, (), columns, on_padded)
+    def join(self, results: Sequence[Any], columns: int | None) -> tuple[Any, Missing]:
+        """A tensor that was trimmed has zeros for the rest."""
+        missing: Missing = {}
+        return self._join(results, (), columns, missing), missing
 
     def _learn(self, whole: Any, results: Sequence[Any], path: Path, columns: int | None) -> None:
         if any(type(result) is not type(whole) for result in results):
@@ -79,12 +76,12 @@ class Recipe:
             for key, part in (children(whole) or {}).items():
                 self._learn(part, _column(results, key), _below(path, key, part), columns)
 
-    def _join(self, results: Sequence[Any], path: Path, columns: int | None, on_padded: Callable[..., Any]) -> Any:
+    def _join(self, results: Sequence[Any], path: Path, columns: int | None, missing: Missing) -> Any:
         first, way = results[0], self._ways.get(path)
         if any(type(result) is not type(first) for result in results):
             raise JoinError
         if isinstance(first, Tensor):
-            return _join_tensors(results, way, columns, on_padded)
+            return _join_tensors(results, way, columns, missing)
         if way == _CHAIN:
             return type(first)(part for result in results for part in result)
         if (entries := children(first)) is None:
@@ -93,9 +90,7 @@ class Recipe:
             return first
         if isinstance(first, tuple | list) and any(len(result) != len(first) for result in results):
             raise JoinError
-        joined = {
-            k: self._join(_column(results, k), _below(path, k, v), columns, on_padded) for k, v in entries.items()
-        }
+        joined = {k: self._join(_column(results, k), _below(path, k, v), columns, missing) for k, v in entries.items()}
         return rebuild(first, joined)
 
 
@@ -116,17 +111,18 @@ def _way(whole: Tensor, results: Sequence[Tensor], columns: int | None) -> int |
     return next((dim for dim in range(whole.ndim) if sum(r.shape[dim] for r in results) == whole.shape[dim]), _SAME)
 
 
-def _join_tensors(results: Sequence[Tensor], way: int | str | None, columns: int | None, on_padded: Any) -> Any:
+def _join_tensors(results: Sequence[Tensor], way: int | str | None, columns: int | None, missing: Missing) -> Any:
     try:
         if isinstance(way, int):
             return torch.cat(list(results), way)
         if way == _PAD and columns is not None:
-            padded = [F.pad(r, (*(0, 0) * (r.ndim - 2), 0, columns - r.shape[1])) for r in results]
+            padded = torch.cat([F.pad(r, (*(0, 0) * (r.ndim - 2), 0, columns - r.shape[1])) for r in results])
             lengths = torch.tensor([result.shape[1] for result in results for _ in range(len(result))], device="cpu")
-            return on_padded(torch.cat(padded), torch.arange(columns, device="cpu") >= lengths[:, None])
+            missing[id(padded)] = torch.arange(columns, device="cpu") >= lengths[:, None]
+            return padded
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, IndexError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
         raise JoinError from error
     if way != _SAME or not all(torch.equal(result, results[0]) for result in results):
         raise JoinError

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from optimus_lightning.model.state import Changes
+
 _ADAPTERS = ("_active_adapter", "_disable_adapters")  # where peft's layers keep them
 
 
@@ -44,6 +46,14 @@ class Mode(NamedTuple):
     training: bytes
     trainable: bytes
     adapters: tuple[Any, ...]
+
+
+class Context(NamedTuple):
+    """That of one call. ``given`` is what the step has changed in the part's state."""
+
+    numerics: Numerics
+    mode: Mode
+    given: Changes
 
 
 class Modes:

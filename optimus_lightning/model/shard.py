@@ -1,15 +1,13 @@
 """A tensor of which each lane has a part, and that passes for the whole in the model's own code."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from optimus_lightning.model.packing import pack
 from optimus_lightning.model.parts import bounds
-from optimus_lightning.model.trees import function_name, tensors_in
+from optimus_lightning.model.trees import ELEMENTWISE, function_name, tensors_in
 
 SEQUENCE, VOCABULARY = -2, -1
 
@@ -17,10 +15,6 @@ _OF_THE_PART = frozenset(
     {"dtype", "device", "ndim", "dim", "layout", "is_floating_point", "is_meta", "is_cuda", "is_cpu", "is_leaf"}
     | {"requires_grad", "requires_grad_", "grad", "grad_fn", "backward", "__set__", "__hash__", "is_nested"}
     | {"_version", "_is_view", "get_device", "element_size", "is_sparse", "is_complex", "retains_grad"}
-)
-_ELEMENTWISE = frozenset(
-    {"float", "double", "half", "bfloat16", "to", "contiguous", "clone", "detach", "tanh", "dropout"}
-    | {"mul", "div", "__mul__", "__rmul__", "__truediv__"}
 )
 
 
@@ -35,27 +29,26 @@ class Lanes(Protocol):
 
 
 class Shard(Tensor):
-    """Its data is this lane's part along one of the last two dimensions.
+    """Its data is this lane's tokens.
 
     Shapes read as those of the whole. Elementwise operations work on the parts. Anything else first gathers them, once,
     so code between the layers and after them runs unchanged.
     """
 
     _lanes: Lanes
-    _dim: int
     _length: int
     _whole: Tensor | None
 
     @classmethod
-    def of(cls, part: Tensor, lanes: Lanes, dim: int, length: int) -> "Shard":
+    def of(cls, part: Tensor, lanes: Lanes, length: int) -> "Shard":
         shard = part.as_subclass(cls)
-        shard._lanes, shard._dim, shard._length, shard._whole = lanes, dim, length, None
+        shard._lanes, shard._length, shard._whole = lanes, length, None
         return shard
 
     def whole(self) -> Tensor:
         if self._whole is None:
             with torch.set_grad_enabled(self.requires_grad or torch.is_grad_enabled()):
-                self._whole = self._lanes.gather(self._part(), self._dim, self._length)
+                self._whole = self._lanes.gather(self._part(), SEQUENCE, self._length)
         return self._whole
 
     def _part(self) -> Tensor:
@@ -65,13 +58,10 @@ class Shard(Tensor):
     def _edited(self) -> bool:
         return self._whole is not None and (self._whole.is_inference() or self._whole._version > 0)
 
-    def _like(self, part: Tensor) -> "Shard":
-        return Shard.of(part, self._lanes, self._dim, self._length)
-
     def _shape(self) -> torch.Size:
         with torch._C.DisableTorchFunctionSubclass():
             shape = list(self.shape)
-        shape[self._dim] = self._length
+        shape[SEQUENCE] = self._length
         return torch.Size(shape)
 
     @classmethod
@@ -83,17 +73,11 @@ class Shard(Tensor):
         if args and isinstance(shard := args[0], cls):
             if name in ("shape", "size", "numel"):
                 return func(torch.empty(shard._shape(), device="meta"), *args[1:], **kwargs)
-            if not shard._edited() and (result := shard._in_parts(name, func, args[1:], kwargs)) is not None:
-                return result
+            if name in ELEMENTWISE and not shard._edited() and not list(tensors_in((args[1:], kwargs))):
+                result = func(part := shard._part(), *args[1:], **kwargs)
+                return shard if result is part else cls.of(result, shard._lanes, shard._length)
         args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs))
         return func(*args, **kwargs)
-
-    def _in_parts(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
-        if name in _ELEMENTWISE and not list(tensors_in((args, kwargs))):
-            part = self._part()
-            result = func(part, *args, **kwargs)
-            return self if result is part else self._like(result)
-        return None
 
 
 def within(ids: Tensor, start: int, stop: int, length: int) -> Tensor:
@@ -104,7 +88,7 @@ def within(ids: Tensor, start: int, stop: int, length: int) -> Tensor:
 def own_part(tensor: Tensor, lanes: Lanes) -> Tensor:
     """This lane's tokens of a shard, or of a tensor that is whole on every lane."""
     if isinstance(tensor, Shard):
-        if tensor._dim == SEQUENCE and tensor._lanes is lanes and not tensor._edited():
+        if tensor._lanes is lanes and not tensor._edited():
             return tensor._part()
         tensor = tensor.whole()
     start, stop = bounds(tensor.shape[SEQUENCE], lanes.lane, lanes.degree)
@@ -113,8 +97,3 @@ def own_part(tensor: Tensor, lanes: Lanes) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     return tensor.whole() if isinstance(tensor, Shard) else tensor
-
-
-def made_whole(value: Any) -> Any:
-    packed = pack(value)
-    return packed.map(whole).unpack() if any(isinstance(tensor, Shard) for tensor in packed.tensors) else value

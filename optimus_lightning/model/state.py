@@ -43,7 +43,7 @@ def is_cache(value: Any) -> bool:
 
 
 class Change(NamedTuple):
-    """A mapping's new ``entries`` and ``removed`` keys, or the ``entries`` that a list gained or, if ``removed``, has."""
+    """A mapping's new ``entries`` and ``removed`` keys. A list's ``entries`` replace the old if ``removed``."""
 
     entries: Any
     removed: Any = ()
@@ -155,6 +155,11 @@ class Snapshot:
         copies = dict(zip(self.containers, self._copies, strict=True)) if changes else {}
         for path in changes:
             _apply(self.containers[path], _change(self.containers[path], copies[path]))
+
+
+def same_changes(ours: Changes, theirs: Changes) -> bool:
+    alike = (not any(_change(change.entries, theirs[path].entries)) for path, change in ours.items())
+    return ours.keys() == theirs.keys() and all(alike)
 
 
 def apply_changes(changes: Changes, containers: Containers) -> None:

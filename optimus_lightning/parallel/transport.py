@@ -6,7 +6,7 @@ On gloo a small payload rides in its header, which spares a round trip.
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -92,12 +92,7 @@ class Transport:
         if self._seats > _ONE_HOP:
             awaiting = partial(self.awaiting, what=lambda: occasion)
             return combine([value], lambda lists: sift(chain.from_iterable(lists)), self._host, awaiting)
-        frames = wire.to_frames(value) if self._seats > 1 else []
-        return self._all_to_all(lambda _: frames, value, occasion)
-
-    def deliver(self, values: Sequence[Any], occasion: str) -> list[Any]:
-        """Send each seat its own value, and return what each had for this one."""
-        return self._all_to_all(lambda seat: wire.to_frames(values[seat]), values[self._seat], occasion)
+        return self._all_to_all(value, occasion)
 
     @contextmanager
     def awaiting(self, seat: int, what: Callable[[], str]) -> Iterator[None]:
@@ -109,11 +104,11 @@ class Transport:
             ending = "timeout= passed" if "imed out" in str(error) else "the connection ended"
             raise RuntimeError(f"Rank {me} waited for rank {peer} to {what()} when {ending}. ({error})") from None
 
-    def _all_to_all(self, frames: Callable[[int], list[Tensor]], own: Any, occasion: str) -> list[Any]:
-        values, pending = [own] * self._seats, []
+    def _all_to_all(self, own: Any, occasion: str) -> list[Any]:
+        values, pending, frames = [own] * self._seats, [], wire.to_frames(own)
         for peer in (seat for seat in range(self._seats) if seat != self._seat):
             with self.awaiting(peer, lambda: occasion):
-                pending.append((peer, self._await_frame(peer), self._send_frames(frames(peer), peer)))
+                pending.append((peer, self._await_frame(peer), self._send_frames(frames, peer)))
         for peer, incoming, _ in pending:
             with self.awaiting(peer, lambda: occasion):
                 values[peer] = self._read_frames(incoming)

@@ -1,24 +1,23 @@
-"""A step's call of a part. It takes each shortcut that has not failed, and is made again more plainly where one does."""
+"""A step's call of a part. It takes every shortcut that has not failed, and is repeated more plainly if one does."""
 
-from collections.abc import Callable
 from copy import copy
 from functools import partial
 from itertools import count
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from optimus_lightning.model.dividing import Division, divisions
 from optimus_lightning.model.joining import JoinError, Omitted, Recipe, Unavailable
-from optimus_lightning.model.modes import Mode, Numerics
+from optimus_lightning.model.modes import Context
 from optimus_lightning.model.packing import Packed, pack
-from optimus_lightning.model.state import apply_changes, is_cache
-from optimus_lightning.model.trees import Arguments, leaves, map_leaves, map_tensors
+from optimus_lightning.model.state import Changes, apply_changes, is_cache
+from optimus_lightning.model.trees import Arguments, leaves, map_leaves, map_tensors, tensors_in
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import FIRST, LAST, LLM
 from optimus_lightning.runtime.chain import run_links
-from optimus_lightning.runtime.deferred import Deferred, Registry, Trimmed, resolve
+from optimus_lightning.runtime.deferred import Deferred, Trimmed, resolve
 from optimus_lightning.runtime.dispatch import Dispatch
 from optimus_lightning.runtime.messages import Job, Retry, StageOutput
 from optimus_lightning.runtime.routing import Handler
@@ -26,32 +25,20 @@ from optimus_lightning.runtime.shortcuts import title
 from optimus_lightning.runtime.stage import PICKLING_ERRORS, argument_containers
 from optimus_lightning.runtime.tools import Tools
 
+if TYPE_CHECKING:
+    from optimus_lightning.runtime.step import Step
+
 # Relative errors that rounding stays under when only the batch's shape changes. CUDA's convolutions use TF32.
 _TOLERANCE, _TF32_TOLERANCE, _HALF_TOLERANCE = 1e-4, 2e-3, 5e-2
 _SPENT = "_optimus_spent"
 
 
-class Caller(Protocol):
-    """The step."""
-
-    tools: Tools
-    deferred: Registry
-    held: bool
-
-    def await_call(self, dispatch: Dispatch, arguments: Packed) -> None:
-        """Suspend until the dispatch has its answers."""
-
-    def inline(self, function: Callable[[], Any]) -> Any:
-        """Run a part here."""
-
-    def unwatched(self) -> Any:
-        """A context for our own operations on tensors."""
-
-
-def why_whole(tools: Tools, part: str) -> str | None:
+def why_whole(tools: Tools, part: str, given: Changes) -> str | None:
     """Why a part's calls run once, whole, and with their step if they can."""
     if part in tools.shortcuts.injecting:
         return "its backward adds a gradient of its own"
+    if next(tensors_in(given), None) is not None:
+        return "the step stores tensors on it"
     return "it changes its own state" if part in tools.shortcuts.stateful else tools.states[part].why_whole()
 
 
@@ -63,22 +50,15 @@ def say_whole(tools: Tools, part: str, reason: str) -> None:
 class Call:
     """``entry`` is the path that the step called, or None for a chain of layers."""
 
-    def __init__(
-        self,
-        step: Caller,
-        part: str,
-        entry: str | None,
-        context: tuple[Numerics, Mode],
-        seed: int,
-        arguments: Arguments,
-    ) -> None:
-        self._step, self._tools, self._part, self._context, self._seed = step, step.tools, part, context, seed
+    def __init__(self, step: "Step", part: str, entry: str | None, context: Context, arguments: Arguments) -> None:
+        self._step, self._tools, self._part, self._seed = step, step.tools, part, step.next_seed()
         self._shortcuts, self._state = step.tools.shortcuts, step.tools.states[part]
+        self._numerics, self._mode, self._given = context
         self._arguments = arguments = map_tensors(resolve, arguments)
         self._entry = entry or tuple(layer for link in arguments.args[1:] for layer in link.layers)
         self._wanted = frozenset(() if entry else (link.layers[-1] for link in arguments.args[1:-1] if link.wanted))
         flags = ((key, v if isinstance(v, bool | None) else type(v)) for key, v in arguments.kwargs.items())
-        self._key, self._given = (self._entry, *flags), self._state.set_by_step()
+        self._key = (self._entry, *flags)
         self._trims = self._first = True
         self._repeated: list[Any] | None = None
 
@@ -89,15 +69,13 @@ class Call:
                     packed = pack((self._arguments, self._given))
                 except PICKLING_ERRORS as error:
                     return self._stay(f"its arguments cannot be pickled ({error})", must=True)
-                reason = why_whole(self._tools, self._part)
-                if reason is None and self._given and pack(self._given).tensors:
-                    reason = "the step stores tensors on it"
+                reason = why_whole(self._tools, self._part, self._given)
                 if reason is not None and self._part in self._tools.local:
                     return self._stay(reason)
                 if reason is not None:
                     say_whole(self._tools, self._part, reason)
                 self._step.await_call(dispatch := self._dispatch(packed, plain=reason is not None), packed)
-                with torch.set_grad_enabled(self._context[0].grad):
+                with torch.set_grad_enabled(self._numerics.grad):
                     outputs = dispatch.receive()
                     if any(output.retry == Retry("unpicklable") for output in outputs):
                         dispatch.abandoned = True
@@ -110,23 +88,21 @@ class Call:
                 dispatch.abandoned = True
 
     def _stay(self, reason: str, must: bool = False) -> Any:
-        tools, (numerics, mode) = self._tools, self._context
+        tools = self._tools
         if must and self._part not in tools.local:
             raise OptimusError(
                 f"A call of {title(self._part)} has to travel to other ranks, but {reason}. Pass and return tensors "
                 "and plain containers, or use Plan(pp=1)."
             )
         say_whole(tools, self._part, reason)
-        with tools.modes.applied(mode), numerics.applied(tools.device):
+        with tools.modes.applied(self._mode), self._numerics.applied(tools.device):
             if isinstance(self._entry, str):
                 return self._step.inline(partial(self._arguments.to, tools.router.real[self._entry]))
             return self._step.inline(partial(run_links, Handler(), tools.router, self._part, 0, *self._arguments.args))
 
     def _dispatch(self, packed: Packed, plain: bool) -> Dispatch:
-        shortcuts, (numerics, mode) = self._shortcuts, self._context
-        if any(
-            isinstance(v, Unavailable) or (is_cache(v) and _SPENT in vars(v)) for v in self._arguments.kwargs.values()
-        ):
+        shortcuts, numerics, mode = self._shortcuts, self._numerics, self._mode
+        if any(map(_is_spent, self._arguments.kwargs.values())):
             raise OptimusError(
                 "The step passes on a key-value cache that earlier calls filled on other ranks. Use the cache, and "
                 "generate(), in validation_step, test_step or predict_step, with evaluation='gathered'."
@@ -143,7 +119,7 @@ class Call:
     def _divisions(self) -> list[Division]:
         spec, part = self._tools.spec, self._part
         by_rows = part in (LLM, FIRST, LAST) or not isinstance(self._entry, str)
-        trim = self._trims and self._shortcuts.trims and part == LLM and self._context[0].grad
+        trim = self._trims and self._shortcuts.trims and part == LLM and self._numerics.grad
         found = divisions(self._arguments, None if by_rows else spec.parts[part].elements_per_token, trim)
         # A generator returns a loss, which is no concatenation of anything.
         return found[-1:] if part in (FIRST, LAST, *spec.generators) else found
@@ -183,25 +159,19 @@ class Call:
 
     def _result(self, dispatch: Dispatch, outputs: list[StageOutput]) -> Any:
         results = [output.result.unpack() for output in outputs if output.result is not None]
-        recipe, missing = dispatch.verdict and dispatch.verdict.recipe, {}
+        recipe = dispatch.verdict.recipe if dispatch.verdict else None
         if dispatch.verdict is None:
             if not dispatch.is_whole:
                 whole, *parts = (check.result.unpack() for check in outputs[0].checks if check.result is not None)
                 recipe = Recipe.learn(whole, parts, dispatch.columns, self._tolerance())
             self._shortcuts.approve((dispatch.kind, dispatch.count > 1), recipe, dispatch.columns or 0)
-
-        def note(padded: Tensor, absent: Tensor) -> Tensor:
-            missing[id(padded)] = absent
-            return padded
-
-        result = results[0] if recipe is None else recipe.join(results, dispatch.columns, note)
+        result, missing = (results[0], {}) if recipe is None else recipe.join(results, dispatch.columns)
         if self._first and outputs[0].left is not None:
             self._shortcuts.left += 1
             apply_changes(outputs[0].left.unpack(), self._state.containers() | argument_containers(self._arguments))
-        for cache in filter(is_cache, self._arguments.kwargs.values()):
-            self._arguments = self._arguments.replace(
-                {k: copy(v) for k, v in self._arguments.kwargs.items() if v is cache}
-            )
+        caches = {key: value for key, value in self._arguments.kwargs.items() if is_cache(value)}
+        self._arguments = self._arguments.replace({key: copy(cache) for key, cache in caches.items()})
+        for cache in caches.values():
             vars(cache)[_SPENT] = True
         return self._with_placeholders(result, missing)
 
@@ -241,6 +211,11 @@ class Call:
     def _tolerance(self) -> float:
         modules = self._tools.spec.parts[self._part].scope
         half = any(p.element_size() < 4 for module in modules for p in module.parameters(recurse=False))
-        if half or self._context[0].autocast is not None:
+        if half or self._numerics.autocast is not None:
             return _HALF_TOLERANCE
         return _TF32_TOLERANCE if self._tools.device.type == "cuda" else _TOLERANCE
+
+
+def _is_spent(value: Any) -> bool:
+    """Whether it is a key-value cache that a call has filled on other ranks."""
+    return isinstance(value, Unavailable) or (is_cache(value) and _SPENT in vars(value))

@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from optimus_lightning.model.modes import Mode, Numerics
+from optimus_lightning.model.modes import Context, Numerics
 from optimus_lightning.model.packing import pack
-from optimus_lightning.model.state import Snapshot, containers_in
+from optimus_lightning.model.state import Changes, Snapshot, containers_in, same_changes
 from optimus_lightning.model.trees import Arguments, Function, function_name, tensors_in
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.deferred import Deferred, Registry
@@ -61,7 +61,7 @@ class Form(NamedTuple):
 
 
 def run_links(handler: Handler, router: Router, part: str, start: int, hidden: Tensor, *links: Link) -> dict[int, Any]:
-    """The results that are wanted, by layer. No code lies between the layers, so those before ``start`` are left out."""
+    """The wanted results, by layer. No code lies between the layers, so those before ``start`` are left out."""
 
     def call(link: Link, layer: int, hidden: Tensor) -> Any:
         return handler.layer(part, layer, router.real[part, layer], link.arguments.replace({link.key: hidden}))
@@ -80,14 +80,15 @@ def run_links(handler: Handler, router: Router, part: str, start: int, hidden: T
 class Chain:
     """``call`` runs the part on the hidden state and the links, under the chain's ``context``."""
 
-    def __init__(self, part: str, hidden: Tensor, context: tuple[Numerics, Mode], call: Callable[..., Any]) -> None:
+    def __init__(self, part: str, hidden: Tensor, context: Context, call: Callable[..., Any]) -> None:
         self.part, self.context, self._hidden, self._call = part, context, hidden, call
         self._links: list[Link] = []
         self._placeholders: list[weakref.ref[Deferred]] = []
         self._results: dict[int, Any] | None = None
 
-    def continues(self, part: str, layer: int, hidden: Tensor, numerics: Numerics) -> bool:
-        is_open = self._results is None and (part, numerics) == (self.part, self.context[0])
+    def continues(self, part: str, layer: int, hidden: Tensor, numerics: Numerics, given: Changes) -> bool:
+        is_open = self._results is None and (part, numerics) == (self.part, self.context.numerics)
+        is_open = is_open and same_changes(given, self.context.given)
         return is_open and self._placeholders[-1]() is hidden and layer > self._links[-1].layers[-1]
 
     def defer(self, link: Link, hidden: Tensor, form: Form, registry: Registry) -> Any:
@@ -113,7 +114,9 @@ class Chain:
                 links.append(link._replace(layers=(links.pop().layers if joins else ()) + link.layers, wanted=wanted))
             while not links[-1].wanted:
                 links.pop()
-            with torch.set_grad_enabled(self.context[0].grad):  # a view, as only the first stage needs this argument
+            with torch.set_grad_enabled(
+                self.context.numerics.grad
+            ):  # a view, as only the first stage needs this argument
                 hidden = self._hidden.view_as(self._hidden)
             self._results = self._call(Arguments((hidden, *links), {}))
             del self._hidden, self._call

@@ -11,14 +11,12 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 from optimus_lightning.model.modes import Numerics
-from optimus_lightning.model.trees import function_name, tensors_in
+from optimus_lightning.model.trees import ELEMENTWISE, function_name, tensors_in
 
 Registry = list["weakref.ref[Deferred]"]
 
 _SHAPE = frozenset({"shape", "size", "dim", "ndim", "__len__", "numel", "device", "is_cuda", "is_cpu", "is_meta"})
 _SHAPE |= {"requires_grad", "is_floating_point", "is_nested", "layout"}
-_ELEMENTWISE = frozenset({"float", "double", "half", "bfloat16", "to", "contiguous", "clone", "tanh", "mul", "div"})
-_ELEMENTWISE |= {"__mul__", "__rmul__", "__truediv__"}
 
 
 class Deferred(Tensor):
@@ -67,7 +65,7 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -116,7 +114,7 @@ class Trimmed(Deferred):
             missing = missing.reshape(*shape[:-1], 1)
         elif name == "__getitem__" and _spares_last(args[0], partial.ndim):
             missing = missing[tree_map_only(Tensor, Tensor.cpu, args[0])]
-        elif not (func is F.linear or (name in _ELEMENTWISE and not others)):
+        elif not (func is F.linear or (name in ELEMENTWISE and name != "dropout" and not others)):
             return None
         numerics, device = Numerics.now(partial.device), partial.device
 

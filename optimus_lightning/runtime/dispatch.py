@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optimus_lightning.model.dividing import Division, Rows
+from optimus_lightning.model.dividing import Division
 from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.state import Changes
@@ -100,9 +100,8 @@ class Dispatch:
 
     def __init__(self, job: Job, division: Division, given: Changes, kind: Hashable, shortcuts: Shortcuts) -> None:
         self._job, self._division, self._given, self._shortcuts = job, division, given, shortcuts
-        rows = division if isinstance(division, Rows) and division.trims else None
-        self.shape = CallShape(job.part, job.numerics.grad, division.divides, division.sizes, rows and rows.lengths)
-        self.kind, self.columns, self.count = kind, rows and rows.columns, 0
+        self.shape = CallShape(job.part, job.numerics.grad, division.divides, division.sizes, division.lengths)
+        self.kind, self.columns, self.count = kind, round(division.sizes[0]) if division.lengths else None, 0
         self.verdict: Verdict | None = None
         self.answers: Sequence[Packed] = ()
         self.abandoned = False
@@ -165,4 +164,4 @@ class Dispatch:
             if gradient is not None
         ]
         if pairs:
-            backward_in_step(*map(list, zip(*pairs, strict=True)), retain=True)  # type: ignore[misc]
+            backward_in_step([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs], retain=True)

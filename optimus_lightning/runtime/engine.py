@@ -1,6 +1,6 @@
 """One optimizer step, from the steps of an accumulation window to summed gradients."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -9,18 +9,15 @@ import torch
 import torch.distributed as dist
 
 from optimus_lightning.model.patching import patched
-from optimus_lightning.model.seeding import Seeder
 from optimus_lightning.model.sizes import Guess
-from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.parallel.consensus import Attempt, gather_objects
 from optimus_lightning.parallel.gradients import Gradients
 from optimus_lightning.parallel.residency import Residency
-from optimus_lightning.parallel.tensor.parallel import TensorParallel
 from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.plan.costs import Costs, Device
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.workload import ModuleShape
 from optimus_lightning.planner.choice import Choice
+from optimus_lightning.planner.cuts import Shapes
 from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.dispatch import Dispatch
 from optimus_lightning.runtime.forecast import Forecast
@@ -29,7 +26,6 @@ from optimus_lightning.runtime.overlap import Overlap
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.rounds import Rounds, Services
 from optimus_lightning.runtime.scheduler import Scheduler
-from optimus_lightning.runtime.shortcuts import Shortcuts
 from optimus_lightning.runtime.step import Step
 from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.schedule.simulator import Simulation
@@ -61,25 +57,16 @@ class Outcome(NamedTuple):
 
 class Engine:
     def __init__(
-        self,
-        spec: ModelSpec,
-        residency: Residency,
-        choice: Choice,
-        shapes: Mapping[str, ModuleShape],
-        kind: Device,
-        request: Request,
-        shortcuts: Shortcuts,
+        self, tools: Tools, residency: Residency, choice: Choice, shapes: Shapes, kind: Device, request: Request
     ) -> None:
-        self.residency, self.choice, self.spec = residency, choice, spec
-        groups, device, seeder = residency.groups, residency.device, Seeder(residency.device)
+        self.tools, self.residency, self.choice, self.spec = tools, residency, choice, tools.spec
+        groups, device = residency.groups, residency.device
         self.groups, self.gradients = groups, Gradients(residency.weights, groups, device)
-        self._tensor = TensorParallel(spec, residency, seeder, choice.schedule == "disttrain")
-        self.tools = Tools(spec, choice.placement, groups.stage, device, seeder, self._tensor.groups, shortcuts)
         self.overlap = Overlap(self.gradients, enabled="dp" in request.gaps)
         self.transport = Transport(groups, device)
         self.scheduler = Scheduler(choice, request, shapes, groups, self.transport)
 
-        def services(work: Mapping[str, ModuleShape], trains: bool) -> Services:
+        def services(work: Shapes, trains: bool) -> Services:
             costs = Costs(work, choice.placement, kind)
             forecast = Forecast(self.tools, groups.mate, partial(self.scheduler.pieces, costs), trains)
             shared = self.tools, groups, self.transport, self.scheduler, self.gradients, self.overlap
@@ -87,7 +74,7 @@ class Engine:
 
         self._training = services(shapes, True)
         self._evaluating = services({name: shape.forward_only() for name, shape in shapes.items()}, False)
-        self._weights = LossWeights(shortcuts.say)
+        self._weights = LossWeights(tools.shortcuts.say)
         self._limited, self._unmeasured, self._cleared = request.memory_limit is not None, False, False
         self._trainable, self._said = b"", set[str]()
         self._one_round = False  # whether the last batches of the last window took no more
@@ -100,7 +87,7 @@ class Engine:
         with ExitStack() as stack:
             if training:
                 stack.enter_context(self.gradients.accumulating())
-            stack.enter_context(self._tensor.installed())
+            stack.enter_context(self.tools.tensor_parallel.installed())
             stack.enter_context(patched(self.tools.split.patches() if splitting else ()))
             stack.enter_context(self.tools.router.installed())
             self.read_state()
@@ -112,14 +99,14 @@ class Engine:
         for state in self.tools.states.values():
             state.begin()
 
-    def open_window(self, profiler: Profiler, accumulation: int, signal: Callable[[], int]) -> Rounds:
+    def open_window(self, profiler: Profiler, accumulation: int) -> Rounds:
         """A deterministic run uses nothing from earlier windows, or a resumed one would round otherwise."""
         if torch.are_deterministic_algorithms_enabled():
             self._training.forecast.forget()
             self._weights.typical, self._one_round = None, False
         self._weights.own = Tally()
         self.gradients.reset()
-        rounds = Rounds(self._training, self._weights, profiler, accumulation, signal)
+        rounds = Rounds(self._training, self._weights, profiler, accumulation)
         # The first step's times include one-off costs, such as lazy initialisation.
         rounds.measuring = self._windows > 0 and not torch.are_deterministic_algorithms_enabled()
         if (trainable := self.tools.modes.read().trainable) != self._trainable:  # FLOPs and activations depend on it
@@ -131,8 +118,8 @@ class Engine:
         """Check that no rank has failed or run out of data."""
         world, (batches, last_batch) = self.groups.host_world, progress
         calls = any(isinstance(step.waiting, Dispatch) for step in steps)
-        own = [attempt.error is not None, last_batch, self._unmeasured, calls, in_order, len(steps)]
-        own.append(sum(step.typical_weight for step in steps))  # type: ignore[arg-type]
+        weight = sum(step.typical_weight for step in steps)
+        own = [attempt.error is not None, last_batch, self._unmeasured, calls, in_order, len(steps), weight]
         dist.all_reduce(totals := torch.tensor(own, dtype=torch.float64, device="cpu"), group=world)
         failed, ended, unmeasured, calls, in_order, count, weight = totals.tolist()
         if unmeasured and not self._cleared:
@@ -167,8 +154,7 @@ class Engine:
                 for simulation in rounds.simulations:
                     self.scheduler.check_memory(simulation)
             attempt.settle(self.groups.host_world)
-        simulation = max(rounds.simulations, key=lambda one: one.seconds, default=None)
-        simulation = simulation or self.scheduler.idle(self._training.costs)
+        simulation = max(rounds.simulations or [self.scheduler.idle(self._training.costs)], key=lambda s: s.seconds)
         return Outcome(status.tally.shares > 0, status.signal, rounds.count.total(), simulation)
 
     def evaluate(self, make_step: Callable[[], Step] | None) -> tuple[bool, Step | None, list[str]]:

@@ -5,30 +5,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import reduce
 from itertools import zip_longest
-from typing import Protocol
 
 from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.runtime.messages import is_empty
+from optimus_lightning.runtime.worker import Worker
 from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.transfers import Advance, Begin, Program, Reduce, Transfer
 
 Key = tuple[int, int]  # a value's producer and consumer
-
-
-class Computer(Protocol):
-    def begin(self, number: int, inputs: list[Packed]) -> None:
-        """Take in a guest."""
-
-    def advance(self, number: int, seconds: float) -> None:
-        """Run a guest for about this long."""
-
-    def run(self, number: int, inputs: list[Packed]) -> list[Packed]:
-        """Run a task, or the rest of a guest."""
-
-    def weigh(self, number: int, slices: int) -> None:
-        """Compute one of so many slices of a backward's weight gradients."""
 
 
 class Executor:
@@ -45,7 +31,7 @@ class Executor:
         self._uses: Counter[Key] = Counter()
         self._failed = attempt.error is not None
 
-    def execute(self, program: Program, computer: Computer, start_sums: Callable[[], None]) -> None:
+    def execute(self, program: Program, worker: Worker, start_sums: Callable[[], None]) -> None:
         for action in program:
             if isinstance(action, int):
                 self._uses.update((producer, action) for producer in self._graph.needs[action])
@@ -54,7 +40,7 @@ class Executor:
         guests = set()
         for action in program:
             if isinstance(action, int):
-                self._compute(action, computer, [] if action in guests else self._inputs(action))
+                self._compute(action, worker, [] if action in guests else self._inputs(action))
             elif isinstance(action, Transfer):
                 self._transfer(action.verb, action.message[:2], *action.message[2:])
             elif isinstance(action, Reduce):
@@ -63,23 +49,23 @@ class Executor:
                 continue
             elif isinstance(action, Begin):
                 guests.add(action.task)
-                computer.begin(action.task, self._inputs(action.task))  # type: ignore[arg-type]
+                worker.begin(action.task, self._inputs(action.task))  # type: ignore[arg-type]
             elif isinstance(action, Advance):
-                computer.advance(*action)
+                worker.advance(*action)
             else:
                 with self._attempt.guard():
-                    computer.weigh(*action)
+                    worker.weigh(*action)
                 self._failed = self._attempt.error is not None
 
     def _inputs(self, task: int) -> list[Packed | None]:
         return [self._take((producer, task)) for producer in self._graph.needs[task]]
 
-    def _compute(self, task: int, computer: Computer, inputs: list[Packed | None]) -> None:
+    def _compute(self, task: int, worker: Worker, inputs: list[Packed | None]) -> None:
         self._failed = self._failed or any(packed is None for packed in inputs)
         if self._failed:
             return
         with self._attempt.guard():
-            results = computer.run(task, inputs)  # type: ignore[arg-type]
+            results = worker.run(task, inputs)  # type: ignore[arg-type]
             # Results go back along the edges on which the other pass's inputs arrive.
             for twin, result in zip(self._graph.needs[task ^ 1], results, strict=False):
                 self._mailbox[task, twin ^ 1] = result

@@ -41,6 +41,7 @@ class LossWatch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._terms: dict[int, _Term] = {}
+        self._selections: dict[int, Tensor] = {}  # what a mask has picked from integers, which may be targets
 
     def weight(self, loss: Tensor, batch: Any, rows: int, option: LossWeight) -> float | None:
         """None for a loss that counts as it does under DDP. A function in ``option`` is the caller's to apply."""
@@ -85,10 +86,13 @@ class LossWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if torch.compiler.is_compiling() or not isinstance(result, Tensor):
+        if torch.compiler.is_compiling() or type(result) is not Tensor:
             return result
         if func is F.cross_entropy or func is F.nll_loss:
-            self._note(result, kwargs["reduction"], _used(args[1], kwargs))
+            selected = kwargs["reduction"] == "none" and id(args[1]) in self._selections
+            self._note(result, "selected" if selected else kwargs["reduction"], _used(args[1], kwargs))
+        elif result.dtype == torch.long and function_name(func) in _SELECTIONS and _is_mask(args[-1]):
+            self._selections[id(result)] = result
         elif self._terms and args and not kwargs.get("dim"):
             self._follow(function_name(func), func, args, kwargs, result)
         return result
@@ -104,8 +108,7 @@ class LossWatch(TorchFunctionMode):
         elif by_target and name in _VIEWS:
             self._note(result, term.reduction, func(term.used.contiguous(), *args[1:], **kwargs))
         elif by_target and name in _SELECTIONS:
-            masked = isinstance(other, Tensor) and other.dtype == torch.bool
-            self._note(result, "selected" if masked else term.reduction, func(term.used, *args[1:]))
+            self._note(result, "selected" if _is_mask(other) else term.reduction, func(term.used, *args[1:]))
         elif by_target and name in _PRODUCTS and isinstance(other, Tensor) and other.ndim and not other.requires_grad:
             self._note(result, "none", term.used * other)
         elif by_target and name == "sum" and not result.ndim:
@@ -122,6 +125,10 @@ class LossWatch(TorchFunctionMode):
     def _term(self, value: Any) -> _Term | None:
         term = self._terms.get(id(value))
         return term if term is not None and term.version == value._version else None
+
+
+def _is_mask(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.bool
 
 
 def _used(target: Tensor, options: dict[str, Any]) -> Tensor:

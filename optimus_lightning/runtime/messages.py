@@ -55,7 +55,7 @@ class Retry(NamedTuple):
 
 @dataclass
 class StageOutput:
-    """What a stage passes on. Once there is a ``result`` or a ``retry``, the ``job`` is None and stages only forward it.
+    """What a stage passes on. With a ``result`` or a ``retry``, the ``job`` is None and stages only forward it.
 
     Attributes:
         length: The tokens of the whole activation, if each tensor-parallel rank hands over its own share.

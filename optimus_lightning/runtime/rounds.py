@@ -89,20 +89,14 @@ class Rounds:
 
     Attributes:
         simulations: Those of the rounds so far.
+        signal: Tells the number of a signal that has asked this rank to stop, or 0.
         measuring: Whether the tasks' times count for the costs.
         notices: The lines in which any rank has said that a shortcut is off.
     """
 
-    def __init__(
-        self,
-        services: Services,
-        weights: LossWeights,
-        profiler: Profiler,
-        accumulation: int = 1,
-        signal: Callable[[], int] = lambda: 0,
-    ) -> None:
-        self._services, self._weights, self.profiler = services, weights, profiler
-        self.accumulation, self._signal = accumulation, signal
+    def __init__(self, services: Services, weights: LossWeights, profiler: Profiler, accumulation: int = 1) -> None:
+        self._services, self._weights, self.profiler, self.accumulation = services, weights, profiler, accumulation
+        self.signal: Callable[[], int] = lambda: 0
         self.count = Count(services.tools)
         self.simulations: list[Simulation] = []
         self.notices: list[str] = []
@@ -179,8 +173,7 @@ class Rounds:
             scheduler.check_memory(simulation)
         first, graph = sum(len(batches) for batches, _ in by_rank[: groups.mate]), simulation.graph
         segments = Segments(graph, {i: step for i, (step, _) in enumerate(waiting, first)}, self._resume, self._seed)
-        await_weights = partial(overlap.await_weights, self.profiler)
-        return Worker(tools, segments, graph, simulation.schedule, self.count, self.profiler, await_weights), program
+        return Worker(tools, segments, simulation.schedule, self.count, self.profiler, overlap), program
 
     def _execute(self, worker: Worker, program: Program, reducing: bool) -> Status:
         gradients, started = self._services.gradients, self.profiler.mark()
@@ -202,7 +195,7 @@ class Rounds:
         return status
 
     def _make_collective(self, status: Status) -> Status:
-        """No call is under way, so every rank's oldest open step is at the same collective, as it would be under DDP."""
+        """No call is under way, so every rank's oldest open step is at the same collective, as under DDP."""
         if len(status.collectives) < self._services.groups.host_world.size():
             raise collective_refusal(status.collectives[0], "by the steps of only some ranks")
         with self._attempt.guard(), self._outside_rounds():
@@ -222,7 +215,7 @@ class Rounds:
             any(isinstance(one, Dispatch) for one in waiting),
             tuple(one for one in waiting if isinstance(one, str))[:1],
             any(step.pending for step in self._steps),
-            *(reached, late, self._weights.own, notices, self._signal()),
+            *(reached, late, self._weights.own, notices, self.signal()),
         )
         measured: tuple[Any, ...] = [], (0.0, 0.0), (0.0, 0.0)
         if worker is not None and self.measuring:

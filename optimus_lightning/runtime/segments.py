@@ -20,14 +20,14 @@ class Segments:
     def __init__(
         self, graph: Graph, steps: Mapping[int, Step], resume: Callable[[Step], None], seed: Callable[[Step], None]
     ) -> None:
-        self._graph, self._steps, self._resume, self._seed = graph, steps, resume, seed
+        self.graph, self._steps, self._resume, self._seed = graph, steps, resume, seed
         self._sent: dict[tuple[int, int], Dispatch] = {}  # by batch and planned call
         self._returning: dict[tuple[int, int], Dispatch] = {}  # those whose results' gradients have gone out
         self.unwinding = False
 
     def forward(self, task: Task, inputs: Sequence[Packed]) -> tuple[list[Packed], bool]:
         """Answer the last call, and send the next. Also return whether any of the step's code ran."""
-        step, planned = self._steps[task.batch], self._graph.batches[task.batch].calls[task.call :]
+        step, planned = self._steps[task.batch], self.graph.batches[task.batch].calls[task.call :]
         answered = None if self.unwinding else self._sent.get((task.batch, task.call - 1))
         if answered is not None:
             answered.answers = inputs[: answered.count]
@@ -45,7 +45,7 @@ class Segments:
 
     def backward(self, task: Task, inputs: Sequence[Packed]) -> tuple[list[Packed], bool]:
         """Go on from the arguments of the next call, and send the gradients of the last one's results."""
-        step, calls = self._steps[task.batch], self._graph.batches[task.batch].calls
+        step, calls = self._steps[task.batch], self.graph.batches[task.batch].calls
         ran = task.call == len(calls) and step.trains and step.done and not (step.held or step.seeded)
         if ran:
             self._seed(step)
@@ -67,7 +67,7 @@ class Segments:
             return False
         sizes = (dispatch.shape.tokens(*ends) for ends in bounds)
         within = all(size <= room * 1.001 for size, room in zip(sizes, planned.tokens, strict=False))
-        return self._graph.limit is None or (within and dispatch.shape.backward <= planned.backward)
+        return self.graph.limit is None or (within and dispatch.shape.backward <= planned.backward)
 
 
 def _filled(messages: list[Packed], planned: Sequence[CallSize]) -> list[Packed]:

@@ -26,6 +26,7 @@ from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.rate import product_rate
 from optimus_lightning.runtime.shortcuts import Shortcuts
+from optimus_lightning.runtime.tools import Tools
 
 
 def build_engine(
@@ -70,17 +71,14 @@ def build_engine(
     pin_kernel_device(root, device)
     trims = request.schedule == "auto" and not any(one.cross_attention for one in spec.layout.encoders.values())
     shortcuts = Shortcuts(microbatch_size, whole_by_default=spec.layout.split is not None, trims=trims)
-    return Engine(spec, residency, choice, shapes, kind, request, shortcuts)
+    return Engine(Tools(spec, residency, choice, shortcuts), residency, choice, shapes, kind, request)
 
 
 def _keeping_encoders_whole(request: Request, spec: ModelSpec) -> Request:
     """An encoder with hooks or batch statistics can stay with its step only if every rank holds it."""
     staying = any(PartState(spec, name).why_whole() for name in (*spec.encoders, *spec.generators))
-    return (
-        replace(request, encoders=Plan(pp=1))
-        if staying and (request.schedule, request.encoders) == ("auto", None)
-        else request
-    )
+    free = request.schedule == "auto" and request.encoders is None
+    return replace(request, encoders=Plan(pp=1)) if staying and free else request
 
 
 def _typical_device(device: torch.device, world: dist.ProcessGroup) -> Device:

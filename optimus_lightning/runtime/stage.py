@@ -195,16 +195,15 @@ class Stage(Handler):
         self._entry = index
         if self._first:
             return
-        for view in self._views if self._received.left else ():
-            view.restore()
-            apply_changes(_copy(self._received.left), view.containers)
+        if (left := self._received.left) is not None:
+            for view in self._views:
+                view.restore()
+                apply_changes(_copy(left), view.containers)
         self._on_entry()
 
     def _activation(self) -> Tensor:
         hidden, length = _Alias.apply(self._received.hidden), self._received.length
-        return (
-            hidden if self._tp_group is None or length is None else Shard.of(hidden, self._tp_group, SEQUENCE, length)
-        )
+        return hidden if self._tp_group is None or length is None else Shard.of(hidden, self._tp_group, length)
 
     def _compute(self, index: int, real: Function, arguments: Arguments, hidden: Tensor) -> Any:
         """Later stages skip this layer, so keep what they need to act as if they had run it."""

@@ -11,7 +11,7 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_m
 
 from optimus_lightning.model.effects import graph_nodes, injects_gradient
 from optimus_lightning.model.flops import FlopCounter
-from optimus_lightning.model.modes import Mode, Numerics
+from optimus_lightning.model.modes import Context, Numerics
 from optimus_lightning.model.packing import Packed
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.sizes import Guess
@@ -107,11 +107,12 @@ class Step(Handler):
     # On the step's own thread
 
     def entry(self, path: str, real: Function, arguments: Arguments) -> Any:
-        part = self.tools.spec.entries[path].part
+        tools, part = self.tools, self.tools.spec.entries[path].part
         generating = not torch.is_grad_enabled() and any(map(is_cache, arguments.kwargs.values()))
-        if self._inlined or (part in self.tools.local and (part in (FIRST, LAST) or generating or _checkpointed())):
+        if self._inlined or (part in tools.local and (part in (FIRST, LAST) or generating or _checkpointed())):
             return self.inline(partial(arguments.to, real))
-        return self._call(part, path, self._context(), arguments)
+        context = Context(Numerics.now(tools.device), tools.modes.read(), tools.states[part].set_by_step())
+        return self._call(part, path, context, arguments)
 
     def layer(self, part: str, index: int, real: Function, arguments: Arguments) -> Any:
         tools = self.tools
@@ -121,10 +122,11 @@ class Step(Handler):
             (key, hidden), chain = hidden_argument(real, arguments), self._chain
             link = Link((index,), map_tensors(resolve, arguments.replace({key: None})), key, _checkpointed())
             module, numerics = tools.spec.parts[part].layers[index], Numerics.now(tools.device)
-            continues = chain is not None and chain.continues(part, index, hidden, numerics)
-            if chain is None or not (continues and tools.modes.holds_in(module, chain.context[1])):
-                context = self._context()
-                if part in tools.local and (reason := why_whole(tools, part)):
+            given = tools.states[part].set_by_step()
+            continues = chain is not None and chain.continues(part, index, hidden, numerics, given)
+            if chain is None or not (continues and tools.modes.holds_in(module, chain.context.mode)):
+                context = Context(numerics, tools.modes.read(), given)
+                if part in tools.local and (reason := why_whole(tools, part, given)):
                     say_whole(tools, part, reason)
                     return self.inline(partial(arguments.to, real))
                 chain = self._chain = Chain(part, resolve(hidden), context, partial(self._call, part, None, context))
@@ -170,12 +172,12 @@ class Step(Handler):
             if mode is not None:
                 _push_mode(mode)
 
-    def _context(self) -> tuple[Numerics, Mode]:
-        return Numerics.now(self.tools.device), self.tools.modes.read()
-
-    def _call(self, part: str, path: str | None, context: tuple[Numerics, Mode], arguments: Arguments) -> Any:
+    def next_seed(self) -> int:
         self._made += 1
-        return Call(self, part, path, context, mix(self._seed, self._made), arguments).run()
+        return mix(self._seed, self._made)
+
+    def _call(self, part: str, path: str | None, context: Context, arguments: Arguments) -> Any:
+        return Call(self, part, path, context, arguments).run()
 
     def _run(self, function: Callable[[], Any], stream: Any, inference: bool, grad: bool, modes: list[Any]) -> None:
         with ExitStack() as stack:

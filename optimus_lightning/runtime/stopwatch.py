@@ -39,7 +39,7 @@ class Stopwatch:
         self._whole = (start, self.profiler.mark())
 
     def enter(self) -> None:
-        """Bookkeeping, and a part's code up to a chunk's first layer, cost time but are no computation of the model's."""
+        """Bookkeeping, and a part's code up to a chunk's first layer, cost time but do not count as computing."""
         self._since = self.profiler.mark()
 
     def leave(self) -> None:

@@ -1,6 +1,5 @@
 """What a rank keeps from step to step to run its steps and tasks."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ from optimus_lightning.model.effects import PartState
 from optimus_lightning.model.flops import FlopLedger
 from optimus_lightning.model.modes import Modes
 from optimus_lightning.model.seeding import Seeder
-from optimus_lightning.model.shard import Lanes
 from optimus_lightning.model.spec import ModelSpec
+from optimus_lightning.parallel.residency import Residency
+from optimus_lightning.parallel.tensor.parallel import TensorParallel
 from optimus_lightning.plan.costs import Kind
-from optimus_lightning.plan.placement import Placement
+from optimus_lightning.planner.choice import Choice
 from optimus_lightning.runtime.routing import Router
 from optimus_lightning.runtime.shortcuts import Shortcuts
 from optimus_lightning.runtime.split_backward import SplitBackward
@@ -28,18 +28,12 @@ class Tools:
         stream: The second CUDA stream, on which overlapped tasks run.
     """
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        placement: Placement,
-        stage: int,
-        device: torch.device,
-        seeder: Seeder,
-        tp_groups: Mapping[str, Lanes],
-        shortcuts: Shortcuts,
-    ) -> None:
-        self.spec, self.placement, self.device = spec, placement, device
-        self.seeder, self.tp_groups, self.shortcuts = seeder, tp_groups, shortcuts
+    def __init__(self, spec: ModelSpec, residency: Residency, choice: Choice, shortcuts: Shortcuts) -> None:
+        placement, device, stage = choice.placement, residency.device, residency.groups.stage
+        self.spec, self.placement, self.device, self.shortcuts = spec, placement, device, shortcuts
+        self.seeder = Seeder(device)
+        self.tensor_parallel = TensorParallel(spec, residency, self.seeder, choice.schedule == "disttrain")
+        self.tp_groups = tp_groups = self.tensor_parallel.groups
         self.router, self.modes, self.split = Router(spec, device), Modes(spec.root), SplitBackward(spec.root)
         self.states = {name: PartState(spec, name) for name in spec.parts}
         held = (name for name in spec.parts if all(placement.holds(stage, c) for c in spec.chunks(placement, name)))

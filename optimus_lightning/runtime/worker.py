@@ -1,9 +1,10 @@
 """Computes this rank's tasks of one round."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil
 from typing import Any
 
@@ -19,6 +20,7 @@ from optimus_lightning.runtime.checks import run_checks
 from optimus_lightning.runtime.counting import Count
 from optimus_lightning.runtime.guests import Guest
 from optimus_lightning.runtime.messages import EMPTY, NO_GRADIENT, StageOutput, is_empty
+from optimus_lightning.runtime.overlap import Overlap
 from optimus_lightning.runtime.profiler import Mark, Profiler
 from optimus_lightning.runtime.recompute import Recompute
 from optimus_lightning.runtime.segments import Segments
@@ -26,7 +28,7 @@ from optimus_lightning.runtime.split_backward import Postponed
 from optimus_lightning.runtime.stage import Stage
 from optimus_lightning.runtime.stopwatch import Stopwatch
 from optimus_lightning.runtime.tools import Tools
-from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.graph import Schedule
 
 
 @dataclass
@@ -50,18 +52,11 @@ class _Pending:
 
 class Worker:
     def __init__(
-        self,
-        tools: Tools,
-        segments: Segments,
-        graph: Graph,
-        schedule: Schedule,
-        count: Count,
-        profiler: Profiler,
-        await_weights: Callable[[bool], None],
+        self, tools: Tools, segments: Segments, schedule: Schedule, count: Count, profiler: Profiler, overlap: Overlap
     ) -> None:
-        self._tools, self.segments, self.graph, self._schedule = tools, segments, graph, schedule
-        self._count, self._profiler, self._await_weights = count, profiler, await_weights
-        self._hosts, self._split = _hosts(graph, schedule), schedule.slices()
+        self._tools, self.segments, self.graph, self._schedule = tools, segments, segments.graph, schedule
+        self._count, self._profiler, self._await_weights = count, profiler, partial(overlap.await_weights, profiler)
+        self._hosts, self._split = _hosts(schedule), schedule.slices()
         self.footprints: list[tuple[Kind, Footprint]] = []
         self._queues: dict[int, deque[Postponed]] = {}
         self._slices: dict[int, list[tuple[Mark, Mark]]] = {}
@@ -221,9 +216,8 @@ class Worker:
         if not (count or measured):
             return None
         layers, start = self._tools.spec.parts[stage.job.part].layers, stage.chunk.start
-        stage.recompute = recompute = Recompute(
-            layers, range(start, start + count * bool(layers)), offloaded, self._tools.seeder
-        )
+        chosen = range(start, start + count)
+        stage.recompute = recompute = Recompute(layers, chosen, offloaded, self._tools.seeder)
         return recompute
 
     def _backward(self, number: int, message: Packed, watch: Stopwatch) -> tuple[_Pending | None, Packed]:
@@ -254,7 +248,7 @@ class Worker:
         return kind.chunk == len(self._tools.spec.chunks(self.graph.placement, kind.module)) - 1
 
 
-def _hosts(graph: Graph, schedule: Schedule) -> set[int]:
+def _hosts(schedule: Schedule) -> set[int]:
     """The guests, and the tasks during which any lane of their stage has one. Neither shows its gaps undisturbed."""
     found: set[int] = set()
     for order in schedule.orders:

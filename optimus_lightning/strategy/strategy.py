@@ -177,7 +177,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
                 self.setup_optimizers(trainer)
             attempt.settle(self._engine.groups.host_world)
             self._shard_updates(trainer)
-            self._training = Training(self._built, self._module, self._options, super().training_step, self._signal)
+            self._training = Training(self._built, self._options, super().training_step, self._signal)
         self._restore_weights()
         if self._module.example_input_array is not None and self._engine.groups.grid.seats > 1:
             rank_zero_warn("example_input_array is not run, as no rank holds the whole model.")
@@ -278,7 +278,7 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         return 0 if self._signals is None else self._signals.received
 
     def _foresee(self) -> list[Guess] | None:
-        """The next window's sizes, for a scheduler that searches. Whatever is wrong with it is raised in its own step."""
+        """The next window's sizes, for a scheduler that searches."""
         engine, trainer = self._engine, self._module.trainer
         if not engine.scheduler.searches:
             return None

@@ -14,6 +14,7 @@ from torch import Tensor
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.state import apply_changes
+from optimus_lightning.model.trees import Function
 from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.tree import combine
 from optimus_lightning.plan.errors import OptimusError
@@ -24,6 +25,8 @@ from optimus_lightning.runtime.rounds import Rounds
 from optimus_lightning.runtime.step import Step
 from optimus_lightning.strategy.logs import Logs, merged
 from optimus_lightning.strategy.order import ModuleWatch, reads_outputs
+
+Coming = Callable[[], list[Guess] | None]  # tells the next window's sizes, if the scheduler has a use for them
 
 
 class Options(NamedTuple):
@@ -46,16 +49,10 @@ class Training:
         outcome: That of the window whose last batch has just run, until the next batch starts.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        module: pl.LightningModule,
-        options: Options,
-        run_step: Callable[..., Any],
-        signal: Callable[[], int],
-    ) -> None:
-        self._engine, self._module, self._options = engine, module, options
-        self._run_step, self._signal, self._logs = run_step, signal, Logs(module)
+    def __init__(self, engine: Engine, options: Options, run_step: Function, signal: Callable[[], int]) -> None:
+        self._module: pl.LightningModule = engine.spec.root  # type: ignore[assignment]
+        self._engine, self._options, self._run_step, self._signal = engine, options, run_step, signal
+        self._logs = Logs(self._module)
         self._rounds: Rounds | None = None
         self._open: list[_Batch] = []
         self._output: Any = None
@@ -77,9 +74,7 @@ class Training:
             step.abandon()
             self._logs.take(step)
 
-    def step(
-        self, args: tuple[Any, ...], last: bool, seed: int, profiler: Profiler, coming: Callable[[], list[Guess] | None]
-    ) -> Any:
+    def step(self, args: tuple[Any, ...], last: bool, seed: int, profiler: Profiler, coming: Coming) -> Any:
         """Return the step's output. A batch that is left open for the window's ``last`` repeats the latest one."""
         try:
             with self._engine.active(training=True), self._logs.recording():
@@ -92,7 +87,7 @@ class Training:
         return torch.zeros((), device=self._engine.tools.device) if self._output is None else self._output
 
     def _advance(
-        self, args: tuple[Any, ...], last: bool, seed: int, profiler: Profiler, coming: Callable[[], list[Guess] | None]
+        self, args: tuple[Any, ...], last: bool, seed: int, profiler: Profiler, coming: Coming
     ) -> list[_Batch]:
         """Start a batch, and return those that have ended."""
         engine, trainer, attempt = self._engine, self._module.trainer, Attempt()
@@ -126,7 +121,8 @@ class Training:
 
     def _open_window(self, profiler: Profiler) -> Rounds:
         trainer = self._module.trainer
-        self._rounds = self._engine.open_window(profiler, trainer.accumulate_grad_batches, self._signal)
+        self._rounds = self._engine.open_window(profiler, trainer.accumulate_grad_batches)
+        self._rounds.signal = self._signal
         reader = reads_outputs(trainer) if trainer.accumulate_grad_batches > 1 else None
         if reader is not None:
             self._say(f"{reader}.on_train_batch_end reads its outputs")

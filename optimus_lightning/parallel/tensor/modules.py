@@ -101,7 +101,7 @@ class SplitModule:
                 raise OptimusError("Under tensor parallelism, a layer must return as many tokens as it got. Use tp=1.")
             if output.requires_grad:
                 output.register_hook(lambda _: vars(now).update(context))
-            return Shard.of(output, self.lanes, SEQUENCE, length)
+            return Shard.of(output, self.lanes, length)
 
         return _map_first(result, as_shard)
 
@@ -157,7 +157,7 @@ class SplitModule:
             part = self.lanes.scatter_product(product, given, SEQUENCE, self._rounds)
         else:
             part = self.lanes.scatter(product(given), SEQUENCE)
-        return Shard.of(part, self.lanes, SEQUENCE, length) if module in self._inside else part
+        return Shard.of(part, self.lanes, length) if module in self._inside else part
 
     def _bias_once(self, linear: nn.Linear, input: Tensor) -> Tensor:
         """A zero keeps the graph the same on all lanes, whose backward passes must make the same collectives."""
@@ -177,7 +177,8 @@ class SplitModule:
     def _output(self, module: Any, real: Function, call: Arguments) -> Tensor:
         hidden = whole(next(tensors_in(call)))
         with runner().divided(), _unwatched():
-            return Shard.of(real(hidden), self.lanes, VOCABULARY, module.out_features)
+            logits = real(hidden)
+        return self.lanes.gather(logits, VOCABULARY, module.out_features)
 
 
 def _wrap(module: nn.Module, role: Callable[[nn.Module, Function, Arguments], Any]) -> Patch:
