@@ -28,9 +28,12 @@ def enter(graph: Graph, presets: Sequence[str], seat: int, ranking: Sequence[Gro
     """The best of this seat's share of the candidates, if it has any. ``ranking`` is what its own search has found."""
     if not graph.tasks:
         return [Entry(0.0, 0.0, Schedule([[] for _ in range(graph.stages)]))]
-    searched = [(presets[0], interleave(graph, ranking))] if ranking else []
-    candidates = chain(_candidates(graph, presets[seat :: graph.seats]), searched)
-    return winners([(_entry(graph, *candidate) for candidate in candidates)])
+    # The number of candidates follows from the graph and never from a clock, so that a rerun picks the same one.
+    affordable = min(_PLANNING_SHARE * graph.even_load() / _SECONDS_PER_TASK, _MOST_TASKS) / len(graph.tasks)
+    count = max(1, int(affordable)) if graph.limit is None else 1
+    own = presets[seat :: graph.seats]
+    entries = [_entry(graph, name, schedule) for name in own for schedule in islice(POLICIES[name](graph), count)]
+    return winners([entries, [_entry(graph, presets[0], interleave(graph, ranking))] if ranking else []])
 
 
 def winners(offers: Iterable[Iterable[Entry]]) -> list[Entry]:
@@ -45,13 +48,6 @@ def decide(graph: Graph, offers: Iterable[Iterable[Entry]]) -> Simulation:
 def fastest(graph: Graph, presets: Sequence[str]) -> Simulation:
     """The whole contest in one process."""
     return decide(graph, (enter(graph, presets, seat) for seat in range(graph.seats)))
-
-
-def _candidates(graph: Graph, presets: Sequence[str]) -> Iterable[tuple[str, Schedule]]:
-    """Their number follows from the graph and never from a clock, so that a rerun picks the same one."""
-    affordable = min(_PLANNING_SHARE * graph.even_load() / _SECONDS_PER_TASK, _MOST_TASKS) / len(graph.tasks)
-    count = max(1, int(affordable)) if graph.limit is None else 1
-    return ((name, schedule) for name in presets for schedule in islice(POLICIES[name](graph), count))
 
 
 def _entry(graph: Graph, preset: str, schedule: Schedule) -> Entry:

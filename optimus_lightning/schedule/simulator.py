@@ -1,16 +1,28 @@
 """Plays a schedule on predicted costs."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from operator import add
+from typing import NamedTuple
 
 from optimus_lightning.schedule.graph import Graph, Schedule
-from optimus_lightning.schedule.hosting import Turn, host
 from optimus_lightning.schedule.timeline import Span, Timeline
+
+_SHORTEST = 0.02  # of the LLM task's cost: a shorter wait is not worth waking a guest for
 
 
 class InvalidSchedule(RuntimeError):
     """A policy produced something that cannot run. This is a bug, not bad input."""
+
+
+class Turn(NamedTuple):
+    """A guest's run in the wait before an LLM task, or its runs in that task's gaps, as if they were one."""
+
+    guest: int
+    start: float
+    seconds: float
+    in_gaps: bool
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Simulation:
         begun: When each guest began.
         turns: For each LLM task, what guests did in the wait before it and in its gaps.
         weighed: For each task, the slices of weight gradients that follow it, each with its start and end.
+        closing: For each stage that has LLM work, the task that ends it, and when, with the slices that follow it.
         seconds: Until the last task has ended and the LLM's gradients are summed.
     """
 
@@ -35,6 +48,7 @@ class Simulation:
     begun: dict[int, float]
     turns: dict[int, list[Turn]]
     weighed: dict[int, list[tuple[int, float, float]]]
+    closing: dict[int, tuple[int, float]]
     seconds: float
 
     def team(self, task: int) -> range:
@@ -45,7 +59,6 @@ class Simulation:
         graph, whole = self.graph, Span("pipeline", 0.0, self.seconds)
         gathers = [Span("dp_gather", 0.0, min(head, self.seconds)) for head in graph.head]
         spans = {seat: [whole, gathers[seat // graph.lanes]] for seat in range(graph.seats)}
-        last: dict[int, float] = {}
 
         def show(task: int, start: float, end: float, with_gaps: bool, weighing: bool = False) -> None:
             middle = end - (end - start) * graph.gap[task] / (graph.cost[task] or 1.0) * with_gaps
@@ -57,14 +70,39 @@ class Simulation:
             show(task, self.start[task], self.end[task], True)
             for guest, start, seconds, in_gaps in self.turns.get(task, ()):
                 show(guest, start, start + seconds, not in_gaps)
-            if graph.is_llm(task):
-                last |= dict.fromkeys(self.team(task), self.end[task])
             for backward, start, end in self.weighed.get(task, ()):
                 show(backward, start, end, False, weighing=True)
-                last |= dict.fromkeys(self.team(task) if graph.is_llm(backward) else (), end)
-        for seat, end in last.items():
-            spans[seat].append(Span("dp_reduce", end, end + graph.tail[seat // graph.lanes]))
+        for stage, (task, end) in self.closing.items():
+            for seat in self.team(task):
+                spans[seat].append(Span("dp_reduce", end, end + graph.tail[stage]))
         return Timeline(spans, self.seconds, graph.placement.grid)
+
+
+def host(
+    graph: Graph, task: int, start: float, free_at: Sequence[float], guests: Sequence[list[int]], left: list[float]
+) -> list[Turn]:
+    """Serve the ``guests`` of each lane, oldest first, from when it is free until an LLM task that starts later ends.
+
+    They run while it waits for its input, and during its tensor-parallel collectives. What they get done is taken off
+    ``left``.
+    """
+    turns, lane = [], 0
+    while lane < len(guests):
+        width = graph.width[guests[lane][0]] if guests[lane] else 1
+        now, end = max(free_at[lane : lane + width]), start + graph.cost[task]
+        for guest in guests[lane] if start - now > _SHORTEST * graph.cost[task] else ():
+            if (used := min(start - now, left[guest])) > 0:
+                turns.append(Turn(guest, now, used, False))
+                left[guest], now = left[guest] - used, now + used
+        now = end - graph.gap[task]
+        for guest in guests[lane]:
+            pace = graph.pace(guest)
+            if (used := min(end - now, left[guest] / pace)) > 0:
+                turns.append(Turn(guest, now, used * graph.costs.fill, True))
+                left[guest] = max(0.0, left[guest] - used * pace) if used == end - now else 0.0
+                now += used
+        lane += width
+    return turns
 
 
 def simulate(graph: Graph, schedule: Schedule) -> Simulation:
@@ -84,7 +122,8 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
     begun: dict[int, float] = {}
     turns: dict[int, list[Turn]] = {}
     guests: list[list[list[int]]] = [[[] for _ in range(lanes)] for _ in orders]
-    cursor, clocks, summed = [0] * len(orders), [[0.0] * lanes for _ in orders], [0.0] * len(orders)
+    closing: dict[int, tuple[int, float]] = {}
+    cursor, clocks = [0] * len(orders), [[0.0] * lanes for _ in orders]
 
     def play(stage: int, entry: int) -> bool:
         task, clock = max(entry, ~entry), clocks[stage]
@@ -104,7 +143,7 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
         else:
             if graph.is_llm(task):
                 ready = max(ready, graph.head[stage])
-                summed[stage] = ready + left[task] + graph.tail[stage]
+                closing[stage] = task, ready + left[task]
                 if begun:
                     turns[task] = host(graph, task, ready, clock, guests[stage], left)
             elif task in begun:
@@ -124,7 +163,7 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
             seconds = graph.weighing[backward] / slices[backward] * (slowness[seat] if homes[backward] is None else 1)
             weighed[task].append((backward, now, now := now + seconds))
             if graph.is_llm(backward):
-                summed[stage] = now + graph.tail[stage]
+                closing[stage] = task, now
         return now
 
     total = sum(map(len, orders))
@@ -137,8 +176,8 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
             heads = {stage: order[cursor[stage]] for stage, order in enumerate(orders) if cursor[stage] < len(order)}
             stuck = [f"stage {stage} at {graph.tasks[max(entry, ~entry)]}" for stage, entry in heads.items()]
             raise InvalidSchedule(f"the stages wait for each other: {'; '.join(stuck)}")
-    seconds = max(*summed, *map(max, clocks))
-    return Simulation(graph, schedule, seat_of, start, end, sequence, begun, turns, weighed, seconds)
+    seconds = max([*map(max, clocks), *(time + graph.tail[stage] for stage, (_, time) in closing.items())])
+    return Simulation(graph, schedule, seat_of, start, end, sequence, begun, turns, weighed, closing, seconds)
 
 
 def encoder_seconds(simulation: Simulation) -> tuple[float, float]:

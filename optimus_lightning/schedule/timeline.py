@@ -1,7 +1,7 @@
 """When each rank did what. The simulator and the executor both yield this."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -45,19 +45,9 @@ class Timeline:
     seconds: float
     grid: Grid | None = None
 
-    def bubbles(self, rank: int) -> Iterator[tuple[str, float, float]]:
+    def bubbles(self, rank: int) -> list[tuple[str, float, float]]:
         """The cause, start and end of each stretch in which a device computed nothing, in order."""
-        cause, since, until = "", 0.0, 0.0
-        for next_cause, start, end in self._idle_stretches(self.spans[rank]):
-            if next_cause != cause or start != until:
-                if cause:
-                    yield cause, since, until
-                cause, since = next_cause, start
-            until = end
-        if cause:
-            yield cause, since, until
-
-    def _idle_stretches(self, spans: Sequence[Span]) -> Iterator[tuple[str, float, float]]:
+        spans = self.spans[rank]
         tasks = [span for span in spans if isinstance(span.what, Task)]
         # As in the Optimus paper, warm-up and cool-down lie before and after a rank's LLM work.
         tasks = [span for span in tasks if span.what.kind.module == LLM] or tasks  # type: ignore[union-attr]
@@ -68,20 +58,24 @@ class Timeline:
             name = "computing" if span.computes else str(span.what)
             edges += [(span.start, name, 1), (span.end, name, -1)]
         inside: Counter[str] = Counter()
+        found: list[tuple[str, float, float]] = []
         now = 0.0
         for time, name, change in sorted(edges):
             if time > now and not inside["computing"]:
                 waiting = "pp_warmup" if now < first else "pp_cooldown" if now >= last else "pp_other"
                 otherwise = waiting if inside["pipeline"] else "host"
-                yield next((cause for cause in _COLLECTIVES if inside[cause]), otherwise), now, time
+                cause = next((cause for cause in _COLLECTIVES if inside[cause]), otherwise)
+                goes_on = found and found[-1][0] == cause and found[-1][2] == now
+                found.append((cause, found.pop()[1] if goes_on else now, time))
             inside[name] += change
             now = max(now, time)
+        return found
 
     def idle(self) -> dict[str, float]:
         """Seconds in which a device computed nothing, summed over the ranks, by cause."""
         idle = dict.fromkeys(CAUSES, 0.0)
-        for spans in self.spans.values():
-            for cause, start, end in self._idle_stretches(spans):
+        for rank in self.spans:
+            for cause, start, end in self.bubbles(rank):
                 idle[cause] += end - start
         return idle
 

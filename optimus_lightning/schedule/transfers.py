@@ -63,11 +63,7 @@ def add_transfers(simulation: Simulation, only: int | None = None) -> list[Progr
     started = [0] * graph.seats
     used: list[deque[tuple[int, Message]]] = [deque() for _ in range(graph.seats)]
     slices, weights = simulation.schedule.slices(), simulation.schedule.weights
-    closing = {
-        next((t for t in reversed(order) if t >= 0 and any(map(graph.is_llm, (t, *weights.get(t, ()))))), None)
-        for order in simulation.schedule.orders
-        if "dp" in graph.gaps
-    }
+    closing = {task for task, _ in simulation.closing.values() if "dp" in graph.gaps}
 
     events: list[tuple[float, float, int, Advance | Weigh | Reduce | None]] = []
     for index, entry in enumerate(simulation.sequence):

@@ -11,9 +11,9 @@ from math import inf
 from typing import NamedTuple
 
 from optimus_lightning.plan.placement import LLM
-from optimus_lightning.schedule.graph import Chain, Graph, Schedule
-from optimus_lightning.schedule.hosting import host
+from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.memory import fixed_loads
+from optimus_lightning.schedule.simulator import host
 
 _LEAD = 2  # microbatches by which a batch's features must be early, as they pass through its step
 _FIT = 0.7  # the share of a task that must be over before it holds up the other lanes
@@ -33,14 +33,9 @@ class Habits(NamedTuple):
     modesty: float
 
 
-def fill(
-    graph: Graph, order: Sequence[int], llm: Sequence[Sequence[int]], budgets: Sequence[float], habits: Habits
-) -> Schedule:
-    """Merge all other tasks into the stages' decoder orders, by playing the step forward in time."""
-    return _Filler(graph, order, llm, budgets, habits).run()
+class Filler:
+    """Merges all other tasks into the stages' decoder orders, by playing the step forward in time."""
 
-
-class _Filler:
     def __init__(
         self, graph: Graph, order: Sequence[int], llm: Sequence[Sequence[int]], budgets: Sequence[float], habits: Habits
     ) -> None:
@@ -172,12 +167,8 @@ class _Filler:
         if (forward := self._first_ready(self.forwards[seat], now)) is not None:
             yield forward, self._is_due(forward)
         full, piece = False, self._first_ready(self.pieces, now)
-        if (
-            piece is not None
-            and self._can_hold(self.chains[piece], seat)
-            and self._has_time_for(self.chains[piece], seat)
-        ):
-            full = self._is_full(piece, seat)
+        if piece is not None and self._can_hold(piece, seat) and self._has_time_for(piece, seat):
+            full = self.live[seat] > 0 and self.live[seat] + self.graph.size[piece] > self.budgets[seat]
             if not full:
                 yield piece, False
         for guest in guests:
@@ -203,17 +194,14 @@ class _Filler:
         others = (guest for guests in self.guests[seat : seat + width[task]] for guest in guests if guest != task)
         return all(width[guest] == width[task] == 1 for guest in others)
 
-    def _can_hold(self, chain: Chain, seat: int) -> bool:
-        return seat // self.graph.lanes % len(chain) == 0 and seat % self.graph.width[chain[0]] == 0
+    def _can_hold(self, piece: int, seat: int) -> bool:
+        return seat // self.graph.lanes % len(self.chains[piece]) == 0 and seat % self.graph.width[piece] == 0
 
-    def _is_full(self, piece: int, seat: int) -> bool:
-        return self.live[seat] > 0 and self.live[seat] + self.graph.size[piece] > self.budgets[seat]
-
-    def _has_time_for(self, chain: Chain, seat: int) -> bool:
-        load, cost = self.loads[seat], self.graph.cost[chain[0]] + self.graph.cost[chain[0] + 1]
+    def _has_time_for(self, piece: int, seat: int) -> bool:
+        load, cost = self.loads[seat], self.graph.cost[piece] + self.graph.cost[piece + 1]
         if load + self.habits.modesty * cost <= self.even_load:
             return True
-        return all(load <= other for index, other in enumerate(self.loads) if self._can_hold(chain, index))
+        return all(load <= other for index, other in enumerate(self.loads) if self._can_hold(piece, index))
 
     def _force(self, now: float) -> None:
         """Nothing runs, and nothing fits. What is under way ends, or else the emptiest rank goes over its budget."""
@@ -224,7 +212,7 @@ class _Filler:
             for seat, queue in enumerate(queues):
                 if queue:
                     return self._start(queue[0], seat, now)
-        seats = (seat for seat in range(self.graph.seats) if self._can_hold(self.chains[self.pieces[0]], seat))
+        seats = (seat for seat in range(self.graph.seats) if self._can_hold(self.pieces[0], seat))
         self._start(self.pieces[0], min(seats, key=self.live.__getitem__), now)
 
     def _claim(self, task: int, seat: int) -> None:

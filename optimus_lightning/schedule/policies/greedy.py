@@ -5,18 +5,19 @@ their backwards and slices of weight gradients fill the time in which none is re
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
+from math import inf
 from typing import NamedTuple
 
 from optimus_lightning.plan.placement import FIRST, STEP
 from optimus_lightning.schedule.graph import Chain, Graph, Schedule
-from optimus_lightning.schedule.policies.escort import Escort
 from optimus_lightning.schedule.policies.memory import Room, deep_room
 from optimus_lightning.schedule.policies.sharing import Quotas
 
 _SLICES = 4  # of one backward's weight gradients, at most
 _WORTH_SPLITTING = 0.05  # of a backward
+_FIT = 0.7  # the share of a task that must be over when an escorted one comes by
 
 _Heap = list[tuple[float, int]]
 
@@ -55,8 +56,47 @@ class _Stage:
         self.lane = 0
 
 
+class Escort:
+    """Keeps the stages free for a step's first ``batches``.
+
+    Until such a batch has its loss, no backward can run and no memory is freed, so whatever delays it stalls every
+    stage. This predicts when the first row of each reaches each stage, on its way from its step to its loss.
+
+    Attributes:
+        offsets: For each task on that way, its seconds after the batch's departure if nothing holds it up.
+    """
+
+    def __init__(self, graph: Graph, batches: Iterable[int], cost: Sequence[float]) -> None:
+        self._graph = graph
+        self.offsets: dict[int, float] = {}
+        self._ahead: list[list[int]] = [[] for _ in range(graph.stages)]
+        self._departures: dict[int, float] = {}
+        for batch in batches:
+            (chain, *others), clock = graph.llm[batch], 0.0
+            before, after = graph.steps[batch][graph.tasks[chain[0]].call :][:2]
+            for task in (before, *chain, after):
+                clock += sum(cost[other[-1]] for other in others) if task == after else 0.0
+                self._ahead[graph.homes[task] or 0].append(task)
+                self.offsets[task], clock = clock, clock + cost[task] + graph.latency
+
+    def expect(self, task: int, start: float) -> None:
+        self._departures[self._graph.tasks[task].batch] = start - self.offsets[task]
+
+    def start(self, task: int, now: float) -> None:
+        self._ahead[self._graph.homes[task] or 0].remove(task)
+        self.expect(task, now)
+
+    def longest(self, stage: int, now: float) -> float:
+        """The seconds that a task of another batch may take there."""
+        if not self._ahead[stage]:
+            return inf
+        tasks = self._graph.tasks
+        times = (self._departures.get(tasks[task].batch, inf) + self.offsets[task] for task in self._ahead[stage])
+        return min((time - now for time in times if time >= now), default=inf) / _FIT
+
+
 def when_ready(graph: Graph, order: Sequence[int]) -> Schedule:
-    """For a graph that is not regular, where 1F1B's fixed order would wait for every round trip."""
+    """For a deep or irregular graph, where 1F1B's fixed order would wait for every round trip."""
     return play(graph, Rules(order, deep_room(graph)))
 
 
@@ -97,9 +137,8 @@ class _Player:
             self._enrol(chain)
         largest = [max(stage.wanted, default=0.0) for stage in self.stages]
         self.most, self.caps = max(largest), [max(self.room.fixed, size) * (1 + 1e-6) for size in largest]
-        self.escort = Escort(
-            graph, rules.order[: graph.placement.pod] if rules.split and graph.regular else (), self.cost
-        )
+        escorted = rules.order[: graph.placement.pod] if rules.split and graph.regular else ()
+        self.escort = Escort(graph, escorted, self.cost)
 
     def _slices(self, task: int) -> int:
         graph = self.graph

@@ -120,15 +120,8 @@ def _pattern(stages: int, interleave: int, ends: tuple[int, ...], warmup: Warmup
     Interleaving moves microbatches in groups of ``stages``. A last, smaller group is padded and the padding dropped:
     removing tasks from a valid order leaves a valid one.
     """
-    slots, visits = (
-        len(ends),
-        [
-            (slot, lap)
-            for group in range(0, len(ends), stages)
-            for lap in range(interleave)
-            for slot in range(group, group + stages)
-        ],
-    )
+    slots, groups = len(ends), range(0, len(ends), stages)
+    visits = [(group + member, lap) for group, lap, member in product(groups, range(interleave), range(stages))]
     entries = {slot: index for index, (slot, lap) in enumerate(visits) if lap == 0}
     waits, pattern = max((entries[end] - entries[slot] for slot, end in enumerate(ends)), default=0), []
     for stage in range(stages):

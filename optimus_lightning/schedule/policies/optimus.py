@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from optimus_lightning.schedule.graph import Graph, Schedule
-from optimus_lightning.schedule.policies.filling import Habits, fill
+from optimus_lightning.schedule.policies.filling import Filler, Habits
 from optimus_lightning.schedule.policies.greedy import when_ready
 from optimus_lightning.schedule.policies.memory import encoder_budgets, encoder_peaks, fixed_loads
 from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b, warmups
@@ -33,7 +33,7 @@ def optimus(graph: Graph) -> Iterator[Schedule]:
     )
     for warmup in warmups(graph, long_first=graph.pp > 2) if "pp" in graph.gaps else ():
         for order, habits in ways:
-            yield fill(graph, order, one_f_one_b(graph, order, warmup), budgets, habits)
+            yield Filler(graph, order, one_f_one_b(graph, order, warmup), budgets, habits).run()
     chains = [chain for batch in both for chain in graph.pieces[batch]]
     schedule = shares.around(chains, one_f_one_b(graph, finishing, warmups(graph)[0]))
     peaks = zip(encoder_peaks(graph, schedule), budgets, strict=True)
