@@ -33,7 +33,7 @@ from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.request import Request
 from optimus_lightning.report import check_path, write_timelines
 from optimus_lightning.report.callback import default_ranks
-from optimus_lightning.report.legend import HUES
+from optimus_lightning.report.chart import HUES
 from optimus_lightning.runtime import profiler
 from optimus_lightning.schedule.contest import fastest
 from optimus_lightning.schedule.graph import Graph, Task

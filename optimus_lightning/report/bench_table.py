@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+plain_table = partial(Table, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
 
 
 @dataclass(frozen=True)
@@ -55,15 +58,7 @@ def print_standings(tables: Iterable[Standings], console: Console | None = None)
 
 
 def _table(standings: Standings) -> Table:
-    table = Table(
-        title=standings.title,
-        title_justify="left",
-        title_style="bold",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-    )
+    table = plain_table(title=standings.title, title_justify="left", title_style="bold")
     optional: dict[str, Callable[[Standing], str]] = {
         "speed vs\ntorch": lambda row: _ratio(row.versus_torch),
         "speed vs\nddp": lambda row: _ratio(row.versus_ddp),

@@ -4,7 +4,7 @@ Bars of one colour share a path, and numbers of one colour a collection. An arti
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from io import BytesIO
 from itertools import pairwise
 from math import ceil
@@ -16,13 +16,14 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PathCollection
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+from matplotlib.patches import Patch
 from matplotlib.path import Path
 from matplotlib.textpath import TextPath
 from matplotlib.ticker import FuncFormatter
 from matplotlib.transforms import Affine2D
 
-from optimus_lightning.report.legend import Style, add_legend, ink_on, styles_of
-from optimus_lightning.report.naming import Activity, activity_of, rank_name
+from optimus_lightning.plan.placement import LLM, STEP
+from optimus_lightning.report.naming import PASSES, Activity, activity_name, activity_of, rank_name
 from optimus_lightning.schedule.graph import Task
 from optimus_lightning.schedule.timeline import CAUSES, Span, Timeline
 
@@ -35,6 +36,29 @@ _MOSTLY = 0.5  # of the time under one number is that batch's, and not a guest's
 _DPI = 144
 _BARS_A_PATH = 2000  # the rasteriser refuses a path that is too complex
 _RC = {"text.parse_math": False, "font.size": 9, "hatch.linewidth": 0.5, "svg.hashsalt": "0", "path.snap": False}
+
+Style = dict[str, Any]  # arguments of a patch
+
+# A hue for each module and a lightness for each pass, which stay apart in red-green and blue-yellow colour blindness.
+HUES = (
+    ("#9ab1fc", "#2f74d0", "#123084"),
+    ("#ffd166", "#e08a00", "#8a4b00"),
+    ("#adf6bc", "#1fa57e", "#0b5e44"),
+    ("#db95c9", "#c14492", "#6a105b"),
+)
+_STEP_GREYS = ("#b9b2a5", "#6e675b")
+_HATCHING = "#a6a6a6"
+_MOST_COLUMNS = 6
+_OTHERS: dict[Activity, Style] = {
+    "pp_warmup": {"facecolor": "white", "hatch": "/////"},
+    "pp_cooldown": {"facecolor": "white", "hatch": "\\" * 5},
+    "pp_other": {"facecolor": "white"},
+    "dp_gather": {"facecolor": "#e4e4e4", "hatch": "-----"},
+    "dp_reduce": {"facecolor": "#e4e4e4", "hatch": "xxxxx"},
+    "tp": {"facecolor": "#d4d4d4"},
+    "host": {"facecolor": "white", "hatch": "....."},
+    "optimizer": {"facecolor": "#222222"},
+}
 
 
 class _Run(NamedTuple):
@@ -80,7 +104,7 @@ def chart(timelines: Mapping[str, Timeline], format: str) -> bytes:
 def _figure(panels: Sequence[_Panel]) -> Figure:
     seconds = max(panel.timeline.seconds for panel in panels)
     scale, unit = (1.0, "s") if seconds >= 10 else (1e3, "ms")
-    styles = styles_of({activity for panel in panels for activity in panel.bars})
+    styles = _styles_of({activity for panel in panels for activity in panel.bars})
     width = _WIDTH + 2 * _MARGIN
     top = height = sum(_TITLE + panel.height for panel in panels) + _AXIS
     figure = Figure(figsize=(width / 72, height / 72))
@@ -96,7 +120,7 @@ def _figure(panels: Sequence[_Panel]) -> Figure:
         _add_bars(axes, panel, styles)
         _add_marks(axes, panel, styles, _WIDTH / seconds)
     axes.set_xlabel(f"time ({unit}); numbers are batches", labelpad=2)
-    add_legend(figure, styles)
+    _add_legend(figure, styles)
     return figure
 
 
@@ -156,8 +180,9 @@ def _add_marks(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style], poin
     for activity, found in numbers.items():
         paths, places = [glyphs[number] for number, _ in found], [place for _, place in found]
         options: dict[str, Any] = {"offsets": places, "offset_transform": axes.transData, "transform": in_points}
+        ink = "black" if activity[1] == 0 else "white"  # forwards are light
         # A halo in the bar's colour keeps a number legible where collectives break its bar up.
-        for colour, outline in ((styles[activity]["facecolor"], _PADDING), (ink_on(activity), 0)):
+        for colour, outline in ((styles[activity]["facecolor"], _PADDING), (ink, 0)):
             glyph_style = {"color": colour, "linewidth": outline, "joinstyle": "round", "zorder": 3}
             axes.add_collection(PathCollection(paths, **glyph_style, **options), autolim=False)
 
@@ -183,3 +208,44 @@ def _glyphs(number: int) -> Path:
     """Centred on the origin."""
     path = TextPath((0, 0), str(number), size=_DIGITS, prop=FontProperties())
     return path.transformed(Affine2D().translate(*-path.get_extents().get_points().mean(axis=0)))
+
+
+def _styles_of(activities: Collection[Activity]) -> dict[Activity, Style]:
+    """How each activity looks, in the legend's order. Modules past the last hue take the hues again, with stripes."""
+    modules = {LLM} | {activity[0] for activity in activities if isinstance(activity, tuple)} - {STEP}
+    usual = [module for module in (LLM, "vision", "audio") if module in modules]
+    styles: dict[Activity, Style] = {}
+    for number, module in enumerate([*usual, *sorted(modules - set(usual))]):
+        lap, hue = divmod(number, len(HUES))
+        for index, colour in enumerate(HUES[hue]):
+            styles[module, index] = {"facecolor": colour, "edgecolor": "white", "hatch": "--" * lap or None}
+    styles |= {(STEP, index): {"facecolor": grey, "edgecolor": "white"} for index, grey in enumerate(_STEP_GREYS)}
+    styles |= {activity: style | {"edgecolor": _HATCHING} for activity, style in _OTHERS.items()}
+    return {activity: style for activity, style in styles.items() if activity in activities}
+
+
+def _add_legend(figure: Figure, styles: Mapping[Activity, Style]) -> None:
+    """Below the figure, with each module's passes one above the other."""
+    columns: dict[str | int, list[Activity]] = {}
+    for activity in styles:
+        if isinstance(activity, tuple):
+            columns.setdefault(activity[0], []).append(activity)
+    for number, activity in enumerate(each for each in styles if isinstance(each, str)):
+        columns.setdefault(number // len(PASSES), []).append(activity)
+    cells = [cell for column in columns.values() for cell in [*column, *[None] * (len(PASSES) - len(column))]]
+    stacked = ceil(len(columns) / _MOST_COLUMNS)
+    cells += [None] * (-len(columns) % stacked * len(PASSES))
+    handles = [Patch(visible=False) if cell is None else Patch(linewidth=0.5, **styles[cell]) for cell in cells]
+    legend = figure.legend(
+        handles,
+        [" "] * len(cells),
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0.0),
+        ncols=ceil(len(columns) / stacked),
+        frameon=False,
+        handleheight=1.1,
+        labelspacing=0.3,
+        columnspacing=1.5,
+    )
+    for text, cell in zip(legend.get_texts(), cells, strict=True):  # a label that starts with "_" would be left out
+        text.set_text("" if cell is None else activity_name(cell))

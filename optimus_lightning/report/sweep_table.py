@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from optimus_lightning.report.bench_table import plain_table
 
 _FIGURES = ("devices", "step_seconds", "bubble_ratio", "mfu", "peak_bytes", "objective")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -73,7 +74,7 @@ def print_ranking(results: Sequence[JobResult], console: Console | None = None) 
 
 
 def _table(finished: Sequence[tuple[int | None, JobResult]], results: Sequence[JobResult]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = plain_table()
     objectives = any(r.objective not in (None, r.step_seconds) for _, r in finished)
     for heading in ("rank", "job", "devices", "step\n(s)", "bubble\nratio", "MFU", "peak\n(MiB)"):
         table.add_column(heading, justify="right", no_wrap=True)
