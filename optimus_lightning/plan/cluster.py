@@ -34,7 +34,7 @@ class Cluster:
         memory_gigabytes_per_second: It bounds the optimizer's update.
         host_link: To the host's memory, if the device has its own.
         layer_microseconds: What one pass of one layer takes however small it is.
-        task_microseconds: The host's time to replay one task. A profile replaces this and the two above.
+        task_microseconds: The host's time to start one task. A profile replaces this and the two above.
         message_microseconds: The host's time for the messages of one task of a pipeline.
         step_microseconds: The host's time for the exchanges of one step.
     """

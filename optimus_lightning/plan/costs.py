@@ -184,11 +184,8 @@ class Costs:
         self.latest = measurements = list(measurements)
         self._update_slowness([one for one in measurements if one.seat is not None])
         by_kind: dict[Kind, list[Measurement]] = {}
-        measured = analytic = 0.0
         for measurement in measurements:
             by_kind.setdefault(measurement.kind, []).append(measurement)
-            measured += measurement.seconds
-            analytic += self.analytic(measurement.kind, measurement.tokens)
         for kind, found in by_kind.items():
             self._curves.setdefault(kind, _Curve()).update(
                 (one.tokens, one.seconds / (1.0 if one.seat is None else self.slowness[one.seat])) for one in found
@@ -198,8 +195,8 @@ class Costs:
             if split := [(one.weighing, one.seconds) for one in found if one.weighing is not None and one.seconds]:
                 weighing, whole = map(sum, zip(*split, strict=True))
                 self._weight_share[kind] = _MEMORY * self.weight_share(kind) + (1 - _MEMORY) * weighing / whole
-        if analytic:
-            self._scale = measured / analytic
+        if analytic := sum(self.analytic(one.kind, one.tokens) for one in measurements):
+            self._scale = sum(one.seconds for one in measurements) / analytic
 
     def _update_slowness(self, measurements: list[Measurement]) -> None:
         """A seat's ratio is the median over its tasks, as a single late one says little."""

@@ -6,11 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
 
 from optimus_lightning.plan.errors import OptimusError
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Stored")
 
 _LARGEST_FILE = 64 * 2**20
 _LARGEST_NUMBER = 1e30
@@ -46,29 +47,33 @@ def require_positive(record: Any, *names: str) -> None:
             raise OptimusError(f"{name} must be above 0.")
 
 
-def load(kind: type[T], path: str | Path, name: str, version: int) -> T:
-    """A file that :func:`save` wrote with this format ``name``."""
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
-        if len(data) > _LARGEST_FILE:
-            raise OptimusError(f"It has more than {_LARGEST_FILE // 2**20} MiB.")
-        value = json.loads(data)
-        _expect(isinstance(value, dict), "The file", "a JSON object", value)
-        _expect(value.get("format") == name, "format", repr(name), value.pop("format", None))
-        found = parse(int, value.pop("version", None), "version")
-        _expect(1 <= found <= version, "version", f"from 1 to {version} (a later one needs a newer release)", found)
-        return parse(kind, value, "")
-    except (OSError, ValueError, RecursionError) as error:
-        raise OptimusError(f"{path} cannot be read as an {name} file: {error}") from error
+class Stored:
+    """Lets a dataclass be saved as JSON, under the name and version of its format."""
 
+    FORMAT: ClassVar[str]
+    VERSION: ClassVar[int] = 1
 
-def to_json(record: Any, name: str, version: int) -> dict[str, Any]:
-    return {"format": name, "version": version, **dataclasses.asdict(record)}
+    @classmethod
+    def load(cls: type[S], path: str | Path) -> S:
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                data = file.read(_LARGEST_FILE + 1)
+            if len(data) > _LARGEST_FILE:
+                raise OptimusError(f"It has more than {_LARGEST_FILE // 2**20} MiB.")
+            value = json.loads(data)
+            _expect(isinstance(value, dict), "The file", "a JSON object", value)
+            _expect(value.get("format") == cls.FORMAT, "format", repr(cls.FORMAT), value.pop("format", None))
+            found, newest = parse(int, value.pop("version", None), "version"), cls.VERSION
+            _expect(1 <= found <= newest, "version", f"from 1 to {newest} (a later one needs a newer release)", found)
+            return parse(cls, value, "")
+        except (OSError, ValueError, RecursionError) as error:
+            raise OptimusError(f"{path} cannot be read as an {cls.FORMAT} file: {error}") from error
 
+    def to_json(self: Any) -> dict[str, Any]:
+        return {"format": self.FORMAT, "version": self.VERSION, **dataclasses.asdict(self)}
 
-def save(record: Any, path: str | Path, name: str, version: int) -> None:
-    Path(path).expanduser().write_text(json.dumps(to_json(record, name, version), indent=1) + "\n", encoding="utf-8")
+    def save(self, path: str | Path) -> None:
+        Path(path).expanduser().write_text(json.dumps(self.to_json(), indent=1) + "\n", encoding="utf-8")
 
 
 def _record(kind: Any, value: Any, where: str) -> Any:

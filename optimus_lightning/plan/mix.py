@@ -1,16 +1,15 @@
 """How large a data set's samples are, as far as planning needs to know."""
 
 import random
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from pathlib import Path
 
-from optimus_lightning.plan import fields
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.fields import Stored, require_positive
 
-FORMAT, VERSION = "optimus-mix", 1
 _MOST_ROWS = 4096
 
 
@@ -31,7 +30,7 @@ class Size:
     weight: float = 1.0
 
     def __post_init__(self) -> None:
-        fields.require_positive(self, "tokens", "weight")
+        require_positive(self, "tokens", "weight")
         for name, count in self.items.items():
             if count and not self.item_tokens.get(name):
                 raise OptimusError(f"item_tokens.{name} must be above 0, as items.{name} is.")
@@ -41,7 +40,8 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Mix:
+class Mix(Stored):
+    FORMAT = "optimus-mix"
     samples: tuple[Size, ...]
 
     def __post_init__(self) -> None:
@@ -61,13 +61,6 @@ class Mix:
         ]
         return cls(tuple(rows)) if len(rows) <= _MOST_ROWS else cls(tuple(cls(tuple(rows))._quantiles(_MOST_ROWS)))
 
-    @classmethod
-    def load(cls, path: str | Path) -> "Mix":
-        return fields.load(cls, path, FORMAT, VERSION)
-
-    def save(self, path: str | Path) -> None:
-        fields.save(self, path, FORMAT, VERSION)
-
     def draw(self, count: int, seed: int) -> list[Size]:
         """Samples in random order, whose sizes are spread as those of the whole mix are."""
         drawn = self._quantiles(count)
@@ -76,9 +69,6 @@ class Mix:
 
     def _quantiles(self, count: int) -> list[Size]:
         rows = sorted(self.samples, key=lambda size: (sum(map(size.encoder_tokens, size.items)), size.tokens))
-        ends, found, index = list(accumulate(row.weight for row in rows)), [], 0
-        for number in range(count):
-            while index + 1 < len(rows) and ends[index] < (number + 0.5) / count * ends[-1]:
-                index += 1
-            found.append(Size(rows[index].tokens, rows[index].items, rows[index].item_tokens))
-        return found
+        ends = list(accumulate(row.weight for row in rows))
+        middles = ((number + 0.5) / count * ends[-1] for number in range(count))
+        return [replace(rows[bisect_left(ends, middle)], weight=1.0) for middle in middles]

@@ -74,10 +74,3 @@ class Placement:
     def stages(self, *chunks: Chunk) -> frozenset[int]:
         """The stages that hold any of these chunks."""
         return frozenset(s for s in range(self.grid.pp) if any(self.holds(s, chunk) for chunk in chunks))
-
-    def counts(self, module: str) -> tuple[int, ...]:
-        """The module's layer count at each position, or at each stage of its own pipeline."""
-        if self.chunks[module][0].position is None:
-            return tuple(chunk.stop - chunk.start for chunk in self.chunks[module])
-        sizes = {chunk.position: chunk.stop - chunk.start for chunk in self.chunks[module]}
-        return tuple(sizes.get(position, 0) for position in range(self.positions))

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
-from optimus_lightning.plan import fields
 from optimus_lightning.plan.cluster import Cluster
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.fields import Stored
 
-FORMAT, VERSION = "optimus-profile", 1
 _UPDATE_TRAFFIC = 7  # values that AdamW reads and writes for each parameter
 
 
@@ -61,7 +59,7 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class Profile:
+class Profile(Stored):
     """
     Attributes:
         device: Where it comes from.
@@ -69,6 +67,7 @@ class Profile:
         update_seconds: The optimizer's time for each parameter.
     """
 
+    FORMAT = "optimus-profile"
     device: str
     precision: str
     modules: Mapping[str, Rates]
@@ -89,10 +88,3 @@ class Profile:
         rates = Rates(each, each, sizes.activation, sizes.gradient)
         update = _UPDATE_TRAFFIC * sizes.weight / (cluster.memory_gigabytes_per_second * 1e9)
         return cls("analytic", precision, dict.fromkeys(modules, rates), 0.0, update)
-
-    @classmethod
-    def load(cls, path: str | Path) -> "Profile":
-        return fields.load(cls, path, FORMAT, VERSION)
-
-    def save(self, path: str | Path) -> None:
-        fields.save(self, path, FORMAT, VERSION)

@@ -46,10 +46,8 @@ class Transformer:
         matrices = [(width, qkv), (width, width), (width, mlp * (1 + self.gated)), (mlp, width)]
         size, trains = sum(rows * columns for rows, columns in matrices), not self.frozen
         passes = (upstream or trains) + trains
-        work, bulk = (
-            Work(2 * size, 2 * size * passes),
-            Bulk(size, size * trains, sum(map(sum, matrices)) * bool(passes)),
-        )
+        work = Work(2 * size, 2 * size * passes)
+        bulk = Bulk(size, size * trains, sum(map(sum, matrices)) * bool(passes))
         works, bulks, table = [work] * self.layers, [bulk] * self.layers, width * self.vocabulary * is_llm
         if not is_llm:
             projector = width * llm_width

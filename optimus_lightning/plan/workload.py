@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from optimus_lightning.plan.placement import LLM, Placement
-
-_SLICED = 3  # pieces to an LLM task under tensor parallelism, where single kernels must fit the gaps
+from optimus_lightning.plan.placement import LLM
 
 
 class Work(NamedTuple):
@@ -115,23 +113,3 @@ class BatchSize(NamedTuple):
     owner: int
     calls: tuple[CallSize, ...]
     tokens: float
-
-
-def piece_count(
-    placement: Placement, shapes: Mapping[str, ModuleShape], encoder: str, llm_tokens: float, tokens: float
-) -> int:
-    """Into how many pieces to divide an encoder call of ``tokens``, if it has that many items.
-
-    Pieces are about as long as an LLM task: short enough to fit a bubble, and no less efficient. The count never
-    depends on measurements, so neither do the results of a rerun.
-    """
-    grid, chunks, width = placement.grid, placement.chunks[encoder], placement.width(encoder)
-    pipelines = grid.tp // width * len(placement.stages(chunks[0]))
-    if chunks[0].position is not None or grid.seats * placement.pod == 1:
-        return pipelines
-    llm, own = (shapes[name].work(0, len(shapes[name].layers)).forward for name in (LLM, encoder))
-    if not (llm and own and llm_tokens):
-        return pipelines
-    parts = max(placement.pod, sum(map(bool, placement.counts(LLM))))  # a shallow pod needs small pieces to even out
-    task = llm * llm_tokens / (parts * grid.tp) / (_SLICED if grid.tp > 1 else 1)
-    return max(1, round(own * tokens / (len(chunks) * width) / task))

@@ -64,13 +64,8 @@ def _changes(job: Job, fixed: Fixed) -> Iterator[list[tuple[str, Job, Fixed]]]:
         *bulks, shared = (bulk._replace(trained=0.0) for bulk in (*llm.bulk, llm.shared))
         frozen = {**job.shapes, LLM: replace(llm, layers=tuple(layers), bulk=tuple(bulks), head=head, shared=shared)}
         yield [("freeze the LLM, or train it through LoRA", replace(job, shapes=frozen), fixed)]
-    longest = max(size.tokens for size in job.mix.samples)
-    yield [
-        (f"samples of at most {limit} tokens", replace(job, mix=_shortened(job.mix, limit)), fixed)
-        for limit in (longest // 2, longest // 4)
-        if limit
-    ]
-
-
-def _shortened(mix: Mix, limit: int) -> Mix:
-    return Mix(tuple(replace(size, tokens=min(size.tokens, limit)) for size in mix.samples))
+    longest, shorter = max(size.tokens for size in job.mix.samples), []
+    for limit in filter(None, (longest // 2, longest // 4)):
+        mix = Mix(tuple(replace(size, tokens=min(size.tokens, limit)) for size in job.mix.samples))
+        shorter.append((f"samples of at most {limit} tokens", replace(job, mix=mix), fixed))
+    yield shorter

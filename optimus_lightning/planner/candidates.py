@@ -14,7 +14,7 @@ from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.choice import Choice
 from optimus_lightning.planner.cuts import place
-from optimus_lightning.planner.degrees import divisors, legal_plans, llm_grids
+from optimus_lightning.planner.degrees import legal_plans, legal_widths, llm_grids
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.prices import Prices
 
@@ -39,10 +39,8 @@ class Candidate(NamedTuple):
 def grids(job: Job, fixed: Fixed, schedule: str) -> list[Grid]:
     """A schedule is a pipeline, unless no deeper grid is possible."""
     shape, found = job.shapes[LLM], []
-    node = (
-        job.devices if job.devices <= job.cluster.devices_per_node else gcd(job.devices, job.cluster.devices_per_node)
-    )
-    widths = [tp for tp in divisors(node) if not shape.why_not_split(tp)]
+    per_node = job.cluster.devices_per_node
+    widths = legal_widths(shape, job.devices if job.devices <= per_node else gcd(job.devices, per_node))
     searched = fixed.free_tp and not any(shape.follows for shape in job.shapes.values())
     for tp in widths if searched else ():
         with suppress(OptimusError):
@@ -83,7 +81,7 @@ def _llm_plans(job: Job, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[tu
     if splits or schedule in ("first_stage", "dip", "disttrain") or grid.pp == 1:
         return
     if schedule == "balanced":
-        layers = sum(shape.last_cut + 1 for shape in job.shapes.values())
+        layers = sum(len(shape.layers) for shape in job.shapes.values())
     for laps in range(2, min(fixed.most_laps, layers // grid.pp) + 1):
         if laps in (2, 4) or layers % (laps * grid.pp) == 0:
             yield laps, plan

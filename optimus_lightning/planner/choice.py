@@ -7,7 +7,9 @@ from math import ceil
 from optimus_lightning.plan.costs import Costs
 from optimus_lightning.plan.placement import LLM, Placement
 from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.workload import ModuleShape, piece_count
+from optimus_lightning.plan.workload import ModuleShape
+
+_SLICED = 3  # pieces to an LLM task under tensor parallelism, where single kernels must fit the gaps
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,22 @@ class Choice:
         tokens: float,
         most: float,
     ) -> int:
-        """Into how many pieces to divide an encoder call of ``tokens``, where the largest calls have ``most``."""
-        count = piece_count(self.placement, shapes, encoder, llm_tokens, tokens)
-        if self.schedule != "dip" or self.placement.grid.pp == 1:
-            return count
-        return max(count, ceil(tokens / max(1.0, costs.efficient_tokens(encoder, most))))
+        """Into how many pieces to divide an encoder call of ``tokens``, where the largest calls have ``most``.
+
+        Pieces are about as long as an LLM task: short enough to fit a bubble, and no less efficient. Except under
+        ``dip``, the count never depends on measurements, so neither do the results of a rerun.
+        """
+        placement, grid = self.placement, self.placement.grid
+        chunks, width = placement.chunks[encoder], placement.width(encoder)
+        pipelines = grid.tp // width * len(placement.stages(chunks[0]))
+        if self.schedule == "dip" and grid.pp > 1:
+            return max(pipelines, ceil(tokens / max(1.0, costs.efficient_tokens(encoder, most))))
+        llm, own = (shapes[name].work(0, None).forward for name in (LLM, encoder))
+        if chunks[0].position is not None or grid.seats * placement.pod == 1 or not (llm and own and llm_tokens):
+            return pipelines
+        parts = max(placement.pod, len(placement.chunks[LLM]))  # a shallow pod needs small pieces to even out
+        task = llm * llm_tokens / (parts * grid.tp) / (_SLICED if grid.tp > 1 else 1)
+        return max(1, round(own * tokens / (len(chunks) * width) / task))
 
     def plans(self) -> tuple[Plan, dict[str, Plan]]:
         """The ``llm=`` and ``encoders=`` that give this choice again."""
@@ -60,9 +73,12 @@ class Choice:
         return f"llm={llm}{f', encoders={plans!r}' if plans else ''}, schedule={self.schedule!r}"
 
     def _counts(self, module: str) -> tuple[int, ...]:
-        """Under ``dip``, a plan describes only the module's own laps."""
-        counts, stages = self.placement.counts(module), self.placement.grid.pp
-        if self.schedule != "dip":
-            return counts
-        first, last = ((self.placement.chunks[module][index].position or 0) // stages for index in (0, -1))
-        return counts[first * stages : (last + 1) * stages]
+        """The module's layers at each position, or at each stage of its own pipeline."""
+        chunks, stages = self.placement.chunks[module], self.placement.grid.pp
+        if chunks[0].position is None:
+            return tuple(chunk.stop - chunk.start for chunk in chunks)
+        sizes = {chunk.position or 0: chunk.stop - chunk.start for chunk in chunks}
+        positions = range(self.placement.positions)
+        if self.schedule == "dip":  # a plan describes only the module's own laps
+            positions = range(min(sizes) // stages * stages, (max(sizes) // stages + 1) * stages)
+        return tuple(sizes.get(position, 0) for position in positions)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.grid import Grid
@@ -9,20 +10,20 @@ from optimus_lightning.plan.partition import partition
 from optimus_lightning.plan.placement import LLM, Chunk, Placement, chunks_of
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.workload import ModuleShape, in_turn
-from optimus_lightning.planner.degrees import chain_widths, divisors, encoder_grid, option
-from optimus_lightning.planner.segments import segments
-from optimus_lightning.planner.units import spans
+from optimus_lightning.planner.degrees import divisors, encoder_grid, legal_widths, option
 
 Shapes = Mapping[str, ModuleShape]
 Chunks = dict[str, tuple[Chunk, ...]]
 
 _BASELINES = ("balanced", "first_stage")
 _POD = 4  # replicas, at most. Each rank plays the whole schedule of its pod
+_MOST_SEGMENTS = 4  # of a module. More cost more in transfers than they gain
 
 
 def place(preset: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan]) -> Placement:
     """``plans`` holds the LLM's plan, and those that the user gave for encoders and generators."""
-    generators, widths = tuple(name for name in shapes if shapes[name].follows), chain_widths(grid, shapes)
+    generators = tuple(name for name in shapes if shapes[name].follows)
+    widths = {name: legal_widths(shape, grid.tp)[-1] for name, shape in shapes.items()}
     if generators and grid.tp > 1:
         raise OptimusError(f"Layout(generators=) cannot follow a tensor-parallel LLM. Set tp=1 in llm={plans[LLM]}.")
     _check_contradictions(preset, plans)
@@ -62,14 +63,27 @@ def _along_the_llm(
 
 
 def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple[Chunks, int]:
-    """A module with fewer layers than a lap has stages takes its first ones."""
-    chunks, laps = {}, 0
-    for name, count in segments(grid.pp, shapes, plans).items():
-        positions, plan = count * grid.pp, plans.get(name, Plan())
-        used = positions if name == LLM or plan.interleave else min(positions, shapes[name].last_cut + 1)
+    """DIP's partitioning: each module gets whole laps of the pipeline, as many as make them about equally long.
+
+    A module with fewer layers than a lap has stages takes its first ones.
+    """
+    work = {name: sum(shape.work(0, None)) for name, shape in shapes.items()}
+    least = min(filter(None, work.values()), default=1.0)
+    chunks, laps, stages = {}, 0, grid.pp
+    for name in in_turn(shapes):
+        plan, layers = plans.get(name, Plan()), len(shapes[name].layers)
+        if plan.v_shape or len(plan.layers or ()) % stages:
+            raise OptimusError(
+                f"schedule='dip' gives each module whole laps down the {stages} stages, which contradicts "
+                f"{option(name)}={plan}. Leave v_shape= out, and give layers= a multiple of {stages} entries."
+            )
+        most = min(_MOST_SEGMENTS, layers // stages) if stages > 1 else 1
+        count = len(plan.layers or ()) // stages or plan.interleave or max(1, int(min(most, work[name] / least)))
+        positions = count * stages
+        used = positions if name == LLM or plan.interleave else min(positions, layers)
         counts = plan.layers or [*_cut_chain({name: shapes[name]}, used)[name], *[0] * (positions - used)]
         _check_counts(name, counts, shapes[name], positions)
-        chunks[name], laps = chunks_of([*[0] * (laps * grid.pp), *counts]), laps + count
+        chunks[name], laps = chunks_of([*[0] * (laps * stages), *counts]), laps + count
     return chunks, laps
 
 
@@ -87,6 +101,49 @@ def _in_units(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan], widths: dic
     return chunks
 
 
+def spans(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> dict[str, range]:
+    """DistTrain's orchestration: which of a replica's stages each encoder, the LLM and each generator get.
+
+    The slowest unit sets the beat. So giving the next stage to it, again and again, is the best there is.
+    """
+    names, llm = in_turn(shapes), plans[LLM]
+    if llm.laps not in (None, 1) or len(llm.layers or ()) > grid.pp:
+        raise OptimusError(f"schedule='disttrain' gives each stage one position, which contradicts llm={llm}.")
+    given = {name: _stages(name, plan, grid) for name, plan in plans.items() if name != LLM and plan.dp is not None}
+    steps = {name: 1 if name == LLM else plans.get(name, Plan()).pp or 1 for name in names}
+    pools = [(names, grid.pp)]
+    if llm.layers is not None:
+        used, at = [position for position, count in enumerate(llm.layers) if count], names.index(LLM)
+        given[LLM] = used[-1] + 1 - used[0]
+        pools = [(names[:at], used[0]), (names[at + 1 :], grid.pp - 1 - used[-1])]
+    counts = steps | given
+    for pool, stages in pools:
+        while spare := stages - sum(counts[name] for name in pool):
+            growing = [name for name in pool if name not in given and steps[name] <= spare]
+            growing = [name for name in growing if name != LLM or counts[LLM] < len(shapes[LLM].layers)]
+            if not growing:
+                raise OptimusError(
+                    f"schedule='disttrain' gives each module stages of its own, but {pool or 'no modules'} take "
+                    f"{stages - spare} of them where there are {stages}. Change Trainer(devices=), the zeros in "
+                    "llm=Plan(layers=), or the pp= and dp= in encoders=."
+                )
+            slowest = max(growing, key=lambda name: sum(shapes[name].work(0, None)) / counts[name])
+            counts[slowest] += steps[slowest]
+    starts = {name: sum(counts[other] for other in names[:index]) for index, name in enumerate(names)}
+    return {name: range(starts[name], starts[name] + counts[name]) for name in names}
+
+
+def _stages(name: str, plan: Plan, grid: Grid) -> int:
+    """``dp`` counts a module's copies over all replicas."""
+    copies, rest = divmod((plan.dp or 1) * plan.tp, grid.dp * grid.tp)
+    if rest:
+        raise OptimusError(
+            f"{option(name)}={plan} must fill whole stages under schedule='disttrain': make dp x tp a multiple of "
+            f"{grid.dp * grid.tp}."
+        )
+    return copies * (plan.pp or 1)
+
+
 def _check_counts(name: str, counts: Sequence[int], shape: ModuleShape, positions: int) -> None:
     subject = f"{option(name)}=Plan(layers={counts})"
     if len(counts) != positions:
@@ -94,11 +151,6 @@ def _check_counts(name: str, counts: Sequence[int], shape: ModuleShape, position
     if sum(counts) != len(shape.layers):
         hint = "" if len(shape.layers) > 1 or name == LLM else " (an Encoder without layers= counts as one)"
         raise OptimusError(f"{subject} adds up to {sum(counts)}, but there are {len(shape.layers)} layers{hint}.")
-    if chunks_of(counts)[-1].start > shape.last_cut:
-        raise OptimusError(
-            f"{subject} cuts after layer {shape.last_cut}, but the model reads the output of that layer at its end. "
-            f"Keep the last {len(shape.layers) - shape.last_cut} layers together."
-        )
 
 
 def _own_pipeline(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> tuple[tuple[Chunk, ...], int]:
@@ -153,20 +205,12 @@ def _balanced(shapes: Shapes, given: Mapping[str, Sequence[int]], positions: int
 
 def _cut_chain(chain: Shapes, positions: int) -> dict[str, Sequence[int]]:
     """Each module's layer count per position, for the modules in a row."""
-    links = [
-        (name, start, start + 1 if start < shape.last_cut else len(shape.layers))
-        for name, shape in chain.items()
-        for start in range(shape.last_cut + 1)
-    ]
+    links = [(name, sum(work)) for name, shape in chain.items() for work in shape.layers]
     if len(links) < positions:
         raise OptimusError(
             f"There are {len(links)} layers to spread over {positions} pipeline positions. "
             "Lower Plan(pp=) or Plan(interleave=)."
         )
-    lengths = partition([sum(chain[name].work(start, stop)) for name, start, stop in links], positions)
-    counts = {name: [0] * positions for name in chain}
-    for (name, start, stop), position in zip(
-        links, (position for position, length in enumerate(lengths) for _ in range(length)), strict=True
-    ):
-        counts[name][position] += stop - start
-    return dict(counts)
+    names, costs = zip(*links, strict=True)
+    runs = [names[start:stop] for start, stop in pairwise((0, *accumulate(partition(costs, positions))))]
+    return {name: [run.count(name) for run in runs] for name in chain}

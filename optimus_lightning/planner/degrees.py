@@ -1,7 +1,5 @@
 """The degrees of the LLM and of each encoder, and which pairs of them are legal."""
 
-from collections.abc import Mapping
-
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.grid import Grid
 from optimus_lightning.plan.placement import LLM
@@ -25,7 +23,7 @@ def llm_grids(plan: Plan, world: int, shape: ModuleShape) -> list[Grid]:
             f"Use a tp from {divisors(world)}, or change Trainer(devices=)."
         )
     if cause := shape.why_not_split(plan.tp):
-        raise OptimusError(f"llm={plan}: {cause} Valid degrees: tp in {_widths(shape, world)}.")
+        raise OptimusError(f"llm={plan}: {cause} Valid degrees: tp in {legal_widths(shape, world)}.")
     teams = world // plan.tp
     fitting = [pp for pp in divisors(teams) if plan.pp in (None, pp) and plan.dp in (None, teams // pp)]
     if not fitting:
@@ -46,9 +44,9 @@ def llm_grids(plan: Plan, world: int, shape: ModuleShape) -> list[Grid]:
 
 def legal_plans(grid: Grid, shape: ModuleShape) -> list[Plan]:
     """The grids that an encoder can have on the LLM's devices."""
-    depths = [pp for pp in divisors(grid.pp) if pp <= shape.last_cut + 1]
+    depths = [pp for pp in divisors(grid.pp) if pp <= len(shape.layers)]
     world = grid.seats * grid.dp
-    return [Plan(pp=pp, tp=tp, dp=world // (pp * tp)) for pp in depths for tp in _widths(shape, grid.tp)]
+    return [Plan(pp=pp, tp=tp, dp=world // (pp * tp)) for pp in depths for tp in legal_widths(shape, grid.tp)]
 
 
 def encoder_grid(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> Plan:
@@ -60,8 +58,8 @@ def encoder_grid(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> Plan:
             return candidate
     if grid.pp % (depth or 1) or grid.tp % plan.tp:
         cause = "its pp must divide the LLM's pp, and its tp the LLM's tp."
-    elif (depth or 1) > shape.last_cut + 1:
-        cause = f"it can be cut into at most {shape.last_cut + 1} parts (an Encoder without layers= into one)."
+    elif (depth or 1) > len(shape.layers):
+        cause = f"it can be cut into at most {len(shape.layers)} parts (an Encoder without layers= into one)."
     elif plan.laps not in (None, 1):
         cause = "an encoder is not interleaved."
     else:
@@ -72,10 +70,6 @@ def encoder_grid(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> Plan:
     )
 
 
-def chain_widths(grid: Grid, shapes: Mapping[str, ModuleShape]) -> dict[str, int]:
-    """In one chain with the LLM, an encoder is split as far as the LLM is, or as near to that as it allows."""
-    return {name: max(_widths(shape, grid.tp)) for name, shape in shapes.items()}
-
-
-def _widths(shape: ModuleShape, devices: int) -> list[int]:
+def legal_widths(shape: ModuleShape, devices: int) -> list[int]:
+    """In one chain with the LLM, an encoder takes the largest: it is split as far as the LLM is, if it allows that."""
     return [tp for tp in divisors(devices) if not shape.why_not_split(tp)]

@@ -8,8 +8,8 @@ from optimus_lightning.plan.mix import Size
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.planner.degrees import divisors
 from optimus_lightning.planner.prices import Prices
-from optimus_lightning.planner.row import Row
 from optimus_lightning.planner.search import GIB
+from optimus_lightning.planner.trial import Row
 from optimus_lightning.schedule.timeline import CAUSES
 
 PEERS = ("ddp", "fsdp")
@@ -59,14 +59,9 @@ def _row(prices: Prices, name: str, size: int) -> Row:
         kept = max(kept, *(part.kept for part in parts))
     seconds = fmean(steps) + update + job.profile.step_seconds / 2
     idle = {"dp_gather" if sharded else "dp_reduce": fmean(steps) - fmean(busy), "host": job.profile.step_seconds / 2}
-    return Row(
-        schedule=name,
-        plan=f"dp={job.devices}, microbatch {size}{', checkpointed' * job.recompute}",
-        seconds=seconds,
-        bubbles={cause: idle.get(cause, 0.0) / seconds for cause in CAUSES},
-        mfu=prices.mfu(seconds),
-        peak_bytes=state + kept,
-    )
+    plan = f"dp={job.devices}, microbatch {size}{', checkpointed' * job.recompute}"
+    bubbles = {cause: idle.get(cause, 0.0) / seconds for cause in CAUSES}
+    return Row(name, plan, seconds, bubbles, prices.mfu(seconds), state + kept)
 
 
 def _microbatch(prices: Prices, samples: list[Size]) -> _Microbatch:

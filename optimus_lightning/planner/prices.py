@@ -92,15 +92,15 @@ class Prices:
 
     def kept(self, run: Run, tokens: float) -> float:
         """The bytes that each lane keeps from a forward to its backward."""
-        return self._inside(run, tokens) - self.job.recompute * self._spared(run, tokens)
+        return self.least(run, tokens) if self.job.recompute else self._inside(run, tokens)
 
     def spare(self, run: Run, tokens: float) -> float:
         """Those that the strategy spares for each layer that it recomputes."""
-        return 0.0 if self.job.recompute else self._spared(run, tokens) / max(1, run.stop - run.start)
+        return (self.kept(run, tokens) - self.least(run, tokens)) / max(1, run.stop - run.start)
 
     def least(self, run: Run, tokens: float) -> float:
-        """Those that it keeps if every layer is recomputed."""
-        return self._inside(run, tokens) - self._spared(run, tokens)
+        """Those that it keeps if every layer is recomputed, and so keeps only its input."""
+        return min(self._inside(run, tokens), self._sum(run, _KEEPING) * self.hidden(run.module, tokens) / run.width)
 
     def passing(self, run: Run, tokens: float) -> float:
         """Those that a backward needs on top, for a layer's gradients."""
@@ -133,12 +133,6 @@ class Prices:
 
     def _inside(self, run: Run, tokens: float) -> float:
         return self._sum(run, _KEPT) * tokens * self.job.profile.modules[run.module].kept_bytes / run.width
-
-    def _spared(self, run: Run, tokens: float) -> float:
-        """A recomputed layer keeps only its input."""
-        return max(
-            0.0, self._inside(run, tokens) - self._sum(run, _KEEPING) * self.hidden(run.module, tokens) / run.width
-        )
 
     def _sum(self, run: Run, column: int) -> float:
         sums = self._sums[run.module][column]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 
 from optimus_lightning.plan.errors import OptimusError
@@ -10,9 +11,8 @@ from optimus_lightning.planner.advice import no_fit
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.peers import PEERS, peer
 from optimus_lightning.planner.prices import Prices
-from optimus_lightning.planner.row import Row
 from optimus_lightning.planner.search import GIB, Findings, search
-from optimus_lightning.planner.trial import Trial, play
+from optimus_lightning.planner.trial import Row, Trial, play
 
 EFFORT = 40_000  # simulated tasks for each schedule
 _RUNNERS_UP = 3
@@ -61,13 +61,13 @@ def rank(
 ) -> Ranking:
     """``fixed`` names the schedules to search. ``progress`` gets the present one, and the share of all that is done."""
     prices, found = Prices(job), dict[str, Findings]()
-    for done, (name, given) in enumerate(fixed.items()):
 
-        def report(share: float, done: int = done, name: str = name) -> None:
-            progress(name, (done + share) / len(fixed))
+    def report(name: str, share: float) -> None:
+        progress(name, (len(found) + share) / len(fixed))
 
-        report(0.0)
-        found[name] = search(prices, given, name, effort, report)
+    for name, given in fixed.items():
+        report(name, 0.0)
+        found[name] = search(prices, given, name, effort, partial(report, name))
     if "auto" in found:
         found["auto"].trials += _adopted(prices, found)
     rejected = {name: _why(each) for name, each in found.items() if not each.trials}
@@ -118,12 +118,5 @@ def describe(trial: Trial) -> str:
 
 
 def _row(prices: Prices, trial: Trial) -> Row:
-    return Row(
-        schedule=trial.choice.schedule,
-        plan=describe(trial),
-        seconds=trial.seconds,
-        bubbles=trial.bubbles(),
-        mfu=prices.mfu(trial.seconds),
-        peak_bytes=trial.peak_bytes,
-        trial=trial,
-    )
+    mfu = prices.mfu(trial.seconds)
+    return Row(trial.choice.schedule, describe(trial), trial.seconds, trial.bubbles(), mfu, trial.peak_bytes, trial)

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from optimus_lightning.plan import fields
+from optimus_lightning.plan.fields import Stored, require_positive
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.profile import Precision
@@ -14,13 +13,12 @@ from optimus_lightning.planner.job import Job
 from optimus_lightning.planner.request import Request
 from optimus_lightning.planner.trial import Trial
 
-FORMAT, VERSION = "optimus-plan", 1
-
 
 @dataclass(frozen=True, kw_only=True)
-class SavedPlan:
+class SavedPlan(Stored):
     """``batch_size`` is the loader's. Without a ``precision``, the Trainer keeps its own."""
 
+    FORMAT = "optimus-plan"
     devices: int
     num_nodes: int
     batch_size: int
@@ -34,8 +32,7 @@ class SavedPlan:
     precision: str | None = None
 
     def __post_init__(self) -> None:
-        fields.require_positive(self, "devices", "num_nodes", "batch_size", "microbatch_size")
-        fields.require_positive(self, "accumulate_grad_batches")
+        require_positive(self, "devices", "num_nodes", "batch_size", "microbatch_size", "accumulate_grad_batches")
         Precision.named(self.precision or "32-true")
         Request(self.llm, self.encoders, self.schedule, memory_limit=self.memory_limit)
 
@@ -65,13 +62,3 @@ class SavedPlan:
         """The strategy's."""
         names = ("llm", "encoders", "schedule", "microbatch_size", "batch_scope", "memory_limit")
         return {name: getattr(self, name) for name in names}
-
-    @classmethod
-    def load(cls, path: str | Path) -> "SavedPlan":
-        return fields.load(cls, path, FORMAT, VERSION)
-
-    def to_json(self) -> dict[str, Any]:
-        return fields.to_json(self, FORMAT, VERSION)
-
-    def save(self, path: str | Path) -> None:
-        fields.save(self, path, FORMAT, VERSION)

@@ -59,7 +59,9 @@ def search(
             found.error = error if found.error is None or not index else found.error
             return
         trial = play(prices, choice, candidate.microbatch_size, fixed.thrifty and schedule in THRIFTY)
-        spent += sum(_work(trial))
+        tasks = sum(2 * len(chain) for simulation in trial.simulations for chain in simulation.graph.chains())
+        # Lanes and recomputation make a task dearer to schedule.
+        spent += tasks * (1 + candidate.grid.tp // 4) * (1 if trial.memory_limit is None else 4)
         progress(min(1.0, spent / effort))
         found.least_bytes = min(found.least_bytes, trial.peak_bytes)
         if trial.peak_bytes <= usable:
@@ -108,10 +110,3 @@ def sketches(prices: Prices, fixed: Fixed, schedule: str, found: Findings) -> It
                 found.least_bytes = min(found.least_bytes, drawn.peak)
         if leanest is not None and leanest.state > job.cluster.usable_bytes:
             found.rejected[grid] = f"weights, gradients and optimizer state take {leanest.state / GIB:.1f} GiB a rank"
-
-
-def _work(trial: Trial) -> Iterator[int]:
-    """Lanes and recomputation make a task dearer to schedule."""
-    for simulation in trial.simulations:
-        graph = simulation.graph
-        yield 2 * sum(map(len, graph.chains())) * (1 + graph.lanes // 4) * (1 if trial.memory_limit is None else 4)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.candidates import CHAINED, Candidate
-from optimus_lightning.planner.degrees import chain_widths
+from optimus_lightning.planner.cuts import spans
+from optimus_lightning.planner.degrees import legal_widths
 from optimus_lightning.planner.prices import Prices, State
-from optimus_lightning.planner.units import spans
 
 _FILLED = 0.7  # of the bubbles, by encoder work
 _STALLED = 0.4  # of the spread of lengths, as the stages wait for the longer microbatches
@@ -81,7 +81,7 @@ def _load(prices: Prices, candidate: Candidate, name: str, stages: int) -> _Load
     plan = plans.get(name, Plan())
     width, parts = (grid.tp, stages) if name == LLM else (plan.tp, plan.pp or 1)
     if name != LLM and schedule in CHAINED:
-        width, parts = chain_widths(grid, {name: job.shapes[name]})[name], 1 if schedule == "first_stage" else stages
+        width, parts = legal_widths(job.shapes[name], grid.tp)[-1], 1 if schedule == "first_stage" else stages
     run, tokens = prices.whole(name, width), job.lengths(size)[0] if name == LLM else job.mean_tokens[name] * size
     copies = max(1, grid.dp * grid.tp // width) * (1 if schedule in CHAINED else max(1, stages // parts))
     seconds = prices.round_trip(run, tokens) + (parts - 1) * prices.overhead(name) * (name != LLM)

@@ -1,16 +1,18 @@
 """Plays some steps of a job under one choice, with the policies and the simulator that training uses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import floor
 from statistics import fmean
+from typing import NamedTuple
 
 from optimus_lightning.plan.mix import Size
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.workload import BatchSize, CallSize
 from optimus_lightning.planner.choice import Choice
 from optimus_lightning.planner.estimate import Estimate
+from optimus_lightning.planner.job import Job
 from optimus_lightning.planner.prices import Prices
 from optimus_lightning.schedule.contest import fastest
 from optimus_lightning.schedule.graph import Graph
@@ -37,13 +39,10 @@ class Trial:
     simulations: Sequence[Simulation]
 
     @property
-    def outside(self) -> float:
-        """The seconds of a step that its simulation does not cover."""
-        return sum(self.estimate.around.values()) + self.estimate.update_seconds
-
-    @property
     def seconds(self) -> float:
-        return fmean(simulation.seconds for simulation in self.simulations) + self.outside
+        """Those of a step, with what its simulation does not cover."""
+        outside = sum(self.estimate.around.values()) + self.estimate.update_seconds
+        return fmean(simulation.seconds for simulation in self.simulations) + outside
 
     def bubbles(self) -> dict[str, float]:
         """The share of the step that is idle, by cause."""
@@ -54,10 +53,26 @@ class Trial:
         return {cause: seconds / self.seconds for cause, seconds in idle.items()}
 
 
+class Row(NamedTuple):
+    """One line of the planner's table. A row without a ``trial`` is DDP's or FSDP's.
+
+    Attributes:
+        bubbles: The share of the step that is idle, by cause.
+    """
+
+    schedule: str
+    plan: str
+    seconds: float
+    bubbles: Mapping[str, float]
+    mfu: float
+    peak_bytes: float
+    trial: Trial | None = None
+
+
 def play(prices: Prices, choice: Choice, microbatch_size: int, thrifty: bool = False) -> Trial:
     """If it is ``thrifty``, layers are recomputed as far as the device's memory asks."""
     job, estimate = prices.job, Estimate(prices, choice.placement, microbatch_size)
-    graphs = [_graph(prices, choice, estimate, sizes, microbatch_size) for sizes in job.steps]
+    graphs = [_graph(job, choice, estimate, sizes, microbatch_size) for sizes in job.steps]
 
     def under(limit: float | None) -> Trial:
         for graph in graphs:
@@ -76,10 +91,10 @@ def play(prices: Prices, choice: Choice, microbatch_size: int, thrifty: bool = F
     return under(floor(max(room, *(least(graph) + 1 for graph in graphs))))
 
 
-def _graph(prices: Prices, choice: Choice, estimate: Estimate, sizes: list[Size], microbatch_size: int) -> Graph:
+def _graph(job: Job, choice: Choice, estimate: Estimate, sizes: list[Size], microbatch_size: int) -> Graph:
     """The step ends with its busiest pod. Each microbatch is a batch, and the ranks take turns to own one."""
-    job, placement = prices.job, choice.placement
-    grid, share = placement.grid, job.batch // placement.grid.dp
+    placement, grid = choice.placement, choice.placement.grid
+    share = job.batch // grid.dp
     rates = {name: sum(shape.work(0, None)) for name, shape in job.attending.items()}
 
     def work(samples: list[Size]) -> float:
@@ -96,18 +111,14 @@ def _graph(prices: Prices, choice: Choice, estimate: Estimate, sizes: list[Size]
     for index, start in enumerate(range(0, len(sizes), microbatch_size)):
         samples = sizes[start : start + microbatch_size]
         tokens = microbatch_size * max(size.tokens for size in samples)
-        made = [CallSize(name, (sum(job.tokens(name, s) for s in samples),)) for name in placement.generators]
-        calls = (*_encoder_calls(prices, choice, estimate, samples, tokens, most), CallSize(LLM, (tokens,)), *made)
-        batches.append(BatchSize(index % (grid.seats * placement.pod), calls, tokens))
+        calls = []
+        for name in placement.encoders:
+            items, own = sum(s.items.get(name, 0) for s in samples), sum(s.encoder_tokens(name) for s in samples)
+            if items:
+                count = min(items, choice.pieces(job.shapes, estimate, name, tokens, own, most[name]))
+                edges = pairwise(items * piece // count for piece in range(count + 1))
+                calls.append(CallSize(name, tuple(own * (high - low) / items for low, high in edges)))
+        calls.append(CallSize(LLM, (tokens,)))
+        calls += [CallSize(name, (sum(job.tokens(name, s) for s in samples),)) for name in placement.generators]
+        batches.append(BatchSize(index % (grid.seats * placement.pod), tuple(calls), tokens))
     return Graph(placement, batches, estimate)
-
-
-def _encoder_calls(
-    prices: Prices, choice: Choice, estimate: Estimate, samples: list[Size], llm_tokens: int, most: dict[str, float]
-) -> Iterator[CallSize]:
-    for name in choice.placement.encoders:
-        items, tokens = sum(s.items.get(name, 0) for s in samples), sum(s.encoder_tokens(name) for s in samples)
-        if items:
-            count = min(items, choice.pieces(prices.job.shapes, estimate, name, llm_tokens, tokens, most[name]))
-            edges = pairwise(items * index // count for index in range(count + 1))
-            yield CallSize(name, tuple(tokens * (stop - start) / items for start, stop in edges))

@@ -3,25 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from optimus_lightning.planner.ranking import Ranking
-from optimus_lightning.planner.row import Row
 from optimus_lightning.planner.saved import SavedPlan
-from optimus_lightning.schedule.timeline import Timeline
+from optimus_lightning.planner.trial import Row
+from optimus_lightning.report.bench_table import plain_table
+from optimus_lightning.schedule.timeline import CAUSES, Timeline
 
-_CAUSES = {
-    "dp\ngather": "dp_gather",
-    "dp\nreduce": "dp_reduce",
-    "warm\nup": "pp_warmup",
-    "cool\ndown": "pp_cooldown",
-    "pp\nother": "pp_other",
-    "tp": "tp",
-    "host": "host",
-}
+_HEADINGS = ("dp\ngather", "dp\nreduce", "warm\nup", "cool\ndown", "pp\nother", "tp", "host")  # of the CAUSES
 _REJECTIONS = 10  # that are printed
 _WIDTH = 120  # of the table, where there is no terminal to fit
 
@@ -29,10 +20,10 @@ _WIDTH = 120  # of the table, where there is no terminal to fit
 def print_plans(ranking: Ranking, notes: Sequence[str] = (), console: Console | None = None) -> None:
     console, job = console or Console(), ranking.job
     console.width = console.width if console.is_terminal else _WIDTH
-    causes = _CAUSES if console.width >= _WIDTH else {}
+    causes = dict(zip(_HEADINGS, CAUSES, strict=True)) if console.width >= _WIDTH else {}
     costs = "analytic costs" if job.profile.device == "analytic" else f"costs measured on {job.profile.device}"
     title = f"Simulated: {job.devices} x {job.cluster.name}, batch {job.batch}, {job.profile.precision}, {costs}"
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = plain_table()
     table.add_column("schedule", no_wrap=True)
     table.add_column("plan")
     for heading in ("step\n(s)", "MFU\n(%)", "peak\n(GiB)", "bubble\n(%)", *causes):
