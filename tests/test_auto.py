@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import families, toy
-from support.toy import LAYOUT, Toy, collate, sample
+from support.toy import ENDS_IN_STEP, LAYOUT, Toy, collate, sample
 from support.training import (
     OWN_SCHEDULE,
     Observer,
@@ -26,10 +26,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from optimus_lightning import OptimusStrategy, Plan
 from optimus_lightning.bench.memory import PeakMemory
 from optimus_lightning.model.patching import patched
-from optimus_lightning.model.weighing import Postponed
 from optimus_lightning.plan.costs import CPU
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime import setup
+from optimus_lightning.runtime.split_backward import Postponed
 from optimus_lightning.schedule.policies.thrift import peak
 
 
@@ -45,12 +45,12 @@ class Schedules(pl.Callback):
             scheduler.presets = (self.only,)
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.steps.append(trainer.strategy._outcome.simulation)
+        self.steps.append(trainer.strategy._training.outcome.simulation)
 
 
 def run(build=Toy, samples=None, steps=2, only=None, options=None, **arguments):
     seen, samples = Schedules(only), samples or toy.mixed_samples(3 * steps * dist.get_world_size())
-    strategy = {"layout": LAYOUT, "microbatch_size": 1} | (OWN_SCHEDULE if only == "auto" else {}) | arguments
+    strategy = {"layout": ENDS_IN_STEP, "microbatch_size": 1} | (OWN_SCHEDULE if only == "auto" else {}) | arguments
     compare(build, samples, collate, strategy, 3, callbacks=[seen], **options or {})
     return seen.steps
 
@@ -70,9 +70,9 @@ def split_backwards():
             computed.clear()
             assert run(edited_in_place, only="auto", llm=llm)[0].schedule.weights
             assert computed
-        run(only="auto", llm=Plan(v_shape=True), encoders=Plan(pp=2))
+        run(only="auto", llm=Plan(v_shape=True), encoders=Plan(pp=2), layout=LAYOUT)
         run(only="auto", options={"precision": "bf16-mixed", "tolerance": 0.1})
-        strategy = {"layout": LAYOUT, "llm": Plan(pp=2)} | OWN_SCHEDULE
+        strategy = {"layout": ENDS_IN_STEP, "llm": Plan(pp=2)} | OWN_SCHEDULE
         computed.clear()
         compare_unobserved(
             Toy, toy.mixed_samples(4), collate, strategy, deterministic=True, callbacks=[Schedules("auto")]
@@ -103,25 +103,29 @@ def test_the_presets_run_in_a_v(ranks):
 
 
 def moved(schedule):
-    """The first replica loads all the images, and one microbatch holds most of them."""
+    """The first replica loads all the images and the long rows, and one row holds most of the images."""
     images = [30, 4, 0, 0, 4, 4, 0, 0, 4, 0, 0, 0]
-    samples = [sample(index, count) for index, count in enumerate(images * 2)]
+    samples = [sample(index, count, text=400 if count else 5) for index, count in enumerate(images * 2)]
     steps = run(samples=samples, only=schedule, schedule=schedule, llm=Plan(pp=2))
     graph, seat = steps[-1].graph, steps[-1].seat
-    assert any(microbatch.replica != microbatch.owner // 2 for microbatch in graph.microbatches)
-    pieces = (task for chains in graph.pieces for task, *_ in chains)
-    return any(seat[task] // 2 != graph.microbatches[graph.tasks[task].microbatch].replica for task in pieces)
+
+    def any_abroad(calls):
+        return any(
+            seat[task] // 2 != graph.batches[index].owner // 2 for index in range(4) for task, *_ in calls[index]
+        )
+
+    return any_abroad(graph.llm), any_abroad(graph.pieces)
 
 
 @pytest.mark.parametrize("schedule", ["auto", "optimus", "dip"])
 def test_work_moves_between_replicas(ranks, schedule):
-    assert ranks(4).run(moved, schedule=schedule) == [schedule == "auto"] * 4
+    assert ranks(4).run(moved, schedule=schedule) == [(True, True)] * 4
 
 
 def units():
     for arguments, stages in (
         ({}, [{0}, {1}, {2, 3}]),
-        ({"encoders": {"vision": Plan(pp=2)}}, [{0, 1}, {2}, {3}]),
+        ({"encoders": {"vision": Plan(pp=2)}, "layout": LAYOUT}, [{0, 1}, {2}, {3}]),
         ({"encoders": {"audio": Plan(dp=2)}}, [{0}, {1, 2}, {3}]),
     ):
         placement = run(schedule="disttrain", **arguments)[0].graph.placement
@@ -163,7 +167,7 @@ class Searched(pl.Callback):
 
 def looking_ahead():
     def fit(schedule, callbacks=(), **arguments):
-        module, trainer = Toy(), make_trainer({"layout": LAYOUT, "schedule": schedule}, callbacks=list(callbacks))
+        module, trainer = Toy(), make_trainer({"layout": ENDS_IN_STEP, "schedule": schedule}, callbacks=list(callbacks))
         torch.manual_seed(5)
         trainer.fit(module, StatefulDataLoader(Augmented(), 3, collate_fn=collate), **arguments)
         return trainer
@@ -210,16 +214,16 @@ class Peak(pl.Callback):
         self.memory.stop()
 
 
-def other_ways_of_thrift():
+def other_ways_to_save_memory():
     samples = [sample(index, images=1, text=200) for index in range(12)]
     peaks = [Peak(), Peak()]
-    for limit, callback in zip((4e5, 4e7), peaks, strict=True):
-        strategy = {"layout": LAYOUT, "microbatch_size": 1, "memory_limit": limit}
+    for limit, callback in zip((5e5, 4e7), peaks, strict=True):
+        strategy = {"layout": ENDS_IN_STEP, "microbatch_size": 1, "memory_limit": limit}
         compare(Toy, samples, collate, strategy, 3, callbacks=[callback])
     assert peaks[0].memory.bytes < 0.7 * peaks[1].memory.bytes
     with patched([(setup, "CPU", replace(CPU, offload_bytes=1e15))]):
-        assert any(each.offloaded for each in run(samples=samples, memory_limit=4e5)[-1].schedule.thrift.values())
-    run(samples=samples, memory_limit=4e5, llm=Plan(tp=2))
+        assert any(each.offloaded for each in run(samples=samples, memory_limit=5e5)[-1].schedule.thrift.values())
+    run(samples=samples, memory_limit=5e5, llm=Plan(tp=2), layout=LAYOUT)
 
 
 class Restless(nn.Module):
@@ -251,7 +255,7 @@ def restless_layers():
     def norms(how, **arguments):
         observer, module = Observer(), Prefixed(how)
         trainer = make_trainer(
-            {"layout": replace(LAYOUT, column=(), row=(), heads=())} | arguments, callbacks=[observer]
+            {"layout": replace(ENDS_IN_STEP, column=(), row=(), heads=())} | arguments, callbacks=[observer]
         )
         trainer.fit(module, loader(toy.mixed_samples(4), collate, 2))
         return observer.norms
@@ -285,8 +289,8 @@ def test_a_family_under_a_memory_limit(ranks, family):
     ranks(2).run(limited_family, family=family)
 
 
-def test_thrift_frees_memory_offloads_and_works_on_lanes(ranks):
-    ranks(2).run(other_ways_of_thrift)
+def test_a_limit_frees_memory_offloads_and_works_under_tensor_parallelism(ranks):
+    ranks(2).run(other_ways_to_save_memory)
 
 
 @pytest.mark.parametrize(

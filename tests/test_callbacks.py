@@ -119,13 +119,13 @@ def test_the_callbacks_log_every_step_and_print_a_summary(ranks):
 
 
 def test_idle_time_is_split_by_cause():
-    task = Task(Kind("llm", 0, False), 0, None, 1, 0)
+    task = Task(Kind("llm", 0, False), 0, 1, 0, 1)
     spans = [Span(task, 2, 4), Span(task, 7, 8), Span("pipeline", 1, 12), Span("dp_reduce", 12, 17)]
     timeline = Timeline({0: [*spans, Span("optimizer", 18, 20)]}, 20)
     idle = {"dp_gather": 0, "dp_reduce": 5, "pp_warmup": 1, "pp_cooldown": 4, "pp_other": 3, "tp": 0, "host": 2}
     assert timeline.idle() == idle and timeline.bubble_ratio() == 15 / 20
     # An encoder's slice fills a half of a collective, and other collectives explain parts of the other gaps.
-    guest = Span(Task(Kind("vision", 0, False), 0, 0, 1, 0), 4, 5)
+    guest = Span(Task(Kind("vision", 0, False), 0, 0, 0, 1), 4, 5)
     spans = [*timeline.spans[0], Span("tp", 4, 6), guest, Span("dp_gather", 0.5, 1.5)]
     changed = {"tp": 1, "pp_other": 1, "dp_gather": 1, "pp_warmup": 0.5, "host": 1.5}
     assert Timeline({0: spans}, 20).idle() == idle | changed

@@ -89,7 +89,7 @@ def test_a_missing_or_nan_gradient_on_one_replica_is_an_error(actual):
     ("overrides", "status", "last_words"),
     [
         ("strategy.llm.pp=2", 0, "Passed."),
-        # The loss is a mean over tokens, so microbatches that count by their samples give another gradient.
+        # The loss is a mean over tokens, so batches that count by their samples give another gradient.
         ("strategy.loss_weight=samples", 1, "Failed: the strategy's gradient is not that of one process."),
     ],
 )

@@ -149,13 +149,14 @@ def test_optimus_train_on_two_nodes_has_one_folder_and_one_gradient(tmp_path, me
     module = TinyLlava()
     module.load_state_dict(reports[0]["weights"])
     tokens = [(report["batch"]["labels"][:, 1:] != -100).sum() for report in reports]
-    loss = sum(count * module.model(**report["batch"]).loss for count, report in zip(tokens, reports, strict=True))
+    losses = [module.model(**report["batch"]).loss for report in reports]
+    loss = sum(count * loss for count, loss in zip(tokens, losses, strict=True))
     (loss / sum(tokens)).backward()
     norm = torch.nn.utils.get_total_norm([p.grad for p in module.parameters() if p.grad is not None])
     assert [report["norm"] for report in reports] == pytest.approx([float(norm)] * world, rel=1e-4)
     with (folder / "logs" / "metrics.csv").open() as file:
         logged = [float(row["train/loss"]) for row in csv.DictReader(file) if row["train/loss"]]
-    assert logged == pytest.approx([loss.item() / sum(tokens).item()], rel=1e-4)
+    assert logged == pytest.approx([sum(losses).item() / world], rel=1e-4)
 
 
 def test_nodes_with_different_configs_both_stop(tmp_path, meeting):

@@ -117,7 +117,7 @@ def test_no_process_is_left_when_the_launching_rank_dies(tmp_path):
 def test_a_stall_ends_at_the_timeout():
     errors = endings(1, "step", "stall", timeout=8)
     assert errors.pop(1) is None, "the stalled process is ended"
-    waited = r"Rank 0 waited for rank 1 to finish llm backward \(chunk 1, microbatch \d\)"
+    waited = r"Rank 0 waited for rank 1 to finish \w+ (forward|backward) \(.*batch \d.*\)"
     assert re.search(waited, errors[0]), errors[0]
     assert all(re.search(r"Rank 1 is at .*test_faults\.py:\d+, in strike", error) for error in errors), errors
 

@@ -21,6 +21,7 @@ from commands import OPTIMUS, run, started
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from support import chats
 from support.training import Observer, assert_close, make_trainer
@@ -72,11 +73,13 @@ def compare_gradients(home):
         data = chats.data(
             home, family, rows, batch_size=6 if "batch_scope" in strategy else 3, packing=packing, **options
         )
-        trainer = make_trainer(
-            strategy, callbacks=[observer := Observer()], accumulate_grad_batches=2, num_sanity_val_steps=0
-        )
+        logger = mock.MagicMock(CSVLogger, save_dir=None)
+        settings = {"accumulate_grad_batches": 2, "num_sanity_val_steps": 0, "logger": [logger], "log_every_n_steps": 1}
+        trainer = make_trainer(strategy, callbacks=[observer := Observer()], **settings)
         trainer.fit(WithSGD(home / family, tune=tune), datamodule=data)
         assert +data.counts == {"samples": 13}
+        rows_logged = (call.kwargs["metrics"] for call in logger.log_metrics.call_args_list)
+        logged = [row["train/loss"] for row in rows_logged if "train/loss" in row]
 
         whole, single = chats.data(home, family, rows, batch_size=12, **options), WithSGD(home / family, tune=tune)
         single.configure_model()
@@ -84,6 +87,7 @@ def compare_gradients(home):
         for step, gradients in enumerate(observer.gradients):
             optimizer.zero_grad()
             loss = single.model(**whole._train[Order(0, step, 0, 1, 1)].batch).loss
+            assert logged[step] == pytest.approx(loss.item(), rel=2e-4), f"{family}, step {step}"
             if loss.requires_grad:
                 loss.backward()
             for name, gradient in gradients.items():
@@ -297,7 +301,7 @@ def test_one_ranks_bad_row_stops_all_ranks_or_is_counted(ranks, tmp_path):
 
 def foresee_sizes(home):
     def summary(sizes):
-        return [(mb.owner, mb.tokens, mb.items, round(sum(piece.tokens for piece in mb.pieces))) for mb in sizes]
+        return [(batch.owner, [(call.module, round(sum(call.tokens))) for call in batch.calls]) for batch in sizes]
 
     data = chats.data(home, "llava", chats.mixed_rows("llava", 32), batch_size=2)
     with (

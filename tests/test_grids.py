@@ -2,7 +2,7 @@
 
 import pytest
 from support import families, toy
-from support.toy import LAYOUT, Toy, collate
+from support.toy import ENDS_IN_STEP, LAYOUT, Toy, collate
 from support.training import compare, compare_unobserved
 
 from optimus_lightning import Plan
@@ -19,7 +19,8 @@ def every_encoder_plan(llm):
     for pp, tp in ((pp, tp) for pp in DEGREES for tp in DEGREES if pp <= llm.pp and tp <= llm.tp):
         # The audio encoder has two layers, and takes the opposite corner of the plans.
         encoders = {"vision": Plan(pp=pp, tp=tp), "audio": Plan(pp=min(2, llm.pp // pp), tp=llm.tp // tp)}
-        strategy = {"layout": LAYOUT, "llm": llm, "encoders": encoders, "schedule": "optimus"}
+        layout = LAYOUT if pp == tp else ENDS_IN_STEP
+        strategy = {"layout": layout, "llm": llm, "encoders": encoders, "schedule": "optimus"}
         run = compare(build, toy.mixed_samples(32), collate, strategy, gradient_clip_val=0.5)
         held = [block.qkv.weight for block in run.module.vision.blocks if not block.qkv.weight.is_meta]
         assert [len(weight) for weight in held] == [3 * toy.WIDTH // tp] * (4 // pp)
@@ -31,8 +32,8 @@ def test_every_pair_of_plans_on_four_ranks(ranks, llm):
 
 
 def both_ways(strategy, count):
-    for check in (compare, compare_unobserved):
-        check(build, toy.mixed_samples(count), collate, {"layout": LAYOUT, **strategy}, gradient_clip_val=0.5)
+    for check, layout in ((compare, LAYOUT), (compare_unobserved, ENDS_IN_STEP)):
+        check(build, toy.mixed_samples(count), collate, {"layout": layout, **strategy}, gradient_clip_val=0.5)
 
 
 @pytest.mark.parametrize("schedule", ["first_stage", "balanced", "phases", "auto"])

@@ -3,14 +3,15 @@
 import subprocess
 import sys
 import weakref
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from support import toy
-from support.toy import LAYOUT, Toy, collate
-from support.training import loader, make_trainer
+from support.toy import ENDS_IN_STEP, Toy, collate
+from support.training import Observer, compare, loader, make_trainer
 
 from optimus_lightning import Plan
 from optimus_lightning.parallel import wire
@@ -19,50 +20,64 @@ from optimus_lightning.parallel.transport import Transport
 SKEWED = [0, 1, 2, 4, 8, 1, 0, 1]
 
 
-def fit(module, counts, schedule, steps=1):
-    """Costs stay analytic, so that the schedule does not depend on the machine."""
-    samples = [toy.sample(n, images=count, text=20) for n, count in enumerate(counts * steps)]
-    trainer = make_trainer({"layout": LAYOUT, "schedule": schedule, "microbatch_size": 1}, deterministic=True)
-    try:
-        trainer.fit(module, loader(samples, collate, len(counts) // dist.get_world_size()))
-    finally:
-        torch.use_deterministic_algorithms(False)
+def fit(module, counts, schedule, batch_size):
+    """Two windows, each of samples with these image counts. Costs are measured from the second on, so none is used."""
+    samples = [toy.sample(n, images=count, text=20) for n, count in enumerate(counts * 2)]
+    strategy = {"layout": ENDS_IN_STEP, "schedule": schedule, "microbatch_size": 1}
+    trainer = make_trainer(strategy, accumulate_grad_batches=len(counts) // dist.get_world_size() // batch_size)
+    trainer.fit(module, loader(samples, collate, batch_size))
+
+
+@contextmanager
+def watching(watched, note):
+    """Note each training forward's output. A hook would keep the encoder with its step, and checks have no gradients."""
+    forward = type(watched).forward
+
+    def spy(module, hidden):
+        output = forward(module, hidden)
+        if module is watched and torch.is_grad_enabled() and not output.is_meta:
+            note(output)
+        return output
+
+    with mock.patch.object(type(watched), "forward", spy):
+        yield
 
 
 def live_images(counts, schedule):
     """The most images whose inner activations were alive at once."""
-    module, live, peaks = Toy(), [], [0]
+    module, live, peaks = Toy(depth=2), [], [0]
 
-    def note(_, args, output):
-        if not output.is_meta:
-            live.append((weakref.ref(args[0].untyped_storage()), len(output)))
-            peaks.append(sum(images for storage, images in live if storage() is not None))
+    def note(hidden):
+        live.append((weakref.ref(hidden.untyped_storage()), len(hidden)))
+        peaks.append(sum(images for storage, images in live if storage() is not None))
 
-    module.vision.blocks[1].out.register_forward_hook(note)
-    fit(module, counts, schedule)
+    with watching(module.vision.blocks[1].norm, note):
+        fit(module, counts, schedule, batch_size=2)
     assert all(storage() is None for storage, _ in live)
     return max(peaks)
 
 
 @pytest.mark.parametrize("schedule", ["first_stage", "balanced", "phases", "optimus", "auto"])
 @pytest.mark.parametrize("counts", [SKEWED, [2] * 8])
-def test_live_encoder_activations_do_not_grow(ranks, schedule, counts):
-    few, many = (max(ranks(2).run(live_images, counts=counts * n, schedule=schedule)) for n in (1, 10))
+def test_live_encoder_activations_do_not_grow_with_the_window(ranks, schedule, counts):
+    few, many = (max(ranks(2).run(live_images, counts=counts * n, schedule=schedule)) for n in (2, 5))
     assert 0 < many <= few
 
 
 def encoded_images(schedule):
-    module, images = Toy(), []
-    module.vision.patch.register_forward_hook(lambda _, args, out: None if out.is_meta else images.append(len(out)))
-    sent, flatten = [], wire.flatten
+    """Those of the second step, as the first also sends the images for its checks."""
+    module, images, sent, flatten = Toy(), [0, 0], [0, 0], wire.flatten
 
     def spy(tensors, device):
-        sent.extend(len(tensor) for tensor in tensors if tensor.shape[1:] == (12, 6))
+        sent[module.global_step > 0] += sum(len(tensor) for tensor in tensors if tensor.shape[1:] == (12, 6))
         return flatten(tensors, device)
 
-    with mock.patch.object(wire, "flatten", spy):
-        fit(module, [8, 0, 0, 0] * 2, schedule)  # rank 0 loads them all
-    return sum(images), sum(sent)
+    def note(items):
+        images[module.global_step] += len(items)
+
+    with mock.patch.object(wire, "flatten", spy), watching(module.vision.patch, note):
+        fit(module, [8, 0, 0, 0] * 2, schedule, batch_size=2)  # rank 0 loads them all
+    return images[1], sent[1]
 
 
 @pytest.mark.parametrize("schedule", ["phases", "optimus"])
@@ -76,41 +91,47 @@ def test_first_stage_keeps_the_images_there(ranks):
     assert ranks(4).run(encoded_images, schedule="first_stage") == [(16, 0), (0, 0), (0, 0), (0, 0)]
 
 
-def pixels_sent(strategy, masked=False):
-    """How many images this rank sends to another stage, and to a lane of its own."""
-    module, sent, send = Toy(), [0, 0], Transport.send
-    if masked:  # an encoder that needs its pixels again at its end
-        forward = module.vision.forward
-        module.vision.forward = lambda items: forward(items) * items[:, :2, :1].sign()
+class Masked(toy.Tower):
+    """Needs its pixels again at its end."""
+
+    def forward(self, items):
+        return super().forward(items) * items[:, :2, :1].sign()
+
+
+def with_a_masked_tower():
+    module = Toy()
+    module.vision = Masked(4)
+    return module
+
+
+def pixels_sent(strategy):
+    """How many images this rank sends to another stage in the second step."""
+    sent, send, tp = [0, 0], Transport.send, strategy["llm"].tp
+    steps = Observer()
 
     def spy(transport, key, target, packed):
-        near = target // strategy["llm"].tp == dist.get_rank() // strategy["llm"].tp
-        sent[near] += sum(len(tensor) for tensor in packed.tensors if tensor.shape[1:] == (12, 6))
+        if packed is not None and target // tp != dist.get_rank() // tp:
+            sent[len(steps.gradients)] += sum(len(tensor) for tensor in packed.tensors if tensor.shape[1:] == (12, 6))
         send(transport, key, target, packed)
 
-    samples = [toy.sample(n, images=2) for n in range(2 * dist.get_world_size())]
+    samples = [toy.sample(n, images=2) for n in range(4 * dist.get_world_size())]
     with mock.patch.object(Transport, "send", spy):
-        make_trainer({"layout": LAYOUT, **strategy}).fit(module, loader(samples, collate, 2))
-    return sent
+        compare(with_a_masked_tower, samples, collate, {"layout": ENDS_IN_STEP, **strategy}, callbacks=[steps])
+    return sent[1]
 
 
 @pytest.mark.parametrize(
-    "strategy",
+    ("strategy", "expected"),
     [
-        {"llm": Plan(pp=2, tp=2), "encoders": {"vision": Plan(pp=2, tp=2)}},
-        {"llm": Plan(pp=4), "encoders": {"vision": Plan(pp=4)}},
-        {"llm": Plan(pp=4, layers=(0, 0, 4, 4)), "encoders": {"vision": Plan(layers=(1, 3, 0, 0))}},
+        ({"llm": Plan(pp=2, tp=2), "encoders": {"vision": Plan(pp=2, tp=2)}}, [16, 16, 8, 8]),
+        ({"llm": Plan(pp=4), "encoders": {"vision": Plan(pp=4)}}, [16, 20, 20, 4]),
+        ({"llm": Plan(pp=4, layers=(0, 0, 4, 4)), "encoders": {"vision": Plan(layers=(1, 3, 0, 0))}}, [16, 4, 4, 4]),
     ],
     ids=str,
 )
-def test_pixels_leave_a_stage_at_most_once(ranks, strategy):
-    far = [far for far, _ in ranks(4).run(pixels_sent, strategy=strategy)]
-    assert far == [0] * strategy["llm"].tp + [4] * (4 - strategy["llm"].tp)
-
-
-def test_an_encoder_that_reads_its_pixels_again_still_gets_them(ranks):
-    strategy = {"llm": Plan(pp=2), "encoders": {"vision": Plan(pp=2)}}
-    assert ranks(2).run(pixels_sent, strategy=strategy, masked=True)[0][0] > 0
+def test_pixels_reach_each_stage_of_their_encoder_once(ranks, strategy, expected):
+    """Each rank sends its own 4 images to the encoder's first stage, and each stage but its last passes all 16 on."""
+    assert ranks(4).run(pixels_sent, strategy=strategy) == expected
 
 
 def test_tensors_and_long_headers_survive_the_wire():

@@ -30,7 +30,7 @@ def layers_of(names, prefix="layers."):
 @pytest.mark.parametrize("grid", GRIDS)
 def test_presets_match_one_process(ranks, grid, schedule):
     world, pp = GRIDS[grid]
-    held = ranks(world).run(train_toy, strategy={"llm": Plan(pp=pp), "schedule": schedule})
+    held = ranks(world).run(train_toy, strategy={"llm": Plan(pp=pp), "schedule": schedule, "layout": toy.ENDS_IN_STEP})
     assert sorted(layer for names in held[:pp] for layer in layers_of(names)) == list(range(8))
     towers = [layers_of(names, "vision.blocks.") for names in held[:pp]]
     if schedule in ("first_stage", "balanced", "dip"):

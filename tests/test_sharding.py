@@ -10,7 +10,8 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from support import toy
-from support.toy import LAYOUT, Toy, collate
+from support.cases import ENDS
+from support.toy import ENDS_IN_STEP, LAYOUT, Toy, collate
 from support.training import (
     Observer,
     assert_close,
@@ -26,16 +27,18 @@ from torch.utils.data import DataLoader, DistributedSampler
 from optimus_lightning import Plan
 from optimus_lightning.model.parts import Part, Split, assemble
 from optimus_lightning.parallel import wire
+from optimus_lightning.parallel.buckets import Bucket
 from optimus_lightning.parallel.checkpoint.loading import Saved
 from optimus_lightning.parallel.collectives import Team
 from optimus_lightning.parallel.groups import host_world
 from optimus_lightning.parallel.tree import combine
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.runtime.engine import Engine
 
 PLANS = [
     {"llm": Plan(pp=1)},
     {"llm": Plan(pp=2, tp=2), "encoders": Plan(pp=2)},
-    {"llm": Plan(pp=1, tp=4), "encoders": Plan(tp=2)},
+    {"llm": Plan(pp=1, tp=4), "encoders": Plan(tp=2), "layout": ENDS_IN_STEP},
     {"llm": Plan(pp=4), "encoders": {"vision": Plan(pp=4)}, "shard_optimizer": False},
     {"llm": Plan(pp=1, tp=2), "encoders": Plan(tp=2)},
 ]
@@ -260,21 +263,74 @@ def test_a_global_batch_smaller_than_the_device_count(ranks, tmp_path, llm, repl
 
 
 class Borrowing(Toy):
-    """Its encoder's arguments use a weight of the LLM's."""
+    """Its encoder's arguments use a weight of the LLM's, which so gets gradient after the LLM's last task."""
 
     def inputs(self, batch):
         return super().inputs(batch | {"images": batch["images"] * self.layers[0].norm.weight[:6]})
 
 
+class Reconsidering(Toy):
+    """From its fourth update on, it runs the decoder once more than the schedule has foreseen."""
+
+    def decode(self, hidden):
+        first = super().decode(hidden)
+        return first if self.updates < 3 else first + super().decode(0.5 * first)
+
+    def configure_optimizers(self):
+        self.schedule = torch.optim.lr_scheduler.ConstantLR(optimizer := super().configure_optimizers(), 1.0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self.schedule, "interval": "step"}}
+
+    @property
+    def updates(self):
+        return self.schedule.last_epoch
+
+
+def reduce_scattered(build, samples, strategy, **options):
+    """Return how often each update summed a bucket, and how many batches its last round had."""
+    sums, batches, reduce, finish = [[]], [], Bucket.reduce, Engine.finish
+
+    def counting(bucket, whole):
+        assert not whole
+        sums[-1].append(bucket)
+        return reduce(bucket, whole)
+
+    def finishing(engine, rounds, steps, *rest):
+        outcome = finish(engine, rounds, steps, *rest)
+        batches.append(len(steps))
+        sums.append([])
+        return outcome
+
+    with mock.patch.object(Bucket, "reduce", counting), mock.patch.object(Engine, "finish", finishing):
+        compare_unobserved(build, samples, collate, strategy, **options)
+    return [len(buckets) / len(set(buckets)) for buckets in sums[:-1]], batches
+
+
+def scattered_windows(build, layout, accumulate):
+    samples, strategy = toy.mixed_samples(5 * 8 * accumulate), {"layout": layout, "llm": Plan(pp=2, dp=2)}
+    options = {"accumulate_grad_batches": accumulate, "gradient_clip_val": 0.3, "tolerance": 1e-4}
+    return reduce_scattered(lambda: build(depth=4), samples, strategy, **options)
+
+
+@ENDS
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_reduce_scattered_gradients_match_one_process(ranks, layout, accumulate):
+    for sums, batches in ranks(4).run(scattered_windows, build=Toy, layout=layout, accumulate=accumulate):
+        assert sums[-1] == 1 and batches == [1] + [accumulate] * 4
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_call_that_was_not_foreseen_has_the_gradients_summed_again(ranks, accumulate):
+    for sums, _ in ranks(4).run(scattered_windows, build=Reconsidering, layout=ENDS_IN_STEP, accumulate=accumulate):
+        assert sums[2:] == [1, 2, 1]
+
+
 def borrowed():
-    samples, strategy = [toy.sample(index, images=1) for index in range(8)], {"layout": LAYOUT, "llm": Plan(pp=1)}
-    with pytest.raises(OptimusError, match=r"layers\.0\.norm\.weight.*shard_optimizer=False"):
-        make_trainer(strategy).fit(Borrowing(depth=2), loader(samples, collate, 2))
-    compare_unobserved(lambda: Borrowing(depth=2), samples, collate, strategy | {"shard_optimizer": False})
+    samples = [toy.sample(index, images=1) for index in range(16)]
+    return reduce_scattered(lambda: Borrowing(depth=2), samples, {"layout": LAYOUT, "llm": Plan(pp=1)})[0]
 
 
-def test_a_gradient_that_would_come_after_its_sum_is_refused(ranks):
-    ranks(2).run(borrowed)
+def test_a_gradient_that_comes_after_its_sum_counts(ranks):
+    assert all(max(sums) == 2 for sums in ranks(2).run(borrowed))
 
 
 def merged_in_a_tree():

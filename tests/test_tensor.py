@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import families, toy
-from support.toy import LAYOUT, WIDTH, Toy, collate
+from support.cases import ENDS
+from support.toy import ENDS_IN_STEP, LAYOUT, WIDTH, Toy, collate
 from support.training import assert_close, compare, compare_unobserved, loader, make_trainer
 from torch import nn
 from torch.nn import functional as F
@@ -18,7 +19,6 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from optimus_lightning import Plan
 from optimus_lightning.model.parts import part_of
-from optimus_lightning.parallel.collectives import Team
 from optimus_lightning.plan.costs import Costs
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.guests import Guest
@@ -48,7 +48,7 @@ def seeded_apart(strategy):
     assert copies.compared
 
 
-@pytest.mark.parametrize("strategy", [BOTH, FLAT])
+@pytest.mark.parametrize("strategy", [BOTH, FLAT, BOTH | {"layout": ENDS_IN_STEP}])
 def test_replicated_parameters_stay_bit_identical(ranks, strategy):
     ranks(4).run(seeded_apart, strategy=strategy)
 
@@ -76,7 +76,7 @@ class Varied(Toy):
         return hidden
 
     def loss(self, logits, batch):
-        if self.variant == "between":  # no cross-entropy that the lanes could share
+        if self.variant == "between":
             return F.nll_loss(logits.log_softmax(-1).flatten(0, 1), batch["labels"].flatten())
         if self.variant == "tied":
             kept = batch["labels"] >= 0
@@ -89,14 +89,21 @@ class Varied(Toy):
         return super().configure_optimizers()
 
 
-def varied(variant):
+def varied(variant, layout):
     for check, strategy in ((compare, BOTH), (compare_unobserved, FLAT)):
-        check(lambda: Varied(variant), toy.mixed_samples(24), collate, strategy, gradient_clip_val=0.5)
+        arguments = strategy | {"layout": layout}
+        check(lambda: Varied(variant), toy.mixed_samples(24), collate, arguments, gradient_clip_val=0.5)
 
 
-@pytest.mark.parametrize("variant", ["tied", "fused", "foreach", "between", "frozen", "reentrant", "not reentrant"])
+@ENDS
+@pytest.mark.parametrize("variant", ["tied", "frozen"])
+def test_tied_and_frozen_weights_match_one_process(ranks, variant, layout):
+    ranks(4).run(varied, variant=variant, layout=layout)
+
+
+@pytest.mark.parametrize("variant", ["fused", "foreach", "between", "reentrant", "not reentrant"])
 def test_variants_match_one_process(ranks, variant):
-    ranks(4).run(varied, variant=variant)
+    ranks(4).run(varied, variant=variant, layout=LAYOUT if variant in ("fused", "reentrant") else ENDS_IN_STEP)
 
 
 def fewer_tokens_than_lanes():
@@ -138,25 +145,19 @@ def test_bf16_is_close(ranks):
     ranks(4).run(mixed_precision)
 
 
-def traffic():
-    module, widths, gather = Toy(depth=2), [], Team.all_gather
-
-    def spy(team, rows):
-        widths.append(rows.shape[-1] if rows.ndim > 2 else 0)
-        return gather(team, rows)
-
-    with mock.patch.object(Team, "all_gather", spy):
-        make_trainer(FLAT).fit(module, loader(toy.mixed_samples(8), collate, 2))
-    assert len(module.embed.weight) == len(module.head.weight) == toy.VOCABULARY // 2
-    assert toy.VOCABULARY // 2 not in widths and WIDTH in widths
+def vocabulary(layout):
+    module = compare(lambda: Toy(depth=2), toy.mixed_samples(8), collate, FLAT | {"layout": layout}).module
+    return len(module.embed.weight), len(module.head.weight), len(module.layers[0].qkv.weight)
 
 
-def test_the_vocabulary_is_split_and_logits_are_never_gathered(ranks):
-    ranks(2).run(traffic)
+@ENDS
+def test_the_vocabulary_is_split_only_where_the_layout_lists_its_modules(ranks, layout):
+    words = toy.VOCABULARY // 2 if layout.first else toy.VOCABULARY
+    assert ranks(2).run(vocabulary, layout=layout) == [(words, words, 3 * WIDTH // 2)] * 2
 
 
-def long_gaps(costs, kind, tokens, items):
-    return costs.seconds(kind, tokens, items) / 2
+def long_gaps(costs, kind, tokens):
+    return costs.seconds(kind, tokens) / 2
 
 
 def with_guests(encoders):
@@ -198,7 +199,7 @@ class Scored(Toy):
         logits = self(batch)
         self.accuracy.update(logits.flatten(0, 1), batch["labels"].flatten())
         self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
-        self.log("samples", float(len(logits)), reduce_fx="sum", on_step=False, on_epoch=True)
+        self.log("samples", float(len(logits)), reduce_fx="sum", on_step=False, on_epoch=True, sync_dist=True)
         return self.mean(self.loss(logits, batch))  # a metric's value may be the loss
 
     def validation_step(self, batch, batch_idx):
@@ -275,7 +276,6 @@ def refused(build, strategy, pattern):
         (Toy, FLAT | {"layout": replace(LAYOUT, column=("qkv",))}, "another result at tp=2.*fused"),
         (Toy, FLAT | {"layout": replace(LAYOUT, heads=())}, "does not run at tp=2.*heads="),
         (Mixing, FLAT, "each token by itself"),
-        (Reading, FLAT, "reads head.weight"),
         (Factored, FLAT, "Adafactor under tensor parallelism"),
     ],
 )
@@ -299,16 +299,19 @@ def test_a_split_model_does_not_pass_for_a_whole_one(ranks):
 class Failing(Toy):
     def decode(self, hidden):
         if self.global_rank == 1 and self.global_step == 1:
-            raise KeyError("only on one lane")
+            raise KeyError("only on one rank")
         return super().decode(hidden)
 
 
-def fail_on_one_lane():
-    make_trainer(FLAT).fit(Failing(depth=2), loader(toy.mixed_samples(16), collate, 2))
+def fail_in_a_step(build):
+    make_trainer(FLAT).fit(build(depth=2), loader(toy.mixed_samples(16), collate, 2))
 
 
-def test_an_error_on_one_lane_ends_the_others(ranks):
+@pytest.mark.parametrize(
+    ("build", "message"), [(Failing, "only on one rank"), (Reading, "OptimusError: The step reads head.weight")]
+)
+def test_an_error_in_one_ranks_step_ends_the_others(ranks, build, message):
     try:
-        assert all("only on one lane" in error for error in ranks(2).errors(fail_on_one_lane, seconds=40))
+        assert all(message in error for error in ranks(2).errors(fail_in_a_step, seconds=40, build=build))
     finally:
         ranks(2).close()

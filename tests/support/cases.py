@@ -10,6 +10,7 @@ from support.training import compare
 
 GRIDS = pytest.mark.parametrize(("world", "pp"), [(2, 2), (4, 4), (4, 2)])
 PRESETS = pytest.mark.parametrize("schedule", ["first_stage", "balanced", "phases", "optimus"])
+ENDS = pytest.mark.parametrize("layout", [toy.ENDS_IN_STEP, LAYOUT], ids=["ends in the step", "ends on stages"])
 
 
 def strategy(pp=None, **arguments):

@@ -93,6 +93,7 @@ ENCODERS = {
     "audio": Encoder(module="audio", layers="audio.blocks", inputs=("clips",), counts="clip_counts", **SPLIT),
 }
 LAYOUT = Layout(layers="layers", encoders=ENCODERS, first=("embed",), last=("norm", "head"), **SPLIT)
+ENDS_IN_STEP = Layout(layers="layers", encoders=ENCODERS, **SPLIT)  # every rank holds the embedding and the head
 
 
 def sample(seed, images=0, clips=0, text=5, supervised=None):
