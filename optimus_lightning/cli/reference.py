@@ -23,7 +23,12 @@ class Reference:
     """Runs each loaded batch whole, through a fresh copy of the model that no strategy has touched."""
 
     def __init__(
-        self, module: pl.LightningModule, trainer: pl.Trainer, records: Sequence[Record], loss_weight: LossWeight, split: Any
+        self,
+        module: pl.LightningModule,
+        trainer: pl.Trainer,
+        records: Sequence[Record],
+        loss_weight: LossWeight,
+        split: Any,
     ) -> None:
         self._module, self._trainer, self._records, self._loss_weight = module, trainer, records, loss_weight
         module.trainer, self._split = trainer, split

@@ -27,7 +27,7 @@ _SETTINGS = "fine_tune"  # in a checkpoint
 
 
 class FineTune(LightningModule):
-    """``val/loss`` is the mean over all supervised tokens. Checkpoints hold no frozen weights.
+    """``train/loss`` and ``val/loss`` are means over all ranks' supervised tokens. Checkpoints hold no frozen weights.
 
     Under ``OptimusStrategy(weights=name)``, the model is built on the meta device and each rank reads its own part.
 
@@ -64,7 +64,8 @@ class FineTune(LightningModule):
         self.gradient_checkpointing = gradient_checkpointing
         self.strict_loading = False
         self.model: Any = None
-        self.val_loss = MeanMetric(nan_strategy=torch.nan)  # NaN stays NaN. With "disable", it ignores weights.
+        # NaN stays NaN. With "disable", they would ignore weights.
+        self.train_loss, self.val_loss = MeanMetric(nan_strategy=torch.nan), MeanMetric(nan_strategy=torch.nan)
 
     def configure_model(self) -> None:
         if self.model is not None:
@@ -83,12 +84,19 @@ class FineTune(LightningModule):
         self.model = model.train()
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        loss = self._loss(batch)
+        loss, tokens = self._loss(batch), _supervised(batch)
         if not self._pipelined:  # A batch may have no labels, or reach nothing that trains, which DDP does not allow.
             trained = next(parameter for parameter in self.model.parameters() if parameter.requires_grad)
-            loss = torch.where(_supervised(batch) > 0, loss, 0.0) + 0 * trained.flatten()[0]
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch["labels"]))
+            loss = torch.where(tokens > 0, loss, 0.0) + 0 * trained.flatten()[0]
+        self.train_loss.update(torch.where(tokens > 0, loss.detach(), 0.0), tokens)
         return loss
+
+    def on_train_batch_end(self, outputs: Any, batch: dict[str, Any], batch_idx: int) -> None:
+        """Log once for each optimizer step, as a single batch may have few labels or none."""
+        if not self.trainer.fit_loop._should_accumulate():
+            self.train_loss.update(0.0, 0.0)  # With batch_scope="replica", most ranks have run no step.
+            self.log("train/loss", self.train_loss.compute(), prog_bar=True, batch_size=len(batch["labels"]))
+            self.train_loss.reset()
 
     def on_validation_start(self) -> None:
         self.val_loss.reset()  # After trainer.validate(), it holds inference tensors.

@@ -3,8 +3,6 @@ llm:
 layout:
   _target_: optimus_lightning.Layout
   layers: model.llm.model.layers
-  first: [model.llm.model.embed_tokens]
-  last: [model.llm.model.norm, model.llm.lm_head]
   encoders:
     vision:
       _target_: optimus_lightning.Encoder
