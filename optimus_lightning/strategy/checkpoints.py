@@ -1,9 +1,13 @@
 """Saving: each rank writes its share of a sharded checkpoint, now or in the background."""
 
+from collections import deque
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from functools import lru_cache, partial
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
@@ -13,18 +17,55 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from optimus_lightning.model.parts import part_of
-from optimus_lightning.parallel.checkpoint.collecting import collect
 from optimus_lightning.parallel.checkpoint.folder import remove
-from optimus_lightning.parallel.checkpoint.saving import Save
-from optimus_lightning.parallel.consensus import Attempt
+from optimus_lightning.parallel.checkpoint.saving import Save, collect, together
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.strategy.background import Background
 from optimus_lightning.strategy.provenance import describe_models, processor_files
 from optimus_lightning.strategy.resuming import OURS, Resuming
 
+_MOST_SAVES = 2  # a top-k checkpoint and last.ckpt; each holds a copy of the rank's share
+
+
+@lru_cache(maxsize=4)
+def _own_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.ProcessGroup:
+    """The thread's collectives come in no fixed order with those of training, so they share no group."""
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+class _Background:
+    """Writes checkpoints in a thread, in order, while training goes on.
+
+    All ranks make the same calls, and a save fails on all of them, so all raise in the same call.
+    """
+
+    def __init__(self, timeout: timedelta | None) -> None:
+        self._group = _own_group(dist.group.WORLD, timeout)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="optimus-save")
+        self._saves: deque[tuple[int, Future[None]]] = deque()
+        self._others: list[Future[None]] = []
+
+    def make_room(self, step: int) -> None:
+        """Wait for the saves of earlier steps."""
+        while self._saves and (self._saves[0][0] != step or len(self._saves) >= _MOST_SAVES):
+            self._saves.popleft()[1].result()
+
+    def write(self, save: Save, step: int) -> None:
+        self._saves.append((step, self._thread.submit(save.write, self._group)))
+
+    def then(self, function: Callable[[], None]) -> None:
+        """Call it after the saves so far, unless one of them fails. Its error is raised by ``close``."""
+        self._others = [other for other in self._others if not other.done() or other.exception()]
+        saves = [save for _, save in self._saves]
+        self._others.append(self._thread.submit(lambda: None if any(map(Future.exception, saves)) else function()))
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        for future in (*(save for _, save in self._saves), *self._others):
+            future.result()
+
 
 class Checkpointing(Resuming):
-    _background: Background | None = None
+    _background: _Background | None = None
     _processor: dict[str, bytes] | None = None
     _fitting = False
 
@@ -99,7 +140,7 @@ class Checkpointing(Resuming):
             self._finish_saving()
             self._prepare(checkpoint, filepath).write(group)
         else:
-            self._background = self._background or Background(self._timeout)
+            self._background = self._background or _Background(self._timeout)
             self._background.make_room(trainer.global_step)
             save = self._prepare(checkpoint, filepath)
             save.detach(group)
@@ -108,8 +149,8 @@ class Checkpointing(Resuming):
 
     def _prepare(self, checkpoint: dict[str, Any], path: Any) -> Save:
         module, trainer, group = self._module, self._module.trainer, self._engine.groups.host_world
-        parameters, attempt = dict(module.named_parameters(remove_duplicate=False)), Attempt()
-        with attempt.guard():
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        with together(group):
             ours: dict[str, Any] = {"seed": self._seed, "position": self._position.shared(trainer)}
             own = self._position.own(trainer) if "optimizer_states" in checkpoint else {}
             if self.is_global_zero:
@@ -117,7 +158,6 @@ class Checkpointing(Resuming):
                 ours |= {"models": describe_models(module), "trained": trained}
                 if self._processor is None:
                     self._processor = processor_files(module, trainer.datamodule)  # type: ignore[attr-defined]
-        attempt.settle(group)
         unshared = checkpoint.get("state_dict", {}).keys() - parameters.keys()
         return Save(path, checkpoint | {OURS: ours}, own, self._processor or {}, unshared, group)
 

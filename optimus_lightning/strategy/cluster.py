@@ -3,6 +3,7 @@
 import os
 import shutil
 
+from lightning.pytorch.plugins import ClusterEnvironment
 from lightning.pytorch.plugins.environments import KubeflowEnvironment, LightningEnvironment, SLURMEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 
@@ -20,7 +21,7 @@ def check_launch(strategy: ParallelStrategy, plan: Plan | None = None) -> None:
         if nodes == 1 and environment.creates_processes_externally:
             return  # The ranks have been started and are about to meet. Set-up refuses a plan on all together.
     else:
-        _check_world(strategy, devices, nodes)
+        _check_world(environment, devices, nodes)
     world = devices * nodes
     if plan is not None:
         given = (plan.pp or 1) * (plan.dp or 1) * plan.tp
@@ -36,9 +37,7 @@ def in_batch_script() -> bool:
     return "SLURM_NTASKS" in os.environ and "SLURM_STEP_ID" not in os.environ and shutil.which("srun") is not None
 
 
-def _check_world(strategy: ParallelStrategy, devices: int, nodes: int) -> None:
-    environment = strategy.cluster_environment
-    assert environment is not None
+def _check_world(environment: ClusterEnvironment, devices: int, nodes: int) -> None:
     try:
         environment.validate_settings(num_devices=devices, num_nodes=nodes)
     except ValueError as error:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from optimus_lightning.model.parts import Part, part_of
 from optimus_lightning.model.trees import tensors_in
-from optimus_lightning.parallel.checkpoint.collecting import collect
+from optimus_lightning.parallel.checkpoint.saving import collect
 from optimus_lightning.parallel.checkpoint.skeleton import NAMES
 from optimus_lightning.parallel.consensus import gather_objects
 from optimus_lightning.plan.errors import OptimusError

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from copy import copy
 from typing import Any
 
+import lightning.pytorch as pl
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -16,16 +17,16 @@ from typing_extensions import override
 from optimus_lightning.model.parts import Part, part_of
 from optimus_lightning.parallel.checkpoint.folder import FORMAT_KEY, unreadable
 from optimus_lightning.parallel.checkpoint.loading import Saved
-from optimus_lightning.parallel.checkpoint.saving import RANKS
+from optimus_lightning.parallel.checkpoint.saving import RANKS, together
 from optimus_lightning.parallel.checkpoint.skeleton import NAMES, map_tensors
-from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.groups import host_world
 from optimus_lightning.parallel.tensor.guards import knowingly
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.strategy.base import EngineStrategy
-from optimus_lightning.strategy.position import Position, shuffle_once
+from optimus_lightning.strategy.position import Position, describe_loading, shuffle_once
 
 OURS = "optimus"  # in a checkpoint: what this strategy adds
+_PLACE = "optimus_place_1"  # in a checkpoint: what KeepPlace adds, with its version
 
 
 class Resuming(EngineStrategy):
@@ -43,12 +44,10 @@ class Resuming(EngineStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        attempt = Attempt()
-        with attempt.guard():
+        with together(host_world(self._timeout)):
             saved = Saved(checkpoint_path, weights_only is not False, verify=self.is_global_zero)
             if self._resumes_fit and "optimizer_states" not in saved.checkpoint:
                 raise unreadable(checkpoint_path, "it holds only weights (save_weights_only), and fit() needs the rest")
-        attempt.settle(host_world(self._timeout))
         self._saved = saved
         return saved.checkpoint
 
@@ -69,8 +68,7 @@ class Resuming(EngineStrategy):
             return
         (checkpoint, strict), saved, self._saved = pending, self._saved, None
         absent = {name for name, p in self._module.named_parameters(remove_duplicate=False) if p.is_meta}
-        attempt = Attempt()
-        with attempt.guard():
+        with together(self._engine.groups.host_world):
             part: dict[str, Any] = {"state_dict": copy(checkpoint["state_dict"])}
             if mismatch := _mismatch(self._module, part["state_dict"], strict):
                 raise unreadable(saved.location if saved else "the checkpoint", mismatch)
@@ -78,34 +76,34 @@ class Resuming(EngineStrategy):
             if self._resumes_fit:
                 foreign = absent | {name for name, own in self._updated_parts().items() if own.own_shape == (0,)}
                 part["optimizer_states"] = [_without(one, foreign) for one in checkpoint.get("optimizer_states", ())]
-            cuts = self._cuts(part)
-            if saved is not None:
-                part = saved.fetch(part, cuts)
-            else:
-                part = map_tensors(part, lambda _, whole: cuts[id(whole)].take(whole) if id(whole) in cuts else whole)
-        attempt.settle(self._engine.groups.host_world)
-        with attempt.guard():
+            part = self._read_own(part, saved)
+        with together(self._engine.groups.host_world):
             part["state_dict"].update(elsewhere)
             self._module.load_state_dict(part["state_dict"], strict=strict)
             if self._resumes_fit and isinstance(checkpoint, dict):
                 # Lightning restores the loops and the optimizers from this same dictionary, after on_fit_start.
                 checkpoint["optimizer_states"] = part["optimizer_states"]
                 self._rewind(checkpoint)
-        attempt.settle(self._engine.groups.host_world)
 
     def _updated_parts(self) -> dict[str, Part]:
         names = self._parameter_names()
         return {names[id(p)]: part for local in self._local_optimizers for p, part in local.parts.items()}
 
-    def _cuts(self, checkpoint: Mapping[str, Any]) -> dict[int, Part]:
-        """What this rank keeps of the checkpoint's tensors, by their ``id``, where that is not all."""
+    def _read_own(self, checkpoint: Mapping[str, Any], saved: Saved | None) -> dict[str, Any]:
+        """What this rank keeps of the checkpoint's tensors. Those that it cuts are held whole only one at a time."""
         weights, parameters = checkpoint["state_dict"], self._module.named_parameters(remove_duplicate=False)
         found = [(weights.get(name), part_of(p)) for name, p in parameters if part_of(p).split]
         for optimizer in checkpoint.get("optimizer_states", ()):
             parts, names = self._updated_parts(), optimizer.get(NAMES, {})
             for index, entry in optimizer["state"].items():
                 found += [(value, parts[names[index]]) for value in entry.values() if names.get(index) in parts]
-        return {id(t): part for t, part in found if isinstance(t, Tensor) and t.ndim and t.shape == part.shape}
+        cuts = {id(t): part for t, part in found if isinstance(t, Tensor) and t.ndim and t.shape == part.shape}
+
+        def read(name: str, tensor: Tensor) -> Tensor:
+            whole = saved.read(name, tensor) if saved else tensor
+            return cuts[id(tensor)].take(whole) if id(tensor) in cuts else whole
+
+        return map_tensors(checkpoint, read)
 
     def _rewind(self, checkpoint: dict[str, Any]) -> None:
         ours, ranks = checkpoint.get(OURS, {}), checkpoint.get(RANKS, ())
@@ -122,10 +120,10 @@ class Resuming(EngineStrategy):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        trainer, names, attempt = self._module.trainer, self._parameter_names(), Attempt()
+        trainer, names = self._module.trainer, self._parameter_names()
         sharded = OURS in checkpoint and FORMAT_KEY not in checkpoint
         absent = {weight.name for weight in self._engine.residency.weights if weight.parameter.is_meta}
-        with attempt.guard():
+        with together(self._engine.groups.host_world):
             for local, saved in zip(self._local_optimizers, checkpoint["optimizer_states"], strict=False):
                 try:
                     state = _without(local.fitted(saved, names), absent)
@@ -135,7 +133,6 @@ class Resuming(EngineStrategy):
                     raise OptimusError(f"Cannot resume {trainer.ckpt_path}: {error}.") from None
                 # A single file's tensors are views of it, which training must not depend on.
                 local.load_state_dict(state if sharded else tree_map_only(Tensor, Tensor.clone, state))
-        attempt.settle(self._engine.groups.host_world)
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
@@ -146,10 +143,42 @@ class Resuming(EngineStrategy):
 
     @override
     def on_train_start(self) -> None:
-        attempt = Attempt()
-        with attempt.guard():
+        with together(self._engine.groups.host_world):
             self._position.start(self._module.trainer)
-        attempt.settle(self._engine.groups.host_world)
+
+
+class KeepPlace(pl.Callback):
+    """Gives other strategies the resuming of ``OptimusStrategy``.
+
+    Lightning alone ends an epoch that ``max_steps`` cut short, and counts batches whatever their size has become.
+    """
+
+    def __init__(self) -> None:
+        self._position = Position()
+
+    @classmethod
+    def attach(cls, trainer: Any) -> None:
+        if not isinstance(trainer.strategy, Resuming) and not any(isinstance(each, cls) for each in trainer.callbacks):
+            trainer.callbacks = [*trainer.callbacks, cls()]
+
+    @override
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint[_PLACE] = self._position.shared(trainer) or {"loading": describe_loading(trainer)}
+
+    @override
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn == TrainerFn.FITTING and (loops := checkpoint.get("loops")):
+            place = checkpoint.get(_PLACE) or checkpoint.get(OURS, {}).get("position")
+            loops["fit_loop"] = self._position.rewind(loops["fit_loop"], checkpoint["global_step"], place, {})
+
+    @override
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        position, self._position = self._position, Position()
+        position.start(trainer)
 
 
 def _without(optimizer: Mapping[str, Any], absent: set[str]) -> dict[str, Any]:

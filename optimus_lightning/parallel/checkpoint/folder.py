@@ -72,6 +72,7 @@ class Location:
         self.fs.makedirs(posixpath.dirname(self.root), exist_ok=True)
         with self.fs.open(self.root, "wb") as file:
             file.write(data)
+        self.flush()
 
     def flush(self) -> None:
         """Make a local file or folder outlast a power cut."""
@@ -135,12 +136,10 @@ class Draft:
                 raise OptimusError(f"rank 0 does not see all of {shard}. Save to storage that all ranks share")
         for name, data in files.items():
             (self.shards / name).write(data)
-            (self.shards / name).flush()
             listed[name] = {"bytes": len(data), "crc32": zlib.crc32(data)}
         manifest = {FORMAT_KEY: FORMAT, "shards": self._name, "files": listed, "tensors": tensors}
         written = self.shards / MANIFEST
         written.write(json.dumps(manifest, indent=1).encode())
-        written.flush()
         with suppress(OSError):
             self.shards.flush()
         self._committed = True  # a move that reports an error may have happened all the same

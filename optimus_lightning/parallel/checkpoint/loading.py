@@ -11,7 +11,6 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from optimus_lightning.model.parts import Part
 from optimus_lightning.parallel.checkpoint import shards
 from optimus_lightning.parallel.checkpoint.folder import (
     FILE_FORMAT,
@@ -25,8 +24,6 @@ from optimus_lightning.parallel.checkpoint.folder import (
 )
 from optimus_lightning.parallel.checkpoint.skeleton import map_tensors
 from optimus_lightning.plan.errors import OptimusError
-
-_UNCUT_BYTES = 256 << 20
 
 
 class Saved:
@@ -49,51 +46,30 @@ class Saved:
             self.checkpoint = _load_file(location, weights_only, verify)
         else:
             self._folder = Folder(location)
+            self._reader = shards.Reader(self._folder)
             self.checkpoint = _unpickle(
                 io.BytesIO(self._folder.read(TRAINER)), self._folder.shards / TRAINER, weights_only
             )
             map_tensors(self.checkpoint, lambda key, tensor: self._keys.setdefault(id(tensor), (key, tensor))[1])
 
-    def fetch(self, part: Mapping[str, Any], cuts: Mapping[int, Part] | None = None) -> dict[str, Any]:
-        """``part`` is the checkpoint, with any of its tensors left out or renamed. The result has them on the CPU.
+    def fetch(self, part: Mapping[str, Any]) -> dict[str, Any]:
+        """``part`` is the checkpoint, with any of its tensors left out or renamed. The result has them on the CPU."""
+        return map_tensors(part, self.read)
 
-        ``cuts`` says, by a tensor's ``id``, what to keep of it. Such tensors are held whole only a few at a time.
-        """
-        wanted: dict[str, Tensor] = {}
-        uncut: list[tuple[Tensor, Part, Tensor]] = []
-
-        def read() -> None:
-            if self._folder is not None:
-                shards.read(wanted, self._folder)
-            for whole, cut, own in uncut:
-                own.copy_(cut.take(whole))
-            wanted.clear()
-            uncut.clear()
-
-        def keep(name: str, tensor: Tensor) -> Tensor:
-            if not cuts or id(tensor) not in cuts:
-                return allocate(name, tensor)
-            if sum(whole.nbytes for whole, *_ in uncut) > _UNCUT_BYTES:
-                read()
-            cut = cuts[id(tensor)]
-            uncut.append((allocate(name, tensor), cut, torch.empty(cut.own_shape, dtype=tensor.dtype, device="cpu")))
-            return uncut[-1][2]
-
-        def allocate(name: str, tensor: Tensor) -> Tensor:
-            if not tensor.is_meta:
-                return tensor
-            if id(tensor) not in self._keys:
-                raise unreadable(
-                    self.location,
-                    f"{name} has no values. on_load_checkpoint may rename or drop the tensors of a sharded checkpoint, "
-                    "but not compute new ones from them: for that, export it with format=lightning first",
-                )
-            value = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            return wanted.setdefault(self._keys[id(tensor)][0], value) if value.numel() else value
-
-        fetched = map_tensors(part, keep)
-        read()
-        return fetched
+    def read(self, name: str, tensor: Tensor) -> Tensor:
+        """One of the checkpoint's tensors, with its values."""
+        if not tensor.is_meta:
+            return tensor
+        if id(tensor) not in self._keys:
+            raise unreadable(
+                self.location,
+                f"{name} has no values. on_load_checkpoint may rename or drop the tensors of a sharded checkpoint, "
+                "but not compute new ones from them: for that, export it with format=lightning first",
+            )
+        value = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        if value.numel():
+            self._reader.fill(self._keys[id(tensor)][0], value)
+        return value
 
     def files(self, prefix: str) -> dict[str, bytes]:
         """The files that were saved with it under this prefix."""
@@ -127,11 +103,8 @@ def _verify_archive(file: IO[bytes], location: Location) -> None:
 
 
 def _unpickle(source: str | IO[bytes], file: Location, weights_only: bool) -> dict[str, Any]:
-    def on_host(storage: Any, _: str) -> Any:
-        return storage
-
     try:
-        checkpoint = torch.load(source, on_host, weights_only=weights_only, mmap=isinstance(source, str))
+        checkpoint = torch.load(source, "cpu", weights_only=weights_only, mmap=isinstance(source, str))
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and (kind := re.search(r"GLOBAL (\S+)", str(error))):
             raise OptimusError(

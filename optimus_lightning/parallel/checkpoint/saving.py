@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup, gather_object
 
-# Bound here, as a step puts refusals in place of torch.distributed's attributes while the saving thread runs.
-from torch.distributed import ProcessGroup, all_gather_object, gather_object
-
+from optimus_lightning.model.parts import Part, assemble
 from optimus_lightning.parallel.checkpoint import shards
 from optimus_lightning.parallel.checkpoint.folder import TRAINER, Draft, Location, describe
 from optimus_lightning.parallel.checkpoint.skeleton import map_tensors
-from optimus_lightning.parallel.consensus import Attempt
+from optimus_lightning.parallel.consensus import Attempt, gather_objects
 from optimus_lightning.plan.errors import OptimusError
 
 RANKS = "optimus_ranks"  # in a checkpoint: what differs between ranks, by rank
+_TAG = 7
 
 
 class Save:
@@ -50,13 +50,12 @@ class Save:
                 tensors[key] = tensor.detach()
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-        report, held = b"", {}
         with self._together(group):
             skeleton = map_tensors(checkpoint, take)
             states = [optimizer["state"] for optimizer in skeleton.get("optimizer_states", ())]
             held = {key: tensor.nbytes for key, tensor in tensors.items() if not tensor.is_meta}
             report = pickle.dumps((states, own))
-        writers = _choose_writers(_all_gather(held, group), {f"state_dict/{key}" for key in unshared})
+        writers = _choose_writers(gather_objects(held, group), {f"state_dict/{key}" for key in unshared})
         self._tensors = {key: tensors[key] for key in held if writers[key] == group.rank()}
         reports = _gather(report, group)
         with self._together(group):
@@ -75,7 +74,7 @@ class Save:
         try:
             with self._together(group):
                 draft = Draft(self._path) if self._first else None
-            url = _all_gather(draft and draft.shards.url, group)[0]
+            url = gather_objects(draft and draft.shards.url, group)[0]
             with self._together(group):
                 written = shards.write(self._tensors, Location(url), group.rank())
             parts = _gather(written, group)
@@ -94,25 +93,52 @@ class Save:
             self._tensors = {}
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            cause = str(error) if isinstance(error, OptimusError) else describe(error)
-            raise OptimusError(f"Cannot save {self._path}: {cause}. Earlier checkpoints are unharmed.") from error
-
-    @contextmanager
     def _together(self, group: ProcessGroup) -> Iterator[None]:
-        attempt = Attempt()
-        with attempt.guard(), self._explained():
-            yield
-        attempt.raise_any(_all_gather(attempt.failure, group))
+        with together(group):
+            try:
+                yield
+            except Exception as error:
+                cause = str(error) if isinstance(error, OptimusError) else describe(error)
+                raise OptimusError(f"Cannot save {self._path}: {cause}. Earlier checkpoints are unharmed.") from error
 
 
-def _all_gather(value: Any, group: ProcessGroup) -> list[Any]:
-    values = [None] * group.size()
-    all_gather_object(values, value, group=group)
-    return values
+@contextmanager
+def together(group: ProcessGroup) -> Iterator[None]:
+    """An error on one rank is raised on all."""
+    attempt = Attempt()
+    with attempt.guard():
+        yield
+    attempt.settle(group)
+
+
+def collect(held: Mapping[Any, tuple[Part, Tensor]], group: ProcessGroup) -> dict[Any, Tensor]:
+    """Put each split or sharded tensor together on one of its holders, so that no checkpoint depends on the plan.
+
+    For each key, the whole tensor on the CPU if this rank is to write it, and else a meta tensor of its shape.
+    """
+    rank, holders = group.rank(), dict[Any, dict[Part, list[int]]]()
+    for other, parts in enumerate(gather_objects({key: part for key, (part, _) in held.items()}, group)):
+        for key, part in parts.items():
+            holders.setdefault(key, {}).setdefault(part, []).append(other)
+    load, collected = [0] * group.size(), {}
+    for key, parts in holders.items():
+        writer = min((other for others in parts.values() for other in others), key=load.__getitem__)
+        load[writer] += torch.Size(next(iter(parts)).shape).numel()
+        if key not in held:
+            continue
+        own, tensor = held[key]
+        pieces = []
+        for part, others in parts.items():
+            if writer == rank:
+                size = torch.Size(part.own_shape).numel()
+                piece = tensor.detach().cpu() if part == own else torch.empty(size, dtype=tensor.dtype, device="cpu")
+                if part != own:
+                    group.recv([piece.view(torch.uint8)], others[0], _TAG).wait()
+                pieces.append((part, piece))
+            elif rank == others[0] and writer not in others:
+                group.send([tensor.detach().cpu().reshape(-1).view(torch.uint8)], writer, _TAG).wait()
+        collected[key] = assemble(pieces) if pieces else torch.empty(own.shape, dtype=tensor.dtype, device="meta")
+    return collected
 
 
 def _gather(value: Any, group: ProcessGroup) -> list[Any]:

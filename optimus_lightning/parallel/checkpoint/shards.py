@@ -2,16 +2,14 @@
 
 import io
 import pickle
-import warnings
 import zlib
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
@@ -95,38 +93,24 @@ class _IndexUnpickler(pickle.Unpickler):
 _INDEX_PARTS = (_StorageInfo, torch.Size, torch.serialization._get_layout)
 
 
-class _Reader(FsspecReader):
-    def __init__(self, shards: Location, index: dcp.Metadata) -> None:
-        super().__init__(shards.url)
-        self._index = index
+class Reader:
+    """Reads one tensor at a time, in this process alone. Each is a range of its file, as ``torch.save`` wrote it."""
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return self._index
-
-
-def read(tensors: Mapping[str, Tensor], folder: Folder) -> None:
-    """Fill these CPU tensors, in this process alone, and check them."""
-    data = folder.read(INDEX)
-    try:
-        index = _IndexUnpickler(io.BytesIO(data)).load()
-    except Exception as error:
-        raise unreadable(folder.shards / INDEX, describe(error)) from error
-    by_file: dict[str, dict[str, Tensor]] = {}
-    for item, stored in index.storage_data.items():
-        if item.fqn in tensors:
-            by_file.setdefault(stored.relative_path, {})[item.fqn] = tensors[item.fqn]
-    if missing := set(tensors).difference(*by_file.values()):
-        raise unreadable(folder.shards / INDEX, f"it does not list {min(missing)}")
-    for name, wanted in by_file.items():
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    def __init__(self, folder: Folder) -> None:
+        self._folder, data = folder, folder.read(INDEX)
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                dcp.load(wanted, storage_reader=_Reader(folder.shards, index), planner=planner, no_dist=True)
-        except dcp.CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            raise unreadable(folder.shards / name, f"it is damaged ({describe(cause):.200})") from None
-        for key, tensor in wanted.items():
-            if _checksum(tensor) != folder.tensors.get(key):
-                damage = f"it is damaged (the checksum of {key} differs from the one in {MANIFEST})"
-                raise unreadable(folder.shards / name, damage)
+            index = _IndexUnpickler(io.BytesIO(data)).load()
+        except Exception as error:
+            raise unreadable(folder.shards / INDEX, describe(error)) from error
+        self._places: dict[str, _StorageInfo] = {item.fqn: place for item, place in index.storage_data.items()}
+
+    def fill(self, key: str, tensor: Tensor) -> None:
+        if (place := self._places.get(key)) is None:
+            raise unreadable(self._folder.shards / INDEX, f"it does not list {key}")
+        file, start, end = self._folder.shards / place.relative_path, place.offset, place.offset + place.length
+        try:
+            tensor.copy_(torch.load(io.BytesIO(file.fs.cat_file(file.root, start, end)), weights_only=True))
+        except Exception as error:
+            raise unreadable(file, f"it is damaged ({describe(error):.200})") from None
+        if _checksum(tensor) != self._folder.tensors.get(key):
+            raise unreadable(file, f"it is damaged (the checksum of {key} differs from the one in {MANIFEST})")
