@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optimus_lightning.data.collating import fill_rows, packed, padded
-from optimus_lightning.data.encoding import Encoded, SampleEncoder
+from optimus_lightning.data.encoding import Encoded, SampleEncoder, fill_rows, packed, padded
 from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.data.sources import Sources, draw_epoch
 from optimus_lightning.plan.errors import OptimusError

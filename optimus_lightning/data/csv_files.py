@@ -12,28 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from optimus_lightning.data import limits
-from optimus_lightning.data.fields import (
-    ANSWERS,
-    AUDIOS,
-    CHATS,
-    FIELDS,
-    FILES,
-    IMAGES,
-    LAYOUTS,
-    PROMPTS,
-    REPLIES,
-    VIDEOS,
-    field_name,
-)
+from optimus_lightning.data.fields import CHATS, FIELDS, LAYOUTS, NOT_TEXT, asks_and_answers, field_name, is_chat
 from optimus_lightning.data.json_files import TOO_DEEP, check_nesting, parse_json
 from optimus_lightning.data.text_files import BLANK, Rows, TextRows, row_name, too_long
-from optimus_lightning.data.turns import is_chat
 from optimus_lightning.plan.errors import OptimusError
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES, _HEADER_CHARACTERS = 100, 2**20  # how far down the header may be
-_NOT_TEXT = frozenset((*CHATS, *IMAGES, *AUDIOS, *FILES, *VIDEOS, "history"))
-_ASKING = frozenset((*PROMPTS, *IMAGES, *AUDIOS, *FILES, "input"))
 _NOTHING = frozenset(("", "nan", "none", "null", "na", "n/a", "#n/a", "<na>"))
 _RECORDS = re.compile(r"""\[\s*\{.*?['"](?:role|from)['"]\s*:""", re.IGNORECASE | re.DOTALL)  # that may be messages
 _PYTHON_TOKEN = re.compile(
@@ -128,8 +113,7 @@ def _find_header(rows: TextRows) -> tuple[int, _Header]:
             following = next((each for each in lines[number:] if each.strip(BLANK + _SEPARATORS)), "[{")
             found = sum(map(bool, header.names)) > 1 or "[{" in following.replace(" ", "")  # or it is a title
         else:
-            found = not set(known).isdisjoint(ANSWERS) and not set(known).isdisjoint(_ASKING)
-            found = found or ("text" in known and not set(known).isdisjoint(REPLIES))
+            found = asks_and_answers(set(known))
         if found:
             if twice := [name for name in FIELDS.intersection(known) if known.count(name) > 1]:
                 raise OptimusError(f"{row_name(rows.path, number)}: The header has two columns named {min(twice)}.")
@@ -144,7 +128,7 @@ def _cell(name: str, cell: str) -> Any:
     text = cell.strip(BLANK)
     if name in ("prompt", "completion") and _RECORDS.match(text) and text[-1] == "]":
         return value if is_chat(value := _parsed(name, text)) else text
-    if name not in _NOT_TEXT:
+    if name not in NOT_TEXT:
         return text
     if text.lower() in _NOTHING:
         return None

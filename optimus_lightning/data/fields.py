@@ -1,4 +1,4 @@
-"""The names that data sets give a row's fields, and how their values are read."""
+"""The layouts of a row: the names that data sets give its fields, and the conversation and media that they hold."""
 
 import functools
 import math
@@ -19,7 +19,9 @@ IMAGES = ("images", "image", "image_path", "image_url", "image_file_name", "imag
 AUDIOS = ("audios", "audio", "audio_path", "audio_filepath", "audio_url", "audio_file_name", "audio_file_names")
 VIDEOS = ("videos", "video")
 FILES = ("file_name", "file_names", "filepath", "file_path", "filename")
-FIELDS = frozenset((*CHATS, *PROMPTS, *ANSWERS, *IMAGES, *AUDIOS, *FILES, "input", "system", "history"))
+MEDIA = (*IMAGES, *AUDIOS, *FILES)
+FIELDS = frozenset((*CHATS, *PROMPTS, *ANSWERS, *MEDIA, "input", "system", "history"))
+NOT_TEXT = frozenset((*CHATS, *MEDIA, *VIDEOS, "history"))
 LAYOUTS = "messages, conversations, instruction and output, query and response, or file_name and text"
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".m4a", ".aac")
 IMAGE_SUFFIXES = (
@@ -28,6 +30,14 @@ IMAGE_SUFFIXES = (
 )
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
+}
+_TOOL_CALLS = ("tool_calls", "function_call")
+
+Turn = tuple[str, Any]  # a role, and its text or typed parts
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,3 +81,132 @@ def as_text(value: Any, what: str) -> str:
     if not text.isascii() and (half := _SURROGATE.search(text)):
         raise OptimusError(f"{what} holds {half[0]!a}, which is half of a character. No tokenizer takes it.")
     return text
+
+
+def listed_media(fields: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Beside other media, a file's name may be a mere label. It counts if its suffix is of the other kind."""
+    if as_list(first(fields, VIDEOS)):
+        raise OptimusError("It has a video, which is not supported. Give its frames as images.")
+    listed = {"image": as_list(first(fields, IMAGES)), "audio": as_list(first(fields, AUDIOS))}
+    files: dict[str, list[Any]] = {"image": [], "audio": []}
+    for file in as_list(first(fields, FILES)):
+        name = str(file).strip().lower()
+        if name.endswith(AUDIO_SUFFIXES):
+            files["audio"].append(file)
+        elif name.endswith(IMAGE_SUFFIXES) or not listed["audio"]:
+            files["image"].append(file)
+    return {kind: listed[kind] or files[kind] for kind in listed}
+
+
+def asks_and_answers(names: set[str]) -> bool:
+    """Whether fields of these names can hold a prompt or media, and an answer."""
+    asks = not names.isdisjoint((*PROMPTS, *MEDIA, "input"))
+    return (asks and not names.isdisjoint(ANSWERS)) or ("text" in names and not names.isdisjoint(REPLIES))
+
+
+def turns_of(fields: Mapping[str, Any], row: Mapping[str, Any], has_media: bool) -> tuple[list[Turn], bool]:
+    """The turns, and whether the answers were given as messages. ``fields`` are those of ``row`` that have a value."""
+    if (chat := first(fields, CHATS)) is not None:
+        return _chat(chat), True
+    names = {field_name(key) for key in row}
+    answer_names = _answer_names(fields, names)
+    answer = first(fields, answer_names)
+    prompts = _prompts(fields, answer)
+    if answer is None or not (prompts or has_media):
+        for group in (CHATS, answer_names if answer is None else (*PROMPTS, *MEDIA)):
+            if empty := [name for name in group if name in names]:
+                raise OptimusError(f"Its {empty[0]} is empty.")
+        raise OptimusError(f"It needs {LAYOUTS}. Its fields are: {', '.join(map(str, row)) or 'none':.200}.")
+    turns = _history(fields.get("history"))
+    if len(prompts) == 1 and is_chat(prompts[0]):  # TRL's prompt and completion
+        turns += _chat(prompts[0])
+    else:
+        turns.append(("user", "\n".join(dict.fromkeys(as_text(each, "The prompt") for each in prompts))))
+    if is_chat(answer):
+        return turns + _chat(answer), True
+    if isinstance(answer, list) and len(answer) > 1:
+        raise OptimusError(f"It has {len(answer)} answers or captions. Give each a row of its own.")
+    return [*turns, ("assistant", answer)], False
+
+
+def is_chat(value: Any) -> bool:
+    """Whether it is a list that holds a message, as opposed to captions, typed parts or other records."""
+    records = (
+        (named(each, "A message") for each in value if isinstance(each, Mapping)) if isinstance(value, list) else ()
+    )
+    return any(_role(each) and not each.keys().isdisjoint(("content", "value", *_TOOL_CALLS)) for each in records)
+
+
+def _answer_names(fields: Mapping[str, Any], names: set[str]) -> tuple[str, ...]:
+    """Where the answer may be. Neither a question nor a title stands in for one that was left empty."""
+    asks = first(fields, ("text",) if names.isdisjoint(PROMPTS) else PROMPTS) is not None
+    if asks and not names.isdisjoint(REPLIES):
+        return REPLIES
+    return ANSWERS if fields.keys().isdisjoint(CAPTIONS) else (*REPLIES, *CAPTIONS)
+
+
+def _prompts(fields: Mapping[str, Any], answer: Any) -> list[Any]:
+    """Beside a reply, ``text`` asks too. Alpaca sets keep the whole row again in it, or in ``prompt``."""
+    replied = first(fields, REPLIES) is not None
+    found: list[Any] = []
+    for name in (*PROMPTS, "input", "text") if replied else (*PROMPTS, "input"):
+        if blank(value := fields.get(name)):
+            continue
+        repeats = name in ("prompt", "text") and found and _repeats(value, found[0], answer)
+        if not repeats and not (name == "text" and value == answer):
+            found.append(value)
+    return found
+
+
+def _repeats(whole: Any, prompt: Any, answer: Any) -> bool:
+    """Whether it is a text that holds the prompt and, after that, the answer."""
+    if not isinstance(whole, str):
+        return False
+    for part in (prompt, answer):
+        for text in [content for _, content in _chat(part)] if is_chat(part) else [part]:
+            if (at := whole.find(words := str(text).strip())) < 0:
+                return False
+            whole = whole[at + len(words) :]
+    return True
+
+
+def _history(history: Any) -> list[Turn]:
+    turns = []
+    for pair in as_list(history):
+        if isinstance(pair, Mapping):
+            turns += _chat([pair])
+        elif isinstance(pair, list | tuple) and len(pair) == 2:
+            turns += [("user", pair[0]), ("assistant", pair[1])]
+        else:
+            raise OptimusError(f"history must be a list of [prompt, answer] pairs, but holds {reprlib.repr(pair)}.")
+    return turns
+
+
+def _chat(chat: Any) -> list[Turn]:
+    if not isinstance(chat, list | tuple) or not chat:
+        raise OptimusError(f"The conversation must be a list of messages, not {reprlib.repr(chat)}.")
+    return [_turn(message, f"Message {number}") for number, message in enumerate(chat, 1)]
+
+
+def _turn(message: Any, what: str) -> Turn:
+    fields = named(message, what)
+    if (role := _role(fields)) is None:
+        given = reprlib.repr(fields.get("role", fields.get("from")))
+        raise OptimusError(f"{what} has the role {given}. Use system, user or assistant.")
+    if first(fields, _TOOL_CALLS) is not None:
+        raise OptimusError(f"{what} has a tool call, which is not supported. Write the call as its content.")
+    if as_list(first(fields, (*IMAGES, *AUDIOS, *VIDEOS))):
+        raise OptimusError(f"{what} has media beside its content. Use typed parts, or the row's images and audios.")
+    if role == "assistant" and fields.get("weight", 1) != 1:
+        raise OptimusError(
+            f"{what} has the weight {reprlib.repr(fields['weight'])}, but all assistant turns are learnt alike. "
+            "Remove the turn or its weight."
+        )
+    if (content := fields.get("content", fields.get("value"))) is None:
+        raise OptimusError(f"{what} has no content.")
+    return role, content
+
+
+def _role(fields: Mapping[str, Any]) -> str | None:
+    role = fields.get("role", fields.get("from"))
+    return _ROLES.get(role.strip().lower()) if isinstance(role, str) else None

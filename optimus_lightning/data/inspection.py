@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader
 
 from optimus_lightning.data.encoding import SampleEncoder
 from optimus_lightning.data.media import load_audio, load_image
+from optimus_lightning.data.rows import naming
 from optimus_lightning.data.sample import Sample
-from optimus_lightning.data.sizes import Sizer, naming
+from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.mix import Size
 
@@ -57,7 +58,7 @@ class Inspector:
             if encoded.length and not (cut and self._skips_long):
                 size = replace(whole, tokens=encoded.length)
         if decoded < len(sample.images) + len(sample.audios):  # A larger max_length would reach the others.
-            with naming(sample):
+            with naming(sample.origin):
                 for load, sources in ((load_image, sample.images), (load_audio, sample.audios)):
                     for source in sources:
                         load(source)

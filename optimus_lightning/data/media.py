@@ -7,25 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from optimus_lightning.data import limits
 from optimus_lightning.data.locations import cause, open_media
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.report.sweep_table import one_line
 
-_TURNS = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_SIDEWAYS = (5, 6, 7, 8)
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 _WAV_SIZES = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)  # libsndfile logs this, and reads on.
 _WAV_STREAMED = 0x7FFF0000  # Programs that write to a pipe claim a size above this.
+_RATES = f"from {limits.AUDIO_RATES[0]:,} to {limits.AUDIO_RATES[-1]:,}"
 _TOO_MANY_PIXELS = f"It has more than the limit of {limits.PIXELS:,} pixels. Scale it down."
 
 
@@ -46,10 +38,11 @@ def load_image(path: Any) -> Image.Image:
     ``path`` is a path, or any entry of a sample's ``images``.
     """
     with _image(path) as image:
-        turn = _TURNS.get(_orientation(image))
-        rgb = _rgb(image)
-        rgb.info = {}  # or a processor would apply the EXIF orientation again
-        return rgb if turn is None else rgb.transpose(turn)
+        orientation, rgb = _orientation(image), _rgb(image)
+        rgb.info = {}  # or a processor would apply the EXIF orientation again, and Pillow trip over damaged metadata
+        rgb.getexif()[ExifTags.Base.Orientation] = orientation
+        ImageOps.exif_transpose(rgb, in_place=True)
+        return rgb
 
 
 def image_size(path: Any) -> tuple[int, int]:
@@ -63,7 +56,7 @@ def load_audio(path: Any, rate: int = 16_000) -> np.ndarray:
     from scipy.signal import resample_poly
 
     if not isinstance(rate, int) or rate not in limits.AUDIO_RATES:
-        raise OptimusError(f"rate must be a whole number {_rates()}, not {rate!r}.")
+        raise OptimusError(f"rate must be a whole number {_RATES}, not {rate!r}.")
     with _naming("audio", path):
         if isinstance(path, Waveform):
             values, own_rate = _channels_last(path), path.rate
@@ -164,8 +157,4 @@ def _check_audio(frames: int, channels: int, rate: int) -> None:
     if frames * channels > limits.AUDIO_VALUES:
         raise ValueError(f"It has more than the limit of {limits.AUDIO_VALUES:,} samples, or is cut short")
     if rate not in limits.AUDIO_RATES:
-        raise ValueError(f"Its sampling rate is {rate}, and must be {_rates()}")
-
-
-def _rates() -> str:
-    return f"from {limits.AUDIO_RATES[0]:,} to {limits.AUDIO_RATES[-1]:,}"
+        raise ValueError(f"Its sampling rate is {rate}, and must be {_RATES}")

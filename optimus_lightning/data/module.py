@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import cached_property, partial
@@ -17,20 +17,27 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import rank_zero_info
 
 from optimus_lightning.data.batches import COUNTS, Batches, Made, Settings
-from optimus_lightning.data.collating import PACKABLE
+from optimus_lightning.data.encoding import PACKABLE
 from optimus_lightning.data.feed import Feed
 from optimus_lightning.data.loader import Loader, Share, Supply, locally, usable_cores
 from optimus_lightning.data.options import check_options, checked_weights
 from optimus_lightning.data.processors import IMAGE_SIZE, describe_processor, load_processor
-from optimus_lightning.data.resuming import VERSION, KeepPlace, check_same_data
 from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.data.sources import Sources, digest, hold_out, listed
 from optimus_lightning.parallel.consensus import Attempt
 from optimus_lightning.parallel.groups import host_world
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.strategy.resuming import KeepPlace
 
 _SHOWN = 5  # skipped samples that a rank warns of
 _MOST_WORKERS = 4
+VERSION = 1  # of the DataModule's state
+_REMEDIES = {
+    "rows": "Restore the data as it was, and leave bad rows out with data.bad_rows=skip",
+    "held_out": "Use that run's data.val_size and data.val_path",
+    "weights": "Use that run's data.weights",
+    "seed": "Use that run's seed",
+}
 _MISDEALT = (
     "Balancing dealt a row of this step twice and another not at all, because processes got different sizes for a "
     "sample: a media file could not be read for a moment, or differs between nodes. The step was not taken. Resume "
@@ -161,7 +168,7 @@ class ChatDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING:
             with self._attempt.guard():
-                check_same_data(state_dict, self.state_dict())
+                _check_same_data(state_dict, self.state_dict())
             self._settle()
 
     def train_dataloader(self) -> Loader:
@@ -253,3 +260,24 @@ class ChatDataModule(LightningDataModule):
     def _close(self) -> None:
         for loader in self._loaders:
             loader.close()
+
+
+def _check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Both are states of the DataModule. Other text in as many rows leaves the order as it was, so it only warns."""
+    if saved.get("version") != VERSION:
+        raise OptimusError(
+            f"The checkpoint's data state has version {saved.get('version')}, not {VERSION}. Upgrade optimus-lightning."
+        )
+    for key, remedy in _REMEDIES.items():
+        if saved[key] != now[key]:
+            raise OptimusError(
+                f"The checkpoint's data had {key}={saved[key]}, but this run's has {key}={now[key]}, so resuming "
+                f"would repeat some rows and miss others. {remedy}. Or export the checkpoint, and start a new run "
+                "with that folder as the model."
+            )
+    if saved["digest"] != now["digest"]:
+        warnings.warn(
+            "The training data has changed since the checkpoint, but has as many rows. The run goes on by row number, "
+            "so if rows have moved, some are repeated and others missed.",
+            stacklevel=1,
+        )

@@ -96,7 +96,7 @@ def _limit_images(processor: Any, limit: int) -> None:
     if is_tiled(processor):
         tile = images.max_image_size["longest_edge"]
         _warn_if_smaller(images.size["longest_edge"], limit)
-        images.size = _resized(images.size, longest_edge=min(limit, images.size["longest_edge"]))
+        _cap(images, limit, "longest_edge")
         if limit < tile:
             step = tile // isqrt(processor.image_seq_len)  # the pixels that one token spans
             if limit % step:
@@ -104,11 +104,13 @@ def _limit_images(processor: Any, limit: int) -> None:
             images.max_image_size, processor.image_seq_len = {"longest_edge": limit}, (limit // step) ** 2
     elif is_gridded(processor):
         _warn_if_smaller(isqrt(images.size["longest_edge"]), limit)
-        images.size = _resized(
-            images.size, **{key: min(limit**2, images.size[key]) for key in ("shortest_edge", "longest_edge")}
-        )
+        _cap(images, limit**2, "shortest_edge", "longest_edge")
     elif (own := max(filter(None, dict(images.size).values()), default=0)) > limit:
         warnings.warn(f"This model takes images of {own} pixels, whatever image_size is ({limit}).", stacklevel=3)
+
+
+def _cap(images: Any, limit: int, *edges: str) -> None:
+    images.size = type(images.size)(**dict(images.size) | {edge: min(limit, images.size[edge]) for edge in edges})
 
 
 def _warn_if_smaller(own: int, limit: int) -> None:
@@ -118,7 +120,3 @@ def _warn_if_smaller(own: int, limit: int) -> None:
             "comes from an export, name the original model as data.processor for larger images.",
             stacklevel=4,
         )
-
-
-def _resized(size: Any, **edges: int) -> Any:
-    return type(size)(**dict(size) | edges)

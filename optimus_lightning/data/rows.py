@@ -3,29 +3,18 @@
 import os
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from optimus_lightning.data.fields import (
-    AUDIO_SUFFIXES,
-    AUDIOS,
-    FILES,
-    IMAGE_SUFFIXES,
-    IMAGES,
-    VIDEOS,
-    as_list,
-    as_text,
-    first,
-    named,
-)
+from optimus_lightning.data.fields import as_text, first, listed_media, named, turns_of
 from optimus_lightning.data.locations import Embedded, Member, Url, locate
 from optimus_lightning.data.media import Waveform
 from optimus_lightning.data.sample import Sample
-from optimus_lightning.data.turns import turns_of
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.report.sweep_table import one_line
 
@@ -43,17 +32,22 @@ def parse_row(row: Mapping[str, Any], root: str | Path | None, origin: str, *, a
     Media may also be what Hugging Face ``datasets`` gives: Pillow images, or dicts of ``bytes`` and ``path``, or of
     ``array`` and ``sampling_rate``.
     """
-    try:
+    with naming(origin):
         return _sample(row, Path(root or "").absolute(), origin, allow_urls)
+
+
+@contextmanager
+def naming(origin: str) -> Iterator[None]:
+    """Begin a row's errors with its origin. Processors refuse media with ValueError, as Qwen-VL a very narrow image."""
+    try:
+        yield
     except ValueError as error:
-        raise OptimusError(one_line(f"{origin}: {error}")) from None
+        raise OptimusError(one_line(f"{origin}: {error}")) from error
 
 
 def _sample(row: Any, root: Path, origin: str, allow_urls: bool) -> Sample:
     fields = named(row, "A row")
-    if as_list(first(fields, VIDEOS)):
-        raise OptimusError("It has a video, which is not supported. Give its frames as images.")
-    listed = _listed_media(fields)
+    listed = listed_media(fields)
     turns, as_messages = turns_of(fields, row, has_media=any(listed.values()))
     placed: dict[str, list[Any]] = {"image": [], "audio": []}
     messages = [{"role": role, "content": _content(content, placed)} for role, content in turns]
@@ -71,19 +65,6 @@ def _sample(row: Any, root: Path, origin: str, allow_urls: bool) -> Sample:
             _refuse_tags_in_answers(messages, kind)
         _match_tags(messages, kind, len(media[kind]))
     return Sample(messages, media["image"], media["audio"], origin)
-
-
-def _listed_media(fields: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Beside other media, a file's name may be a mere label. It counts if its suffix is of the other kind."""
-    listed = {"image": as_list(first(fields, IMAGES)), "audio": as_list(first(fields, AUDIOS))}
-    files: dict[str, list[Any]] = {"image": [], "audio": []}
-    for file in as_list(first(fields, FILES)):
-        name = str(file).strip().lower()
-        if name.endswith(AUDIO_SUFFIXES):
-            files["audio"].append(file)
-        elif name.endswith(IMAGE_SUFFIXES) or not listed["audio"]:
-            files["image"].append(file)
-    return {kind: listed[kind] or files[kind] for kind in listed}
 
 
 def _content(content: Any, placed: dict[str, list[Any]]) -> str:

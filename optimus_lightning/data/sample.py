@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-_KEYS = ("messages", "images", "audios", "origin")
-
 
 @dataclass(frozen=True)
 class Sample(Mapping[str, Any]):
@@ -29,15 +27,13 @@ class Sample(Mapping[str, Any]):
         return [{"role": message["role"], "content": _typed(message["content"], kinds)} for message in self.messages]
 
     def __getitem__(self, key: str) -> Any:
-        if key not in _KEYS:
-            raise KeyError(key)
-        return getattr(self, key)
+        return vars(self)[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_KEYS)
+        return iter(vars(self))
 
     def __len__(self) -> int:
-        return len(_KEYS)
+        return len(vars(self))
 
 
 def _typed(content: str, kinds: Mapping[str, str]) -> list[dict[str, str]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from optimus_lightning.data import limits
-from optimus_lightning.data.fields import ANSWERS, AUDIO_SUFFIXES, AUDIOS, FILES, IMAGE_SUFFIXES, IMAGES, field_name
+from optimus_lightning.data.fields import ANSWERS, AUDIO_SUFFIXES, AUDIOS, IMAGE_SUFFIXES, IMAGES, MEDIA, field_name
 from optimus_lightning.data.json_files import parse_json
 from optimus_lightning.data.locations import Member, cause, open_file
 from optimus_lightning.data.text_files import BLANK, decode, encoding_of, row_name
@@ -18,7 +18,7 @@ from optimus_lightning.plan.errors import OptimusError
 
 _MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES, ".mp4", ".webm", ".mov", ".mkv", ".avi")
 _TEXT_SUFFIXES = (".txt", ".json")
-_LINKS = frozenset((*IMAGES, *AUDIOS, *FILES, "path", "url"))
+_LINKS = frozenset((*MEDIA, "path", "url"))
 _HIDDEN = re.compile(r"(^|/)(\.(?!\.?/)|__MACOSX/|__\w+__($|/))")
 _ABOUT_THE_FOLDER = re.compile(
     r"(read_?me|licen[cs]e|copying|copyright|notice|citation|credits|attribution|authors|changelog|notes?|todo"

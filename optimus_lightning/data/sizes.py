@@ -2,19 +2,18 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from math import ceil
 from typing import Any, NamedTuple
 
 from optimus_lightning.data.locations import Url
 from optimus_lightning.data.media import audio_seconds, image_size
 from optimus_lightning.data.processors import IMAGE_SIZE, is_gridded, is_tiled
+from optimus_lightning.data.rows import naming
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.templates import Template
-from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.mix import Size
-from optimus_lightning.report.sweep_table import one_line
 
 # Guesses, for a processor that comes without its model's config.
 _PATCH, _ENCODER_SHARE = 14, 0.25
@@ -41,7 +40,6 @@ class Sizer:
         config = _config_of(processor)
         self._patch = getattr(getattr(config, "vision_config", None), "patch_size", None) or _PATCH
         self.shares = {name: _share(config, f"{name}_config") for name in ("vision", "audio")}
-        self._images: dict[tuple[int, int], _Item] = {}
 
     def __call__(self, sample: Sample, fetch: bool = True) -> Size:
         """Without ``fetch``, media at URLs count as of one fixed size."""
@@ -49,8 +47,8 @@ class Sizer:
         def read(header: Callable[[Any], Any], media: list[Any], guess: Any) -> list[Any]:
             return [guess if isinstance(each, Url) and not fetch else header(each) for each in media]
 
-        with naming(sample):
-            kinds = Counter(map(self.template.kind_of, self.template.tokenise(sample).ids))
+        with naming(sample.origin):
+            kinds = Counter(map(self.template.kinds.get, self.template.tokenise(sample).ids))
             shapes = read(image_size, sample.images[: kinds["image"]], _UNFETCHED_IMAGE)
             seconds = read(audio_seconds, sample.audios[: kinds["audio"]], _UNFETCHED_SECONDS)
             found = {"vision": [self._image(*shape) for shape in shapes], "audio": list(map(self._clip, seconds))}
@@ -62,14 +60,8 @@ class Sizer:
         """The work that it makes, counted in tokens of the LLM."""
         return size.tokens + sum(self.shares[name] * size.encoder_tokens(name) for name in size.items)
 
+    @functools.lru_cache(maxsize=10_000)  # noqa: B019 (a process makes few Sizers)
     def _image(self, width: int, height: int) -> _Item:
-        if (width, height) not in self._images:
-            if len(self._images) > 10_000:
-                self._images.clear()
-            self._images[width, height] = self._measure(width, height)
-        return self._images[width, height]
-
-    def _measure(self, width: int, height: int) -> _Item:
         processor, images = self.processor, self.processor.image_processor
         if is_tiled(processor) and hasattr(processor, "replace_image_token"):  # Its own count lacks the separators.
             _, rows, columns = images.get_number_of_image_patches(height, width, {})
@@ -87,15 +79,6 @@ class Sizer:
         extractor = self.processor.feature_extractor
         frames = min(ceil(round(seconds * extractor.sampling_rate) / extractor.hop_length), extractor.nb_max_frames)
         return _Item((frames + 1) // 4, 1, extractor.nb_max_frames // 2)
-
-
-@contextmanager
-def naming(sample: Sample) -> Iterator[None]:
-    """Processors refuse media with ValueError, as Qwen-VL does a very narrow image."""
-    try:
-        yield
-    except (OptimusError, ValueError) as error:
-        raise OptimusError(one_line(f"{sample.origin}: {error}")) from error
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
 
 
 class Template:
-    """``placeholders`` has the token, as text, that stands for an ``"image"`` or ``"audio"`` item."""
+    """``placeholders`` has the token that stands for an ``"image"`` or ``"audio"``, and ``kinds`` each id's kind."""
 
     def __init__(self, processor: Any) -> None:
         self._processor, self._tokenizer = processor, processor.tokenizer
@@ -33,7 +33,7 @@ class Template:
             raise OptimusError("The processor needs a tokenizer with a tokenizer.json and an eos_token.")
         found = {kind: getattr(processor, f"{kind}_token", None) for kind in ("image", "audio")}
         self.placeholders = {kind: str(token) for kind, token in found.items() if token}
-        self._kinds = {self._tokenizer.convert_tokens_to_ids(token): kind for kind, token in self.placeholders.items()}
+        self.kinds = {self._tokenizer.convert_tokens_to_ids(token): kind for kind, token in self.placeholders.items()}
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         names = sorted({*special, *self.placeholders.values()}, key=lambda name: (-len(name), name))
         self._control = re.compile("|".join(map(re.escape, names)))
@@ -45,9 +45,6 @@ class Template:
         _, _, after = self._render([_marked(question), _marked(answer)]).partition(_ANSWER_END)
         self._ends_turns = bool(self._end_token.match(after))
 
-    def kind_of(self, token: int) -> str | None:
-        return self._kinds.get(token)
-
     def tokenise(self, sample: Sample) -> Tokens:
         text, answers, breaks = self._text(sample)
         bos = self._tokenizer.bos_token
@@ -58,8 +55,8 @@ class Template:
         for token, span in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
             if token != eos or not _overlaps(breaks, span):
                 tokens.ids.append(token)
-                tokens.supervised.append(token not in self._kinds and _overlaps(answers, span))
-        kinds = [self._kinds[token] for token in tokens.ids if token in self._kinds]
+                tokens.supervised.append(token not in self.kinds and _overlaps(answers, span))
+        kinds = [self.kinds[token] for token in tokens.ids if token in self.kinds]
         for kind, items in (("image", sample.images), ("audio", sample.audios)):
             if kinds.count(kind) != len(items):
                 raise OptimusError(

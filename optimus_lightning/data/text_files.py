@@ -33,7 +33,7 @@ def row_name(path: Path, number: int) -> str:
     return f"{path}, row {number}"
 
 
-def too_long(path: Path, number: int, advice: str = "Keep media in files of their own.") -> OptimusError:
+def too_long(path: Path, number: int, advice: str) -> OptimusError:
     limit = f"{limits.ROW_CHARACTERS:,} characters"
     return OptimusError(f"{row_name(path, number)}: It is longer than the limit of {limit}. {advice}")
 
