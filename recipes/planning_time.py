@@ -19,7 +19,7 @@ from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.transfers import add_transfers
 
 STAGES = 16
-SHAPES = {"llm": ModuleShape((Work(2e9, 4e9),) * 64, 63), "vision": ModuleShape((Work(1e8, 2e8),) * 32, 31)}
+SHAPES = {"llm": ModuleShape((Work(2e9, 4e9),) * 64), "vision": ModuleShape((Work(1e8, 2e8),) * 32)}
 
 
 def seconds(count: int) -> float:

@@ -36,7 +36,7 @@ SKEWED = [0, 1, 2, 4, 8, 1, 0, 1]
 
 
 def chain(layers, forward=8.0):
-    return ModuleShape((Work(forward, 2 * forward),) * layers, layers - 1)
+    return ModuleShape((Work(forward, 2 * forward),) * layers)
 
 
 def reference_graph(preset, stages, counts, interleave=1, tp=1, encoder=None, llm=None, rows=1):
@@ -58,7 +58,7 @@ def graphs(draw, preset):
 
     def shape(least, heads=4):
         layers = tuple(draw(st.lists(work, min_size=least, max_size=least + 5)))
-        return ModuleShape(layers, len(layers) - 1, (("heads", draw(st.sampled_from([4, heads]))),))
+        return ModuleShape(layers, (("heads", draw(st.sampled_from([4, heads]))),))
 
     encoders, lanes = ["vision", "audio"][: draw(st.integers(0, 2))], draw(st.sampled_from([1, 1, 2, 4]))
     generators = ["image", "speech"][: draw(st.sampled_from([0, 0, 1, 2])) * (lanes == 1)]

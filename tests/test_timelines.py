@@ -61,7 +61,7 @@ def read_trace(content):
 
 
 def test_the_trace_of_a_simulation_accounts_for_all_its_time(tmp_path):
-    shapes = {"llm": ModuleShape((Work(2e9, 4e9),) * 8, 7), "vision": ModuleShape((Work(1e9, 2e9),) * 4, 3)}
+    shapes = {"llm": ModuleShape((Work(2e9, 4e9),) * 8), "vision": ModuleShape((Work(1e9, 2e9),) * 4)}
     choice = choose(Request(ol.Plan(pp=4), None, "auto"), shapes, 4, GPU)
     calls = [(CallSize("vision", (1024 * (1 + n % 3),)), CallSize("llm", (2048,))) for n in range(8)]
     batches = [BatchSize(n % 4, each, 2048) for n, each in enumerate(calls)]

@@ -94,7 +94,6 @@ def _shape(
     width = sizes[0][-1] if sizes else 0
     return ModuleShape(
         tuple(works),
-        len(layers) - 1,
         tuple((what, count) for count, what in splitting.divided.items()),
         splitting.unsplittable,
         bulk=tuple(bulks),

@@ -55,7 +55,6 @@ class Transformer:
             bulks[-1] = Bulk(bulk.parameters + projector, bulk.trained + projector, bulk.kept)
         return ModuleShape(
             tuple(works),
-            self.layers - 1,
             (("heads", self.heads), ("key-value heads", kv_heads), ("MLP columns", mlp)),
             follows=self.generator,
             bulk=tuple(bulks),

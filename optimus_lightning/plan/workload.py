@@ -31,7 +31,6 @@ class ModuleShape:
 
     Attributes:
         layers: The work of each layer. A module that cannot be cut has one.
-        last_cut: The greatest layer index at which a chunk may start.
         divided: The counts that a tensor-parallel degree must divide, each with what it counts.
         unsplittable: Why the module has no tensor-parallel form, if it has none.
         follows: Whether it is a generator, which follows the LLM.
@@ -45,7 +44,6 @@ class ModuleShape:
     """
 
     layers: tuple[Work, ...]
-    last_cut: int
     divided: tuple[tuple[str, int], ...] = ()
     unsplittable: str | None = None
     follows: bool = False

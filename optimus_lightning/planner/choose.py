@@ -63,7 +63,8 @@ def choose(
         warnings.warn(
             f"With {device.typical_tokens} tokens a microbatch, even the leanest plan would need "
             f"{best.peak_bytes / GIB:.0f} GiB on a device of {cluster.memory_gib:.0f}. llm='auto' allows tensor "
-            "parallelism, memory_limit= recomputes, and `optimus plan` lists what else would fit.",
+            "parallelism, memory_limit= recomputes, Layout(first=, last=) keeps the embedding and the head on one "
+            "stage, and `optimus plan` lists what else would fit.",
             stacklevel=1,
         )
     return best.choice

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from optimus_lightning.model.absent import Absent
 from optimus_lightning.model.patching import Patch, patched
 from optimus_lightning.model.spec import ModelSpec, entry_of
+from optimus_lightning.model.state import LIBRARIES, package_of
 from optimus_lightning.model.trees import Arguments, Function, tensors_in
 from optimus_lightning.parallel.groups import is_ours
 from optimus_lightning.plan.errors import OptimusError
@@ -101,7 +102,8 @@ class Router:
         for path, (_, owner, attribute) in self._spec.entries.items():
             yield self._patch(owner, attribute, path)
         for model in self._spec.talkers[-1:]:
-            yield self._patch(model, "forward", None)
+            if package_of(model.forward) in LIBRARIES and "_loss_function" not in vars(model):  # its loss is its own
+                yield self._patch(model, "forward", None)
 
     def _patch(self, owner: Any, attribute: str, key: str | tuple[str, int] | None) -> Patch:
         real = self.real[key] = getattr(owner, attribute)
