@@ -2,7 +2,7 @@
 
 import torch
 
-from optimus_lightning.runtime.rate import product_rate
+from optimus_lightning.runtime.profiler import product_rate
 
 # Dense bf16 FLOP/s, from the vendors' data sheets. The first name that a GPU's name contains counts.
 _GPUS = {

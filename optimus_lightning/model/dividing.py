@@ -72,7 +72,6 @@ class Rows(Division):
 
     def take(self, start: int, stop: int) -> Arguments:
         length = self.columns if self.lengths is None else max(_LEAST_COLUMNS, *self.lengths[start:stop])
-        taken: dict[int, Tensor] = {}
 
         def cut(tensor: Tensor) -> Tensor:
             axes = self._axes[id(tensor)]
@@ -88,9 +87,8 @@ class Rows(Division):
                 tensor = tensor.narrow(dim, 0, length)
             return tensor
 
-        return map_tensors(
-            lambda t: taken[id(t)] if id(t) in taken else taken.setdefault(id(t), cut(t)), self.arguments
-        )
+        cuts = {id(leaf): cut(leaf) for leaf in leaves(self.arguments) if isinstance(leaf, Tensor)}
+        return map_tensors(lambda tensor: cuts[id(tensor)], self.arguments)
 
     def _find_axes(self, tensor: Tensor, name: str) -> _Axes:
         shape, rows, columns = tuple(tensor.shape), self.rows, self.columns

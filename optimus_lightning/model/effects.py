@@ -48,9 +48,7 @@ class PartState:
 
     def begin(self) -> None:
         self.baseline, self.known_hooks = Snapshot(self.containers()), frozenset(self.hooks())
-        self.buffers = [
-            (m._buffers, name) for m in self._modules for name, one in m._buffers.items() if one is not None
-        ]
+        self.buffers = [(m._buffers, key) for m in self._modules for key, t in m._buffers.items() if t is not None]
         self.touched = False
 
     def hooks(self) -> dict[Any, Any]:
@@ -132,9 +130,7 @@ class TensorWatch:
             return False, False
         with torch._C.DisableTorchFunction():
             edited = list(map(self._is_edited, self._tensors, self._versions, self._copies))
-        rebound = any(
-            buffers[name] is not old for (buffers, name), old in zip(self._slots, self._tensors, strict=False)
-        )
+        rebound = any(slots[key] is not old for (slots, key), old in zip(self._slots, self._tensors, strict=False))
         return rebound or any(edited[: len(self._slots)]), any(edited[len(self._slots) :])
 
     def restore(self) -> bool:

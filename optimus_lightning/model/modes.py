@@ -67,7 +67,7 @@ class Modes:
         self._modules = list(root.modules())
         self._parameters = [p for _, p in root.named_parameters() if p.is_floating_point()]
         self._adapters = [
-            (m, name) for m in self._modules for name in _ADAPTERS if hasattr(type(m), name) or name in vars(m)
+            (m, name) for m in self._modules for name in _ADAPTERS if name in vars(m) or hasattr(type(m), name)
         ]
         self._places: dict[nn.Module, list[list[int]]] = {}
         self.read()

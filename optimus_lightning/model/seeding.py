@@ -58,5 +58,20 @@ class Seeder:
             generator.set_state(own)
 
 
+class Borrowed:
+    """The random states and the default dtype of code that takes turns with other code. Enter it for each turn."""
+
+    def __init__(self, seeder: Seeder) -> None:
+        self._seeder, self._other = seeder, (seeder.state(), torch.get_default_dtype())
+
+    def __enter__(self) -> None:
+        (state, dtype), self._other = self._other, (self._seeder.state(), torch.get_default_dtype())
+        self._seeder.restore(state)
+        torch.set_default_dtype(dtype)
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()
+
+
 def _same(one: Any, other: Any) -> bool:
     return torch.equal(one, other) if isinstance(one, torch.Tensor) else all(map(np.array_equal, one, other))

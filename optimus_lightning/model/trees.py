@@ -12,10 +12,8 @@ from optimus_lightning.plan.errors import OptimusError
 
 Function = Callable[..., Any]
 # Torch functions that treat each element of their one tensor by itself.
-ELEMENTWISE = frozenset(
-    {"float", "double", "half", "bfloat16", "to", "contiguous", "clone", "detach", "tanh", "dropout"}
-)
-ELEMENTWISE |= {"mul", "div", "__mul__", "__rmul__", "__truediv__"}
+ELEMENTWISE = frozenset({"float", "double", "half", "bfloat16", "to", "contiguous", "clone", "detach", "dropout"})
+ELEMENTWISE |= {"tanh", "mul", "div", "__mul__", "__rmul__", "__truediv__"}
 
 
 class Arguments(NamedTuple):

@@ -28,9 +28,10 @@ class Coroutine:
 
     running: ClassVar[int | None] = None
 
-    def __init__(self, work: Callable[[], None]) -> None:
+    def __init__(self, work: Callable[[], None], stream: Any = None) -> None:
+        """``stream`` is the CUDA stream on which it runs."""
         self._work: Any = work
-        self._context, self._thread = copy_context(), 0
+        self._context, self._stream, self._thread = copy_context(), stream, 0
         self._own_turn, self._callers_turn = threading.Lock(), threading.Lock()
         self._own_turn.acquire()
         self._callers_turn.acquire()
@@ -74,6 +75,8 @@ class Coroutine:
         Coroutine.running = self._thread = threading.get_ident()
         try:
             torch.init_num_threads()  # or BLAS would take all cores
+            if self._stream is not None:
+                torch.cuda.set_stream(self._stream)  # which also selects its device
             self._context.run(self._work)
         except BaseException as error:
             self._error = error

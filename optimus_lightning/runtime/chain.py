@@ -93,9 +93,8 @@ class Chain:
 
     def defer(self, link: Link, hidden: Tensor, form: Form, registry: Registry) -> Any:
         """Add a layer, and return what stands for its result."""
-        placeholder = Deferred.of(
-            partial(self._fetch, link.layers[0], form, hidden.shape), registry, hidden, hidden.shape
-        )
+        fetch = partial(self._fetch, link.layers[0], form, hidden.shape)
+        placeholder = Deferred.of(fetch, registry, hidden, hidden.shape)
         self._links.append(link)
         self._placeholders.append(weakref.ref(placeholder))
         return form.around(placeholder)
@@ -114,9 +113,7 @@ class Chain:
                 links.append(link._replace(layers=(links.pop().layers if joins else ()) + link.layers, wanted=wanted))
             while not links[-1].wanted:
                 links.pop()
-            with torch.set_grad_enabled(
-                self.context.numerics.grad
-            ):  # a view, as only the first stage needs this argument
+            with torch.set_grad_enabled(self.context.numerics.grad):  # a view, which only the first stage gets
                 hidden = self._hidden.view_as(self._hidden)
             self._results = self._call(Arguments((hidden, *links), {}))
             del self._hidden, self._call
@@ -157,8 +154,7 @@ def _to_meta(tensor: Tensor) -> Tensor:
 class _OnMeta(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function_name(func) != "device" and any(
-            not t.is_meta or type(t) is not Tensor for t in tensors_in((args, kwargs))
-        ):
+        real = (not tensor.is_meta or type(tensor) is not Tensor for tensor in tensors_in((args, kwargs)))
+        if function_name(func) != "device" and any(real):
             args, kwargs = tree_map_only(Tensor, _to_meta, (args, kwargs))
         return func(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,7 +23,7 @@ from optimus_lightning.runtime.forecast import Forecast
 from optimus_lightning.runtime.loss import LossWeights, Tally
 from optimus_lightning.runtime.overlap import Overlap
 from optimus_lightning.runtime.profiler import Profiler
-from optimus_lightning.runtime.rounds import Rounds, Services
+from optimus_lightning.runtime.rounds import Rounds
 from optimus_lightning.runtime.scheduler import Scheduler
 from optimus_lightning.runtime.step import Step
 from optimus_lightning.runtime.tools import Tools
@@ -65,16 +64,12 @@ class Engine:
         self.overlap = Overlap(self.gradients, enabled="dp" in request.gaps)
         self.transport = Transport(groups, device)
         self.scheduler = Scheduler(choice, request, shapes, groups, self.transport)
-
-        def services(work: Shapes, trains: bool) -> Services:
-            costs = Costs(work, choice.placement, kind)
-            forecast = Forecast(self.tools, groups.mate, partial(self.scheduler.pieces, costs), trains)
-            shared = self.tools, groups, self.transport, self.scheduler, self.gradients, self.overlap
-            return Services(*shared, costs, forecast)
-
-        self._training = services(shapes, True)
-        self._evaluating = services({name: shape.forward_only() for name, shape in shapes.items()}, False)
-        self._weights = LossWeights(tools.shortcuts.say)
+        forwards = {name: shape.forward_only() for name, shape in shapes.items()}
+        self._training, self._evaluating = (
+            Forecast(tools, groups.mate, self.scheduler, Costs(work, choice.placement, kind), work is shapes)
+            for work in (shapes, forwards)
+        )
+        self.weights = LossWeights(tools.shortcuts.say)
         self._limited, self._unmeasured, self._cleared = request.memory_limit is not None, False, False
         self._trainable, self._said = b"", set[str]()
         self._one_round = False  # whether the last batches of the last window took no more
@@ -102,11 +97,11 @@ class Engine:
     def open_window(self, profiler: Profiler, accumulation: int) -> Rounds:
         """A deterministic run uses nothing from earlier windows, or a resumed one would round otherwise."""
         if torch.are_deterministic_algorithms_enabled():
-            self._training.forecast.forget()
-            self._weights.typical, self._one_round = None, False
-        self._weights.own = Tally()
+            self._training.forget()
+            self.weights.typical, self._one_round = None, False
+        self.weights.own = Tally()
         self.gradients.reset()
-        rounds = Rounds(self._training, self._weights, profiler, accumulation)
+        rounds = Rounds(self, self._training, profiler, accumulation)
         # The first step's times include one-off costs, such as lazy initialisation.
         rounds.measuring = self._windows > 0 and not torch.are_deterministic_algorithms_enabled()
         if (trainable := self.tools.modes.read().trainable) != self._trainable:  # FLOPs and activations depend on it
@@ -133,17 +128,17 @@ class Engine:
                 f"Rank {ends.index(True)} has {batches} batches in this epoch, but rank {ends.index(False)} has at "
                 f"least {batches + 1}. Give every rank as many batches, or set Trainer(limit_train_batches={batches})."
             )
-        if self._weights.typical is None and weight:
-            self._weights.typical = weight / count
+        if self.weights.typical is None and weight:
+            self.weights.typical = weight / count
         return Agreement(bool(count), bool(calls), bool(in_order))
 
     def finish(self, rounds: Rounds, steps: Sequence[Step], calls: bool, coming: list[Guess] | None) -> Outcome:
         """Run a window's last steps, and leave its gradient with ``gradients``."""
-        exchanges, forecast = rounds.exchanges, self._training.forecast
+        exchanges, forecast = rounds.exchanges, self._training
         batches = None if coming is None else [batch for guess in coming if (batch := forecast.batch(guess)).calls]
         status = rounds.run(steps, calls, self._one_round, batches)
         self._one_round = rounds.exchanges == exchanges + 1
-        self._weights.learn(status.tally)
+        self.weights.learn(status.tally)
         with rounds.profiler.span("dp_reduce"):
             self.gradients.finish(status.reached, status.late, rounds.accumulation / (status.tally.shares or 1.0))
         self._windows += 1
@@ -160,7 +155,7 @@ class Engine:
     def evaluate(self, make_step: Callable[[], Step] | None) -> tuple[bool, Step | None, list[str]]:
         """Run a step without a backward, or only serve the others'. Return whether any rank had one, and the step."""
         attempt, steps = Attempt(), []
-        rounds = Rounds(self._evaluating, LossWeights(self.tools.shortcuts.say), Profiler(self.residency.device))
+        rounds = Rounds(self, self._evaluating, Profiler(self.residency.device))
         rounds.measuring = self._evaluations > 0 and not torch.are_deterministic_algorithms_enabled()
         try:
             with torch.no_grad(), self.active(training=False), patched([(self.tools, "ledgers", None)]):

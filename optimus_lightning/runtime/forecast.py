@@ -5,19 +5,18 @@ is not needed passes an empty message, and a call that has no tasks waits for a 
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from optimus_lightning.model.sizes import Guess
-from optimus_lightning.model.spec import ModelSpec
+from optimus_lightning.plan.costs import Costs
 from optimus_lightning.plan.placement import FIRST, LAST, LLM
 from optimus_lightning.plan.workload import BatchSize, CallSize
 from optimus_lightning.runtime.dispatch import CallShape
+from optimus_lightning.runtime.scheduler import Scheduler
 from optimus_lightning.runtime.tools import Tools
 
 _REMEMBERED = 8  # steps, of which the one with the most calls is taken, as some batches have no images
-
-Pieces = Callable[[str, int, float], int]
 
 
 class _Past(NamedTuple):
@@ -26,10 +25,10 @@ class _Past(NamedTuple):
 
 
 class Forecast:
-    """``pieces`` says into how many microbatches to divide an encoder's call, from the decoder's tokens and its own."""
+    """Training and evaluation each have one, with ``costs`` of their own."""
 
-    def __init__(self, tools: Tools, owner: int, pieces: Pieces, trains: bool) -> None:
-        self._tools, self._owner, self._pieces, self._trains = tools, owner, pieces, trains
+    def __init__(self, tools: Tools, owner: int, scheduler: Scheduler, costs: Costs, trains: bool) -> None:
+        self._tools, self._owner, self._scheduler, self.costs, self._trains = tools, owner, scheduler, costs, trains
         self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
 
     def learn(self, guess: Guess, calls: Sequence[CallShape]) -> None:
@@ -54,20 +53,16 @@ class Forecast:
 
         def size(call: CallShape) -> CallSize:
             movable = call.divides and call.part != LLM
-            count = self._pieces(call.part, round(row_tokens), sum(call.sizes)) if movable else 1
-            return CallSize(
-                call.part, tuple(call.tokens(*ends) for ends in call.bounds(shortcuts, count)), call.backward
-            )
+            count = self._scheduler.pieces(self.costs, call.part, round(row_tokens), sum(call.sizes)) if movable else 1
+            tokens = tuple(call.tokens(*ends) for ends in call.bounds(shortcuts, count))
+            return CallSize(call.part, tokens, call.backward)
 
         return BatchSize(self._owner, tuple(map(size, calls)), sum(decoder.sizes) if decoder else 0.0)
 
     def _usual(self, guess: Guess) -> _Past:
         """Each part once, in turn."""
-        spec: ModelSpec = self._tools.spec
-        rows = [guess.columns] * len(guess.lengths)
-        first, last = (
-            [name] * len(spec.parts[name].placed) * (name not in self._tools.local) for name in (FIRST, LAST)
-        )
+        spec, local, rows = self._tools.spec, self._tools.local, [guess.columns] * len(guess.lengths)
+        first, last = ([name] * len(spec.parts[name].placed) * (name not in local) for name in (FIRST, LAST))
         calls = [
             CallShape(part, self._trains, part in (LLM, *spec.encoders), guess.items.get(part, rows))
             for part in (*first, *spec.encoders, LLM, *last, *spec.generators)
@@ -86,9 +81,7 @@ class Forecast:
         if call.part not in (LLM, FIRST, LAST):
             return call._replace(sizes=[sum(call.sizes) / len(call.sizes)] * rows)
         if not call.divides:
-            return call._replace(
-                sizes=[sum(call.sizes) * now.columns * len(now.lengths) / then.columns / len(then.lengths)]
-            )
+            return call._replace(sizes=[sum(call.sizes) * sum(now.lengths) / max(1, sum(then.lengths))])
         added = round(call.sizes[0]) - then.columns  # as by a prefix of features
         trimmed = any(one.lengths for past in self._past for one in past.calls) and self._tools.shortcuts.trims
         lengths = [max(1, length + added) for length in now.lengths] if trimmed and rows == len(now.lengths) else None

@@ -6,7 +6,7 @@ state is exchanged at each switch.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimus_lightning.model.flops import kernel_flops
+from optimus_lightning.model.seeding import Borrowed
 from optimus_lightning.parallel.collectives import Wait
 from optimus_lightning.parallel.coroutine import Coroutine
 from optimus_lightning.runtime.profiler import Profiler
@@ -42,24 +43,17 @@ class Guest(Stopwatch):
     Its length is predicted from its FLOPs, as the host's clock says nothing about a GPU.
 
     Args:
-        seconds_per_flop: The task's profiled rate.
+        rate: The task's profiled seconds for a FLOP.
         stretch: For a task with collectives of its own, the mean seconds between two of them. It then gets a fixed
             number of turns for each stretch, so that all its lanes start each collective in the same gap of the
             LLM's. The collective runs beside the LLM's next kernels.
     """
 
-    def __init__(
-        self,
-        profiler: Profiler,
-        task: Task,
-        tools: Tools,
-        seconds_per_flop: float,
-        stretch: float | None,
-    ) -> None:
+    def __init__(self, profiler: Profiler, task: Task, tools: Tools, rate: float, stretch: float | None) -> None:
         super().__init__(profiler, task)
         self._tools, self._stream = tools, tools.stream
-        self._rate, self._stretch = seconds_per_flop, stretch
-        self._state = self._current_state()
+        self._rate, self._stretch = rate, stretch
+        self._borrowed, self._mode = Borrowed(tools.seeder), tools.modes.current
         self._room: float | None = 0.0  # what is left of the gap; None once it is to run to its end
         self._gathered = False  # whether its latest collective was an all-gather
         self._turns = 0  # that are left in this stretch
@@ -68,7 +62,7 @@ class Guest(Stopwatch):
 
     def begin(self, work: Callable[[], Any], inputs: Any) -> None:
         self._inputs = inputs  # their memory must not be reused on the host's stream before the guest's has read it
-        self._thread = Coroutine(lambda: self._run(work))
+        self._thread = Coroutine(lambda: self._run(work), self._stream)
 
     @property
     def done(self) -> bool:
@@ -107,7 +101,7 @@ class Guest(Stopwatch):
         self.complete()
         if self._stream is not None:
             torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
-        outcome, self._outcome, self._inputs, self._state = self._outcome, None, None, ()
+        outcome, self._outcome, self._inputs = self._outcome, None, None
         return outcome
 
     def abandon(self) -> None:
@@ -132,15 +126,8 @@ class Guest(Stopwatch):
                 self._pause()
 
     def _run(self, work: Callable[[], Any]) -> None:
-        with self._on_own_stream(), torch.enable_grad(), _Kernels(self._after_kernel):
+        with torch.enable_grad(), _Kernels(self._after_kernel):
             self._outcome = work()
-
-    @contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
-        if self._stream is not None:
-            torch.cuda.set_device(self._stream.device)
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            yield
 
     def _pause(self) -> None:
         with self.interrupted():
@@ -154,19 +141,6 @@ class Guest(Stopwatch):
 
     @contextmanager
     def _own_state(self) -> Iterator[None]:
-        hosts = self._current_state()
-        self._enter(self._state)
-        try:
+        with self._borrowed, self._tools.modes.applied(self._mode):
             yield
-        finally:
-            self._state = self._current_state()
-            self._enter(hosts)
-
-    def _current_state(self) -> tuple[Any, ...]:
-        return self._tools.modes.current, self._tools.seeder.state(), torch.get_default_dtype()
-
-    def _enter(self, state: tuple[Any, ...]) -> None:
-        mode, generators, dtype = state
-        self._tools.modes.set(mode)
-        self._tools.seeder.restore(generators)
-        torch.set_default_dtype(dtype)
+            self._mode = self._tools.modes.current

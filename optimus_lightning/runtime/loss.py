@@ -52,11 +52,8 @@ class LossWatch(TorchFunctionMode):
         if (term := self._term(loss)) is None or term.reduction != "mean":
             return None
         targets = float(term.used.sum())
-        return (
-            targets
-            if term.divisor is None or not targets or math.isclose(term.divisor, targets, rel_tol=1e-4)
-            else None
-        )
+        divisor = targets if term.divisor is None else float(term.divisor)
+        return targets if not targets or math.isclose(divisor, targets, rel_tol=1e-4) else None
 
     def run_model(self, forward: Function, arguments: Arguments) -> Any:
         """Call a Hugging Face model. Its own mean counts as such with a router's term in it, or from a fused kernel."""

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from optimus_lightning.model.seeding import Seeder
+from optimus_lightning.model.seeding import Borrowed, Seeder
+from optimus_lightning.model.state import is_cache
 from optimus_lightning.model.trees import Function, tensors_in
 from optimus_lightning.plan.errors import OptimusError
 
@@ -50,9 +51,7 @@ class Recompute:
 
     def _run(self, index: int, real: Function, /, *args: Any, **kwargs: Any) -> Any:
         if caches := [key for key in _CACHES if kwargs.get(key) is not None]:
-            if not all(
-                hasattr(kwargs[key], "get_seq_length") and not kwargs[key].get_seq_length(index) for key in caches
-            ):
+            if not all(is_cache(kwargs[key]) and not kwargs[key].get_seq_length(index) for key in caches):
                 return real(*args, **kwargs)  # it holds something that the layer reads, such as a learned prefix
             kwargs |= dict.fromkeys(caches) | ({"use_cache": False} if "use_cache" in kwargs else {})
         real = real if self._seen is None else partial(self._measure, real)
@@ -61,7 +60,7 @@ class Recompute:
                 return real(*args, **kwargs)
         tensors, layer = list(tensors_in((args, kwargs))), self._layers[index]
         before = [(tensor, tensor._version) for tensor in (*tensors, *layer.buffers())]
-        contexts = nullcontext(), _AsNow(self._seeder)
+        contexts = nullcontext(), Borrowed(self._seeder)  # the second run draws as the first has
         # The tensors only show their devices and versions. Those that checkpoint() gives back may lose their class.
         result = checkpoint(
             lambda *_: real(*args, **kwargs), *tensors, use_reentrant=False, context_fn=lambda: contexts
@@ -100,24 +99,6 @@ class Recompute:
             self._seen.add(address)
             self.kept += size
         return tensor.detach()
-
-
-class _AsNow:
-    """Gives a second run the default dtype and all the random states that the first one had."""
-
-    def __init__(self, seeder: Seeder) -> None:
-        self._seeder, self._then = seeder, (seeder.state(), torch.get_default_dtype())
-
-    def __enter__(self) -> None:
-        self._now = self._seeder.state(), torch.get_default_dtype()
-        self._set(*self._then)
-
-    def __exit__(self, *_: object) -> None:
-        self._set(*self._now)
-
-    def _set(self, state: tuple[Any, ...], dtype: torch.dtype) -> None:
-        self._seeder.restore(state)
-        torch.set_default_dtype(dtype)
 
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:

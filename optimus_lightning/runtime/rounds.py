@@ -6,34 +6,32 @@ carries their errors, and make the collectives that the steps have asked for.
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from operator import add, or_
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from optimus_lightning.parallel.consensus import Attempt, Failure
-from optimus_lightning.parallel.gradients import Gradients
-from optimus_lightning.parallel.groups import Groups
-from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.parallel.tree import combine
-from optimus_lightning.plan.costs import Costs, Kind
+from optimus_lightning.plan.costs import Kind
 from optimus_lightning.plan.placement import STEP
 from optimus_lightning.plan.workload import BatchSize
 from optimus_lightning.runtime.counting import Count
 from optimus_lightning.runtime.dispatch import Dispatch
 from optimus_lightning.runtime.executor import Executor
 from optimus_lightning.runtime.forecast import Forecast
-from optimus_lightning.runtime.loss import LossWeights, Tally
-from optimus_lightning.runtime.overlap import Overlap
+from optimus_lightning.runtime.loss import Tally
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.routing import collective_refusal
-from optimus_lightning.runtime.scheduler import Scheduler
 from optimus_lightning.runtime.segments import Segments
 from optimus_lightning.runtime.step import Step
-from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.runtime.worker import Worker
 from optimus_lightning.schedule.graph import Task
 from optimus_lightning.schedule.simulator import Simulation
 from optimus_lightning.schedule.transfers import Program
+
+if TYPE_CHECKING:
+    from optimus_lightning.runtime.engine import Engine
 
 
 class Status(NamedTuple):
@@ -58,30 +56,8 @@ class Status(NamedTuple):
     signal: int
 
     def plus(self, other: "Status") -> "Status":
-        return Status(
-            self.failure or other.failure,
-            self.calls or other.calls,
-            self.collectives + other.collectives,
-            self.pending or other.pending,
-            self.reached | other.reached,
-            self.late or other.late,
-            self.tally.plus(other.tally),
-            tuple(dict.fromkeys(self.notices + other.notices)),
-            max(self.signal, other.signal),
-        )
-
-
-class Services(NamedTuple):
-    """What rounds are run with. Training and evaluation each have their own ``costs`` and ``forecast``."""
-
-    tools: Tools
-    groups: Groups
-    transport: Transport
-    scheduler: Scheduler
-    gradients: Gradients
-    overlap: Overlap
-    costs: Costs
-    forecast: Forecast
+        rules = (lambda a, b: a or b, or_, add, or_, or_, or_, Tally.plus, lambda a, b: a + b if a != b else a, max)
+        return Status(*(rule(ours, theirs) for rule, ours, theirs in zip(rules, self, other, strict=True)))  # type: ignore[operator]
 
 
 class Rounds:
@@ -94,10 +70,11 @@ class Rounds:
         notices: The lines in which any rank has said that a shortcut is off.
     """
 
-    def __init__(self, services: Services, weights: LossWeights, profiler: Profiler, accumulation: int = 1) -> None:
-        self._services, self._weights, self.profiler, self.accumulation = services, weights, profiler, accumulation
+    def __init__(self, engine: "Engine", forecast: Forecast, profiler: Profiler, accumulation: int = 1) -> None:
+        self._engine, self._forecast, self._weights = engine, forecast, engine.weights
+        self.profiler, self.accumulation = profiler, accumulation
         self.signal: Callable[[], int] = lambda: 0
-        self.count = Count(services.tools)
+        self.count = Count(engine.tools)
         self.simulations: list[Simulation] = []
         self.notices: list[str] = []
         self.measuring, self.exchanges = False, 0
@@ -140,7 +117,7 @@ class Rounds:
                 status = self._execute(worker, program, reducing=False)
             status = status if unfinished else self._exchange()
         for step in steps:
-            self._services.forecast.learn(step.guess, step.calls)
+            self._forecast.learn(step.guess, step.calls)
             if step.trains:
                 self.count.add_step(step)
         self._steps = ()
@@ -158,25 +135,25 @@ class Rounds:
         return self.profiler.span(Task(Kind(STEP, 0, False), 0, 0, 0, 0.0))
 
     def _plan(self, coming: list[BatchSize] | None) -> tuple[Worker, Program]:
-        tools, groups, transport, scheduler, _, overlap, costs, forecast = self._services
+        engine, scheduler, forecast, costs = self._engine, self._engine.scheduler, self._forecast, self._forecast.costs
         waiting, own = [(s, s.waiting) for s in self._steps if isinstance(s.waiting, Dispatch)], []
         with self._attempt.guard():
             for step in (step for step in self._steps if step.done and step.trains and not (step.held or step.seeded)):
                 self._seed(step)
             own = [forecast.batch(step.guess, step.calls, dispatch.shape) for step, dispatch in waiting]
-        by_rank = transport.exchange((own, coming or []), "share its batches' sizes")
+        by_rank = engine.transport.exchange((own, coming or []), "share its batches' sizes")
         simulation, program = scheduler.plan([batch for batches, _ in by_rank for batch in batches], costs)
         if coming is not None:
             scheduler.foresee([batch for _, batches in by_rank for batch in batches], costs, simulation.seconds)
         self.simulations.append(simulation)
         with self._attempt.guard():
             scheduler.check_memory(simulation)
-        first, graph = sum(len(batches) for batches, _ in by_rank[: groups.mate]), simulation.graph
+        first, graph = sum(len(batches) for batches, _ in by_rank[: engine.groups.mate]), simulation.graph
         segments = Segments(graph, {i: step for i, (step, _) in enumerate(waiting, first)}, self._resume, self._seed)
-        return Worker(tools, segments, simulation.schedule, self.count, self.profiler, overlap), program
+        return Worker(engine.tools, segments, simulation.schedule, self.count, self.profiler, engine.overlap), program
 
     def _execute(self, worker: Worker, program: Program, reducing: bool) -> Status:
-        gradients, started = self._services.gradients, self.profiler.mark()
+        gradients, started = self._engine.gradients, self.profiler.mark()
 
         def start_sums(llm: bool = True) -> None:
             if reducing:
@@ -185,10 +162,10 @@ class Rounds:
                 gradients.start(llm)
 
         try:
-            Executor(worker.graph, self._services.transport, self._attempt).execute(program, worker, start_sums)
+            Executor(worker.graph, self._engine.transport, self._attempt).execute(program, worker, start_sums)
         finally:
             worker.close()
-        self._services.overlap.await_weights(self.profiler, True)
+        self._engine.overlap.await_weights(self.profiler, True)
         start_sums(llm=False)
         status = self._exchange(worker)
         self.profiler.add("pipeline", started, self.profiler.mark())
@@ -196,7 +173,7 @@ class Rounds:
 
     def _make_collective(self, status: Status) -> Status:
         """No call is under way, so every rank's oldest open step is at the same collective, as under DDP."""
-        if len(status.collectives) < self._services.groups.host_world.size():
+        if len(status.collectives) < self._engine.groups.host_world.size():
             raise collective_refusal(status.collectives[0], "by the steps of only some ranks")
         with self._attempt.guard(), self._outside_rounds():
             self._resume(next(step for step in self._steps if not step.done))
@@ -204,12 +181,13 @@ class Rounds:
 
     def _exchange(self, worker: Worker | None = None) -> Status:
         """Share statuses and measurements: first within the pod, then across the pods."""
-        tools, groups, transport, _, gradients, overlap, costs, _ = self._services
+        engine, costs = self._engine, self._forecast.costs
+        groups, shortcuts = engine.groups, engine.tools.shortcuts
         waiting, reached, late = [step.waiting for step in self._steps], 0, False
         with self._attempt.guard():
             if torch.is_grad_enabled():
-                reached, late = gradients.reached(), gradients.late()
-        notices, tools.shortcuts.notices = tuple(tools.shortcuts.notices), []
+                reached, late = engine.gradients.reached(), engine.gradients.late()
+        notices, shortcuts.notices = tuple(shortcuts.notices), []
         own = Status(
             self._attempt.failure,
             any(isinstance(one, Dispatch) for one in waiting),
@@ -219,8 +197,8 @@ class Rounds:
         )
         measured: tuple[Any, ...] = [], (0.0, 0.0), (0.0, 0.0)
         if worker is not None and self.measuring:
-            measured = *worker.take_measurements(groups.mate), overlap.seconds
-        ranks = transport.exchange((own, worker.footprints if worker else [], *measured), "finish its tasks")
+            measured = *worker.take_measurements(groups.mate), engine.overlap.seconds
+        ranks = engine.transport.exchange((own, worker.footprints if worker else [], *measured), "finish its tasks")
         statuses, footprints, tasks, fillings, collectives = zip(*ranks, strict=True)
         merge = partial(reduce, Status.plus)
         status = combine(merge(statuses), merge, groups.host_pods)

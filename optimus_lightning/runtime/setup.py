@@ -24,7 +24,7 @@ from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.engine import Engine
-from optimus_lightning.runtime.rate import product_rate
+from optimus_lightning.runtime.profiler import product_rate
 from optimus_lightning.runtime.shortcuts import Shortcuts
 from optimus_lightning.runtime.tools import Tools
 

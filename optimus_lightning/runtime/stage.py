@@ -27,7 +27,7 @@ from optimus_lightning.runtime.skipped import NeedLayers, Skipped, layers_in
 from optimus_lightning.runtime.tools import Tools
 
 PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
-_TOWER_OUTPUTS = ("last_hidden_state", "hidden_states", "attentions")
+_TOWER_OUTPUTS = {"last_hidden_state", "hidden_states", "attentions"}
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -214,12 +214,8 @@ class Stage(Handler):
         shared = Snapshot(found) if (found := _shared(arguments)) else None
         result = arguments.to(real)
         changes, carried = shared and shared.changes(), self.job.carry is None or index in self.job.carry
-        if (
-            changes
-            or carried
-            or not isinstance(result, Tensor)
-            or (result.shape, result.dtype) != (shape, hidden.dtype)
-        ):
+        like_input = isinstance(result, Tensor) and (result.shape, result.dtype) == (shape, hidden.dtype)
+        if changes or carried or not like_input:
             kept = result if carried else _map_hidden(result, Tensor, lambda t: _TensorMeta(tuple(t.shape), t.dtype))
             self._output.layers[index] = _kept((kept, changes))
         return result
@@ -249,9 +245,7 @@ class Stage(Handler):
         listing, entries = self._tools.spec.parts[self.job.part].listing, children(result) or {}
         features = isinstance(listing, FoundEncoder) and self.job.entry in listing.entries
         if features and "pooler_output" in entries and not self.job.tower:
-            omitted = {
-                key: map_leaves(lambda _: Omitted(None), entries[key]) for key in entries.keys() & _TOWER_OUTPUTS
-            }
+            omitted = {key: map_leaves(lambda _: Omitted(None), entries[key]) for key in _TOWER_OUTPUTS & {*entries}}
             result = rebuild(result, entries | omitted)
 
         def sendable(leaf: Any) -> Any:

@@ -63,7 +63,7 @@ class Step(Handler):
         self._shares_graph = False
         stream = torch.cuda.current_stream(tools.device) if tools.device.type == "cuda" else None
         inherited = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), _get_current_function_mode_stack()
-        self._thread = Coroutine(partial(self._run, function, stream, *inherited))
+        self._thread = Coroutine(partial(self._run, function, *inherited), stream)
 
     @property
     def done(self) -> bool:
@@ -179,11 +179,8 @@ class Step(Handler):
     def _call(self, part: str, path: str | None, context: Context, arguments: Arguments) -> Any:
         return Call(self, part, path, context, arguments).run()
 
-    def _run(self, function: Callable[[], Any], stream: Any, inference: bool, grad: bool, modes: list[Any]) -> None:
+    def _run(self, function: Callable[[], Any], inference: bool, grad: bool, modes: list[Any]) -> None:
         with ExitStack() as stack:
-            if stream is not None:
-                torch.cuda.set_device(stream.device)
-                stack.enter_context(torch.cuda.stream(stream))
             for mode in modes:  # such as a default device
                 _push_mode(mode)
                 stack.callback(_pop_mode)

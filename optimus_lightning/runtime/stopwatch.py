@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -12,19 +12,14 @@ from optimus_lightning.runtime.profiler import Mark, Profiler
 from optimus_lightning.schedule.graph import Task
 
 
-class Filler(Protocol):
-    def fill(self, seconds: float) -> float:
-        """Use a gap, and return what is left of it."""
-
-
 class Stopwatch:
     """It is also the :class:`Runner` that the task's split modules hand their collectives to.
 
     Args:
-        guests: What runs during each collective, for ``gap`` seconds.
+        guests: What runs during each collective. Their ``fill`` uses ``gap`` seconds, and returns what is left.
     """
 
-    def __init__(self, profiler: Profiler, task: Task, guests: Sequence[Filler] = (), gap: float = 0.0) -> None:
+    def __init__(self, profiler: Profiler, task: Task, guests: Sequence[Any] = (), gap: float = 0.0) -> None:
         self.profiler, self.task, self._guests, self._gap = profiler, task, guests, gap
         self.counter: FlopCounter | None = None
         self.collectives = 0

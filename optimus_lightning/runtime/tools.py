@@ -10,7 +10,7 @@ from optimus_lightning.model.modes import Modes
 from optimus_lightning.model.seeding import Seeder
 from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.parallel.residency import Residency
-from optimus_lightning.parallel.tensor.parallel import TensorParallel
+from optimus_lightning.parallel.tensor.modules import TensorParallel
 from optimus_lightning.plan.costs import Kind
 from optimus_lightning.planner.choice import Choice
 from optimus_lightning.runtime.routing import Router

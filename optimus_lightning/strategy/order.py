@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 import lightning.pytorch as pl
+from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
 
 from optimus_lightning.model.modes import Modes
@@ -46,6 +47,4 @@ def _uses(hook: Any, place: int) -> bool:
     variadic = code.co_argcount + code.co_kwonlyargcount
     name = code.co_varnames[place if place < code.co_argcount else min(variadic, len(code.co_varnames) - 1)]
     loaded = (step.argval for step in dis.get_instructions(function) if step.opname.startswith("LOAD_FAST"))
-    return name in code.co_cellvars or any(
-        name in (names if isinstance(names, tuple) else (names,)) for names in loaded
-    )
+    return name in code.co_cellvars or name in tree_leaves(list(loaded))

@@ -10,6 +10,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from optimus_lightning.model.state import package_of
 from optimus_lightning.parallel.tree import combine
 from optimus_lightning.strategy import refusals
 from optimus_lightning.strategy.base import EngineStrategy
@@ -94,11 +95,5 @@ def _can_be_sharded(optimizer: Optimizer) -> bool:
 def _may_read_gradients(trainer: pl.Trainer) -> bool:
     """Whether the module or a callback has a hook that runs while the parameters have their gradients."""
     owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
-
-    def package(owner: Any, hook: str) -> str:
-        found = getattr(owner, hook, None)
-        return "lightning" if found is None else (getattr(found, "__module__", None) or "").partition(".")[0]
-
-    return any(package(owner, hook) != "lightning" for owner in owners for hook in _GRADIENT_HOOKS) or any(
-        package(owner, "on_train_batch_end") not in ("lightning", "optimus_lightning") for owner in owners
-    )
+    hooks = (getattr(o, name) for o in owners for name in (*_GRADIENT_HOOKS, "on_train_batch_end") if hasattr(o, name))
+    return any(package_of(hook) not in ("lightning", "optimus_lightning") for hook in hooks)

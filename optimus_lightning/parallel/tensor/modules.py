@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,13 +14,17 @@ from optimus_lightning.model.parts import bounds
 from optimus_lightning.model.patching import Patch, patched
 from optimus_lightning.model.seeding import Seeder, mix
 from optimus_lightning.model.shard import SEQUENCE, VOCABULARY, Shard, own_part, whole, within
-from optimus_lightning.model.spec import entry_of
+from optimus_lightning.model.spec import ModelSpec, entry_of
 from optimus_lightning.model.splitting import Splitting
 from optimus_lightning.model.trees import Arguments, Function, hidden_argument, tensors_in
+from optimus_lightning.parallel.residency import Residency
 from optimus_lightning.parallel.tensor.check import check_layer
+from optimus_lightning.parallel.tensor.guards import in_step
 from optimus_lightning.parallel.tensor.lanes import TeamLanes, runner
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.placement import FIRST, LAST, LLM
 
+_ROUNDS = 4
 _unwatched = torch._C.DisableTorchFunctionSubclass  # a split weight raises on any use outside its own module
 
 
@@ -179,6 +184,30 @@ class SplitModule:
         with runner().divided(), _unwatched():
             logits = real(hidden)
         return self.lanes.gather(logits, VOCABULARY, module.out_features)
+
+
+class TensorParallel:
+    """
+    Attributes:
+        groups: For each part that is split, the ranks that split it.
+    """
+
+    def __init__(self, spec: ModelSpec, residency: Residency, seeder: Seeder, overlapped: bool) -> None:
+        """``overlapped`` hides traffic behind the module's own products, where no encoder work would fill its gaps."""
+        self.groups = {name: TeamLanes(team) for name, team in residency.groups.lanes.items()}
+        self._modules = [
+            SplitModule(splitting, group, seeder, _ROUNDS if overlapped else 1)
+            for name, group in self.groups.items()
+            if (splitting := spec.parts[name].splitting) is not None
+        ]
+        self.groups |= dict.fromkeys((FIRST, LAST), self.groups[LLM]) if LLM in self.groups else {}
+        self._split = [(w.name, w.parameter) for w in residency.weights if w.part.split and not w.parameter.is_meta]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """For one batch. The router's stand-ins go on top."""
+        with patched(patch for module in self._modules for patch in module.patches()), in_step(self._split):
+            yield
 
 
 def _wrap(module: nn.Module, role: Callable[[nn.Module, Function, Arguments], Any]) -> Patch:
