@@ -30,7 +30,7 @@ def fit(module, counts, schedule, batch_size):
 
 @contextmanager
 def watching(watched, note):
-    """Note each training forward's output. A hook would keep the encoder with its step, and checks have no gradients."""
+    """Note the outputs with gradients, so not those of checks. A hook would keep the encoder with its step."""
     forward = type(watched).forward
 
     def spy(module, hidden):
