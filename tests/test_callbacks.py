@@ -59,7 +59,7 @@ def counted(strategy, frozen, steps, checkpointing=False):
     trainer = make_trainer(strategy, callbacks=[MFU(peak_flops=PEAK), flops])
     trainer.fit(build(frozen, checkpointing), loader(samples, families.collate, 1))
     expected = [world * independent_count(frozen, [sample]) for sample in samples[::world]]
-    assert flops.steps == pytest.approx(expected, rel=1e-3)
+    assert flops.steps == pytest.approx(expected, rel=1e-3), (flops.steps, expected)
 
 
 SAME_TEXT = [(0, 6), (1, 6), (4, 6), (1, 6)]
@@ -103,7 +103,8 @@ def reported():
     finally:
         log.removeHandler(handler)
         log.setLevel(logging.ERROR)
-    return observer.metrics, "\n".join(lines)
+    own = [{name: value for name, value in step.items() if name.startswith("optimus/")} for step in observer.metrics]
+    return own, "\n".join(lines)
 
 
 def test_the_callbacks_log_every_step_and_print_a_summary(ranks):
@@ -114,7 +115,7 @@ def test_the_callbacks_log_every_step_and_print_a_summary(ranks):
         assert sum(logged[f"optimus/bubble/{cause}"] for cause in CAUSES) == pytest.approx(
             logged["optimus/bubble_ratio"]
         )
-    assert "Optimus runs LLaVA on 2 devices with llm=Plan(pp=2" in printed
+    assert "Optimus runs LlavaForConditionalGeneration on 2 devices with llm=Plan(pp=2" in printed
     assert "Bubble ratio" in printed and "measured on a float32 matrix product" in printed
 
 
