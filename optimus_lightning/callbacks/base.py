@@ -8,39 +8,12 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
-from torchmetrics import Metric
 from typing_extensions import override
 
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.strategy.strategy import FinishedStep, OptimusStrategy
 
 WARMUP_STEPS = 3  # in which task costs are still being measured
-
-
-class Shares(Metric):
-    """Some amounts as shares of a whole, each summed over updates and ranks. The whole is the last entry."""
-
-    full_state_update = False
-    sums: Tensor
-
-    def __init__(self, size: int, **kwargs: Any) -> None:
-        super().__init__(dist_sync_fn=_sum_over_ranks, **kwargs)
-        self.add_state("sums", torch.zeros(size + 1, dtype=torch.float64, device="cpu"), dist_reduce_fx="sum")
-
-    @override
-    def update(self, amounts: Sequence[float]) -> None:
-        self.sums += torch.tensor(amounts, dtype=torch.float64, device="cpu")
-
-    @override
-    def compute(self) -> Tensor:
-        return self.sums[:-1] / self.sums[-1]
-
-
-def _sum_over_ranks(state: Tensor, group: Any) -> list[Tensor]:
-    """One collective, where the default gather takes three. It runs on every step."""
-    total = state.clone()
-    dist.all_reduce(total, group=group)
-    return [total]
 
 
 class StrategyCallback(pl.Callback):
@@ -72,7 +45,7 @@ class StepCallback(StrategyCallback):
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._strategy(trainer)
-        self._metrics: tuple[Shares, Shares] | None = None
+        self._totals: Tensor | None = None  # the amounts, summed over the ranks and the steps that count
         self._steps = 0
         self._overall: dict[str, float] = {}  # the values of the whole fit, once it has ended
 
@@ -86,23 +59,21 @@ class StepCallback(StrategyCallback):
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._written = every > 0 and trainer.global_step % every == 0
         amounts = self._amounts(strategy._finished, trainer.global_rank)
-        if self._metrics is None:
-            options = {"size": len(amounts) - 1, "process_group": strategy._engine.groups.host_world}
-            self._metrics = (Shares(**options), Shares(**options))  # type: ignore[arg-type]
-        step, whole = self._metrics
-        step.reset()
-        if self._steps == WARMUP_STEPS:
-            whole.reset()
+        sums = torch.tensor(amounts, dtype=torch.float64, device="cpu")
+        dist.all_reduce(sums, group=strategy._engine.groups.host_world)
+        self._totals = sums if self._totals is None or self._steps == WARMUP_STEPS else self._totals + sums
         self._steps += 1
-        step.update(amounts)
-        whole.update(amounts)
-        for name, value in self._values(step.compute().reshape(-1).tolist(), self._written).items():
+        for name, value in self._values(_shares(sums), self._written).items():
             pl_module.log(name, value, on_step=True, on_epoch=False)
 
     @override
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._metrics is not None:
+        if self._totals is not None:
             steps = self._steps - WARMUP_STEPS if self._steps > WARMUP_STEPS else self._steps
-            shares = self._metrics[1].compute().reshape(-1).tolist()
+            shares = _shares(self._totals)
             rank_zero_info(f"{self._summary(shares)} over the last {steps} steps")
-            self._metrics, self._overall = None, self._values(shares, written=False)
+            self._totals, self._overall = None, self._values(shares, written=False)
+
+
+def _shares(sums: Tensor) -> list[float]:
+    return (sums[:-1] / sums[-1]).tolist()
