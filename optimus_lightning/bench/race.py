@@ -13,12 +13,11 @@ import torch.distributed as dist
 from optimus_lightning.bench.cuts import best_cut, one_f_one_b
 from optimus_lightning.bench.lane import Lane, TrainingLoop
 from optimus_lightning.bench.links import PacedLinks
-from optimus_lightning.bench.one_process import train_alone
 from optimus_lightning.bench.pacing import PacedDevice
 from optimus_lightning.bench.results import Race, Record
 from optimus_lightning.bench.settings import OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
 from optimus_lightning.bench.torch_pipelines import find_cut, train_pipeline
-from optimus_lightning.bench.trainers import train_ddp, train_fsdp2, train_preset
+from optimus_lightning.bench.trainers import train_alone, train_ddp, train_fsdp2, train_preset
 from optimus_lightning.bench.workload import Workload
 
 ONE_PROCESS = "one process"

@@ -1,4 +1,4 @@
-"""The contenders that run through a Lightning Trainer: our presets, DDP and FSDP2."""
+"""The whole global batch in one process, and the contenders that use a Trainer: our presets, DDP and FSDP2."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -18,7 +18,7 @@ from optimus_lightning import BubbleRatio, OptimusStrategy, Plan
 from optimus_lightning.bench.ablations import GAPS, swap_policy
 from optimus_lightning.bench.cuts import split_cut
 from optimus_lightning.bench.lane import Step, StepDone
-from optimus_lightning.bench.model import BenchModule, layout_of
+from optimus_lightning.bench.model import BenchModule, layout_of, make_optimizer
 from optimus_lightning.bench.settings import ABLATIONS, LLM_ONLY
 from optimus_lightning.bench.workload import Workload, collate
 
@@ -72,6 +72,30 @@ class _ShardedModule(BenchModule):
         # Weights stay gathered from forward to backward, which is FSDP2's fastest setting.
         for unit in (*self.vision.blocks, *self.layers, self):
             fully_shard(unit, mesh=mesh, reshard_after_forward=False)
+
+
+def train_alone(workload: Workload, step_done: StepDone) -> None:
+    """The measure of the work, and the losses that every contender must match. Ranks above 0 only keep step."""
+    settings = workload.settings
+    if dist.get_rank() != 0:
+        for _ in range(settings.total_steps):
+            step_done(Step(0.0))
+        return
+    device = settings.device(0)
+    module = BenchModule(workload.dimensions, settings.seed).to(device)
+    optimizer = make_optimizer(module.parameters())
+    parts = settings.ranks  # A rank's whole share at once, as under DDP, is faster than one sample at a time.
+    for step in range(settings.total_steps):
+        optimizer.zero_grad()
+        losses = []
+        for part in range(parts):
+            batch = collate([workload.samples[index] for index in workload.indices(step)[part::parts]])
+            batch = {key: value.to(device, non_blocking=True) for key, value in batch.items()}
+            loss = module.training_step(batch, step) / parts
+            loss.backward()
+            losses.append(loss.detach())
+        optimizer.step()
+        step_done(Step(sum(losses) * settings.ranks))
 
 
 def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_done: StepDone) -> None:

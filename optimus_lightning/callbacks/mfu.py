@@ -8,9 +8,22 @@ import torch
 from typing_extensions import override
 
 from optimus_lightning.callbacks.base import StepCallback
-from optimus_lightning.callbacks.peak import peak_rate
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.runtime.profiler import product_rate
 from optimus_lightning.strategy.strategy import FinishedStep
+
+# Dense bf16 FLOP/s, from the vendors' data sheets. The first name that a GPU's name contains counts.
+_GPUS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H800 PCIe": 756e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "H800": 989e12,
+    "A100": 312e12,
+    "A800": 312e12,
+}
 
 
 class MFU(StepCallback):
@@ -33,7 +46,7 @@ class MFU(StepCallback):
         if self._given is None:
             dtype = max(pl_module.parameters(), key=torch.Tensor.numel).dtype
             mixed = trainer.precision == "bf16-mixed"
-            self._peak, self._source = peak_rate(strategy.root_device, torch.bfloat16 if mixed else dtype)
+            self._peak, self._source = _peak_rate(strategy.root_device, torch.bfloat16 if mixed else dtype)
 
     @override
     def _amounts(self, step: FinishedStep, rank: int) -> list[float]:
@@ -46,3 +59,13 @@ class MFU(StepCallback):
     @override
     def _summary(self, shares: list[float]) -> str:
         return f"MFU {shares[0]:.1%} (peak {self._peak / 1e9:,.0f} GFLOP/s a device, {self._source})"
+
+
+def _peak_rate(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
+    """FLOP/s, and where the figure comes from."""
+    if device.type == "cuda" and dtype in (torch.bfloat16, torch.float16):
+        name = torch.cuda.get_device_name(device)
+        for model, rate in _GPUS.items():
+            if f"{model} " in f"{name} ".replace("-", " "):
+                return rate, f"from the table of GPUs, for {model}"
+    return product_rate(device, dtype, seconds=0.2), f"measured on a {str(dtype).removeprefix('torch.')} matrix product"

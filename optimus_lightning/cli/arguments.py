@@ -1,11 +1,14 @@
 """Rewrites a command line before Hydra reads it. Rewriting it again, as the other ranks do, changes nothing."""
 
+import json
 import os
 import re
 import shlex
 import shutil
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,7 +16,6 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from optimus_lightning.cli.planned import overrides
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.planner.saved import SavedPlan
 
@@ -62,7 +64,35 @@ def _planned(arguments: list[str]) -> list[str]:
     saved, given = SavedPlan.load(_unquoted(arguments.pop(place).removeprefix("plan="))), set(map(_key, arguments))
     given |= {"strategy.encoders" for key in given if re.fullmatch(r"strategy\.encoders\.[ptd]p", key)}
     place = min([place, *(index for index, argument in enumerate(arguments) if argument.startswith("strategy."))])
-    return [*arguments[:place], *(each for each in overrides(saved) if _key(each) not in given), *arguments[place:]]
+    return [
+        *arguments[:place],
+        *(each for each in _plan_overrides(saved) if _key(each) not in given),
+        *arguments[place:],
+    ]
+
+
+def _plan_overrides(plan: SavedPlan) -> list[str]:
+    """A saved plan as overrides of `optimus train`'s config."""
+    encoders = {name: {"_target_": "optimus_lightning.Plan", **asdict(own)} for name, own in plan.encoders.items()}
+    values = {
+        **{f"strategy.llm.{key}": value for key, value in asdict(plan.llm).items()},
+        **{f"strategy.{key}": value for key, value in plan.arguments().items() if key not in ("llm", "encoders")},
+        "trainer.devices": plan.devices,
+        "trainer.num_nodes": plan.num_nodes,
+        "trainer.accumulate_grad_batches": plan.accumulate_grad_batches,
+        "data.batch_size": plan.batch_size,
+        **({"trainer.precision": plan.precision} if plan.precision else {}),
+    }
+    # A mapping would be merged into the one plan that the config has for all encoders, so that is removed first.
+    replaced = ["~strategy.encoders", f"+strategy.encoders={_written(encoders)}"]
+    return [*(f"{key}={_written(value)}" for key, value in values.items()), *replaced]
+
+
+def _written(value: Any) -> str:
+    """Hydra's grammar is JSON without quotes around keys."""
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{_written(each)}' for key, each in value.items())}}}"
+    return json.dumps(value, separators=(",", ":"))
 
 
 def _resumed(arguments: list[str]) -> list[str]:
