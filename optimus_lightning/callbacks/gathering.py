@@ -28,30 +28,26 @@ def gather_step(step: FinishedStep, ranks: Sequence[int], groups: Groups, predic
     if rank:
         if own:
             _tell_time(step.profiler, world)
-            dist.send_object_list([own], 0, world, _HOST)
+            dist.send_object_list(own, 0, world, _HOST)
         return []
-    sides, starts = {}, {}
-    for peer in ranks:
-        received: list[Any] = [own]
-        starts[peer] = _start_of(peer, step.profiler, world) if peer else 0.0
-        if peer:
-            dist.recv_object_list(received, peer, world, _HOST)
-        sides[peer] = received[0]
+    sides, starts = {0: own}, dict.fromkeys(ranks, 0.0)
+    for peer in filter(None, ranks):
+        starts[peer] = _start_of(peer, step.profiler, world)
+        received: list[Any] = [None] * (1 + predicted)
+        dist.recv_object_list(received, peer, world, _HOST)
+        sides[peer] = received
     first = min(starts.values())
-    shifts = [{peer: start - first for peer, start in starts.items()}, dict.fromkeys(ranks, 0.0)]
-    return [
-        Timeline(
-            {
-                peer: [
-                    span._replace(start=span.start + by, end=span.end + by) for span in sides[peer][kind].spans[peer]
-                ]
-                for peer, by in shift.items()
-            },
-            max(sides[peer][kind].seconds + by for peer, by in shift.items()),
-            groups.grid,
-        )
-        for kind, shift in enumerate(shifts[: 1 + predicted])
-    ]
+    measured = _joined({peer: (sides[peer][0], starts[peer] - first) for peer in ranks}, groups)
+    return [measured, _joined({peer: (sides[peer][1], 0.0) for peer in ranks}, groups)] if predicted else [measured]
+
+
+def _joined(sides: dict[int, tuple[Timeline, float]], groups: Groups) -> Timeline:
+    """``sides`` has each rank's own timeline, and the time at which that starts."""
+    spans = {
+        rank: [span._replace(start=span.start + by, end=span.end + by) for span in side.spans[rank]]
+        for rank, (side, by) in sides.items()
+    }
+    return Timeline(spans, max(side.seconds + by for side, by in sides.values()), groups.grid)
 
 
 def _start_of(peer: int, profiler: Profiler, world: dist.ProcessGroup) -> float:
