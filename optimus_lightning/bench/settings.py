@@ -1,13 +1,15 @@
 """The benchmark's options, checked before any rank starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from math import inf
+from typing import Any
 
 import torch
 
 from optimus_lightning.bench.links import Link
 from optimus_lightning.data.loader import usable_cores
+from optimus_lightning.plan.errors import OptimusError
 
 MODES = ("paced", "real", "gpu")
 COUNTS = ("uniform", "skewed")
@@ -22,36 +24,37 @@ OURS = (*PRESETS, *ABLATIONS, LLM_ONLY)
 # Untimed steps of every contender. Ours measures its costs in the first three; the last gives the peak memory.
 WARMUP_STEPS = 4
 PRODUCT_MS = 8.0
+_LATER: Any = None  # the default of an option that `choose_settings` fills in
 
 
-class SettingsError(ValueError):
+class SettingsError(OptimusError):
     """An option is invalid, or asks for more than this machine has."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Settings:
     """Checked options with every default filled in. Build one with `choose_settings`."""
 
-    mode: str
-    ranks: int
-    contenders: tuple[str, ...]
-    counts: tuple[str, ...]
-    microbatches: int
-    steps: int
-    rounds: int
-    seed: int
-    timeout: int
+    mode: str = "paced"
+    ranks: int = _LATER
+    contenders: tuple[str, ...] = CONTENDERS
+    counts: tuple[str, ...] = COUNTS
+    microbatches: int = _LATER
+    steps: int = 2
+    rounds: int = 5
+    seed: int = 0
+    timeout: int = 180
     shared_gpu: bool
-    tp: int
-    dp: int
-    interleave: int | None
-    encoder_pp: int
-    encoder_tp: int
-    llm_layers: int
-    encoder_layers: int
-    generator_layers: int
-    product_ms: float
-    slowdown: float
+    tp: int = 1
+    dp: int = 1
+    interleave: int | None = None
+    encoder_pp: int = 1
+    encoder_tp: int = 1
+    llm_layers: int = _LATER
+    encoder_layers: int = _LATER
+    generator_layers: int = 0
+    product_ms: float = _LATER
+    slowdown: float = _LATER
     links: dict[str, Link]
 
     @property
@@ -88,108 +91,62 @@ class Settings:
         return None
 
 
-def choose_settings(
-    *,
-    mode: str = "paced",
-    ranks: int | None = None,
-    contenders: str | Sequence[str] = CONTENDERS,
-    counts: str | Sequence[str] = COUNTS,
-    microbatches: int | None = None,
-    steps: int = 2,
-    rounds: int = 5,
-    seed: int = 0,
-    timeout: int = 180,
-    tp: int = 1,
-    dp: int = 1,
-    interleave: int | None = None,
-    encoder_pp: int = 1,
-    encoder_tp: int = 1,
-    llm_layers: int | None = None,
-    encoder_layers: int | None = None,
-    generator_layers: int = 0,
-    product_ms: float | None = None,
-    slowdown: float | None = None,
-    tp_link: Sequence[float] | None = None,
-    dp_link: Sequence[float] | None = None,
-) -> Settings:
-    """Check the options of `optimus bench` and fill in those that depend on the mode or the machine."""
-    if mode not in MODES:
-        raise SettingsError(f"mode={mode} is unknown: choose one of {', '.join(MODES)}.")
-    gpus = torch.cuda.device_count() if mode == "gpu" else 0
-    if ranks is None:
-        ranks = 4 if mode == "paced" else max(2, gpus)
-    _check_integer("ranks", ranks, least=2)
-    _check_devices(mode, ranks, gpus)
-    if microbatches is None:
-        microbatches = (2 if mode == "paced" else 4) * ranks
-    _check_integer("microbatches", microbatches, least=1)
+OPTIONS = (*(field.name for field in fields(Settings) if field.default is not MISSING), "tp_link", "dp_link")
+
+
+def choose_settings(*, tp_link: object = None, dp_link: object = None, **options: Any) -> Settings:
+    """Check the options of `optimus bench` and fill in those that depend on the mode or the machine.
+
+    A link is a latency in ms and a bandwidth in MB/s. The other options are the fields of `Settings`.
+    """
+    links = {name: _link(name, link) for name, link in (("tp", tp_link), ("dp", dp_link)) if link is not None}
+    gpus = torch.cuda.device_count() if options.get("mode") == "gpu" else 0
+    settings = Settings(**options, shared_gpu=gpus == 1, links=links)
+    if settings.mode not in MODES:
+        raise SettingsError(f"mode={settings.mode} is unknown: choose one of {', '.join(MODES)}.")
+    paced = settings.mode == "paced"
+    ranks = _count(settings, "ranks", least=2, default=4 if paced else max(2, gpus))
+    _check_devices(settings.mode, ranks, gpus)
+    microbatches = _count(settings, "microbatches", default=(2 if paced else 4) * ranks)
     if microbatches % ranks:
         raise SettingsError(
             f"microbatches={microbatches} is not a multiple of ranks={ranks}, but every rank loads an equal share "
             f"of the batch: try microbatches={(microbatches // ranks + 1) * ranks}."
         )
-    _check_integer("steps", steps, least=1)
-    _check_integer("rounds", rounds, least=1)
-    _check_integer("seed", seed, least=0)
-    _check_integer("timeout", timeout, least=1)
-    pp = _depth(ranks, tp, dp, encoder_pp, encoder_tp)
-    llm_layers = 4 * pp if llm_layers is None else llm_layers
-    encoder_layers = 2 * pp if encoder_layers is None else encoder_layers
-    _check_integer("llm_layers", llm_layers, least=2 * pp)
-    if interleave is not None:
-        _check_integer("interleave", interleave, least=1)
-    _check_integer("encoder_layers", encoder_layers, least=encoder_pp)
-    _check_integer("generator_layers", generator_layers, least=0)
-    if generator_layers and tp > 1:
-        raise SettingsError(f"generator_layers={generator_layers} needs tp=1.")
-    paced = {"product_ms": product_ms, "slowdown": slowdown}
-    for option, value in (paced | {"tp_link": tp_link, "dp_link": dp_link}).items():
-        if value is not None and mode != "paced":
+    for option in ("steps", "rounds", "timeout"):
+        _count(settings, option)
+    _count(settings, "seed", least=0)
+    _check_plan(settings)
+    speeds = {"product_ms": settings.product_ms, "slowdown": settings.slowdown}
+    for option, value in (speeds | {"tp_link": tp_link, "dp_link": dp_link}).items():
+        if value is not None and not paced:
             raise SettingsError(f"{option}={value} needs mode=paced.")
-        if value is not None and option in paced and not _is_positive(value):
+        if value is not None and option in speeds and not _is_positive(value):
             raise SettingsError(f"{option}={value!r} is invalid: give a positive number.")
-    settings = Settings(
-        mode=mode,
-        ranks=ranks,
-        contenders=_names("contenders", contenders, (*CONTENDERS, *ABLATIONS, LLM_ONLY)),
-        counts=_names("counts", counts, COUNTS),
-        microbatches=microbatches,
-        steps=steps,
-        rounds=rounds,
-        seed=seed,
-        timeout=timeout,
-        shared_gpu=gpus == 1,
-        tp=tp,
-        dp=dp,
-        interleave=interleave,
-        encoder_pp=encoder_pp,
-        encoder_tp=encoder_tp,
-        llm_layers=llm_layers,
-        encoder_layers=encoder_layers,
-        generator_layers=generator_layers,
-        product_ms=product_ms or PRODUCT_MS,
-        slowdown=slowdown or 1.0,
-        links={name: _link(name, link) for name, link in (("tp", tp_link), ("dp", dp_link)) if link is not None},
-    )
-    if all(settings.skip_reason(name) for name in settings.contenders):
+    settings.product_ms, settings.slowdown = settings.product_ms or PRODUCT_MS, settings.slowdown or 1.0
+    settings.contenders = _names("contenders", settings.contenders, (*CONTENDERS, *ABLATIONS, LLM_ONLY))
+    settings.counts = _names("counts", settings.counts, COUNTS)
+    if all(reasons := [settings.skip_reason(name) for name in settings.contenders]):
         raise SettingsError(
-            f"None of contenders={list(settings.contenders)} can run ({settings.skip_reason(settings.contenders[0])}): "
-            "add one of our presets."
+            f"None of contenders={list(settings.contenders)} can run ({reasons[0]}): add one of our presets."
         )
     return settings
 
 
-def _depth(ranks: int, tp: int, dp: int, encoder_pp: int, encoder_tp: int) -> int:
-    for option, value in (("tp", tp), ("dp", dp), ("encoder_pp", encoder_pp), ("encoder_tp", encoder_tp)):
-        _check_integer(option, value, least=1)
-    if ranks % (tp * dp):
-        raise SettingsError(f"tp={tp} x dp={dp} does not divide ranks={ranks}.")
-    pp = ranks // (tp * dp)
-    if pp % encoder_pp or tp % encoder_tp:
+def _check_plan(settings: Settings) -> None:
+    tp, dp, encoder_pp, encoder_tp = (_count(settings, option) for option in ("tp", "dp", "encoder_pp", "encoder_tp"))
+    if settings.ranks % (tp * dp):
+        raise SettingsError(f"tp={tp} x dp={dp} does not divide ranks={settings.ranks}.")
+    if settings.pp % encoder_pp or tp % encoder_tp:
         raise SettingsError(
-            f"encoder_pp={encoder_pp} must divide the {pp} stages, and encoder_tp={encoder_tp} tp={tp}."
+            f"encoder_pp={encoder_pp} must divide the {settings.pp} stages, and encoder_tp={encoder_tp} tp={tp}."
         )
-    return pp
+    _count(settings, "llm_layers", least=2 * settings.pp, default=4 * settings.pp)
+    _count(settings, "encoder_layers", least=encoder_pp, default=2 * settings.pp)
+    if settings.interleave is not None:
+        _count(settings, "interleave")
+    if _count(settings, "generator_layers", least=0) and tp > 1:
+        raise SettingsError(f"generator_layers={settings.generator_layers} needs tp=1.")
 
 
 def _is_positive(value: object) -> bool:
@@ -197,14 +154,10 @@ def _is_positive(value: object) -> bool:
 
 
 def _link(name: str, link: object) -> Link:
-    if not (
-        isinstance(link, Sequence)
-        and len(link) == 2
-        and (link[0] == 0 or _is_positive(link[0]))
-        and _is_positive(link[1])
-    ):
-        raise SettingsError(f"{name}_link={link!r} is invalid: give [latency in ms, bandwidth in MB/s].")
-    return Link(*link)
+    match link:
+        case [latency, bandwidth] if (latency == 0 or _is_positive(latency)) and _is_positive(bandwidth):
+            return Link(latency, bandwidth)
+    raise SettingsError(f"{name}_link={link!r} is invalid: give [latency in ms, bandwidth in MB/s].")
 
 
 def _check_devices(mode: str, ranks: int, gpus: int) -> None:
@@ -219,9 +172,13 @@ def _check_devices(mode: str, ranks: int, gpus: int) -> None:
         raise SettingsError(f"ranks={ranks} exceeds the {gpus} visible GPUs: lower ranks, or use mode=paced.")
 
 
-def _check_integer(option: str, value: object, *, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+def _count(settings: Settings, option: str, least: int = 1, default: int | None = None) -> int:
+    """Check a whole number, for which ``default`` is filled in if it was left out."""
+    if getattr(settings, option) is None:
+        setattr(settings, option, default)
+    if type(value := getattr(settings, option)) is not int or value < least:
         raise SettingsError(f"{option}={value!r} is invalid: give a whole number of at least {least}.")
+    return value
 
 
 def _names(option: str, value: object, known: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """`optimus bench`: run the races that `conf/bench.yaml` describes, and print their tables."""
 
-import inspect
 import json
 import sys
 from typing import Any
@@ -10,12 +9,13 @@ from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
 from optimus_lightning.bench import BenchError, Results, Settings, SettingsError, choose_settings, run_bench
+from optimus_lightning.bench.settings import OPTIONS
 from optimus_lightning.cli import CONF_DIR
 from optimus_lightning.cli.paths import writable
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.report import print_standings
 
-_KEYS = (*inspect.signature(choose_settings).parameters, "output")
+_KEYS = (*OPTIONS, "output")
 
 
 @hydra.main(config_path=CONF_DIR, config_name="bench", version_base="1.3")
