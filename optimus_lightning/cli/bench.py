@@ -8,26 +8,24 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
-from optimus_lightning.bench import BenchError, Results, Settings, SettingsError, choose_settings, run_bench
+from optimus_lightning.bench import BenchError, choose_settings, run_bench
 from optimus_lightning.bench.settings import OPTIONS
 from optimus_lightning.cli import CONF_DIR
-from optimus_lightning.cli.paths import writable
+from optimus_lightning.cli.inputs import check_keys, writable
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.report import print_standings
-
-_KEYS = (*OPTIONS, "output")
 
 
 @hydra.main(config_path=CONF_DIR, config_name="bench", version_base="1.3")
 def main(cfg: DictConfig) -> None:
+    check_keys("bench", cfg, (*OPTIONS, "output"))
     options: Any = OmegaConf.to_container(cfg, resolve=True)
-    for key in options:
-        if key not in _KEYS:
-            sys.exit(f"optimus bench has no key {key!r}. Its keys are: {', '.join(_KEYS)}.")
     try:
         output = None if (output := options.pop("output", None)) is None else writable("output", output)
-        results = _run(choose_settings(**options))
-    except (OptimusError, SettingsError, BenchError) as error:
+        settings = choose_settings(**options)
+        with Console(stderr=True).status("starting the ranks", refresh_per_second=2) as status:
+            results = run_bench(settings, status.update)
+    except (OptimusError, BenchError) as error:
         sys.exit(f"optimus bench: {error}")
 
     tables = results.standings()
@@ -39,9 +37,3 @@ def main(cfg: DictConfig) -> None:
     wrong = sorted({row.contender for table in tables for row in table.rows if not row.loss_agrees})
     if wrong:
         sys.exit(f"optimus bench: {', '.join(wrong)} did not train as one process does, so the race is void.")
-
-
-def _run(settings: Settings) -> Results:
-    console = Console(stderr=True)
-    with console.status("starting the ranks", refresh_per_second=2) as status:
-        return run_bench(settings, status.update)

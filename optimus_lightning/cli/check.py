@@ -19,7 +19,7 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from optimus_lightning.cli import CONF_DIR
-from optimus_lightning.cli.errors import exit_on_bad_input
+from optimus_lightning.cli.inputs import exit_on_bad_input
 from optimus_lightning.cli.recording import Record, Recorder
 from optimus_lightning.cli.reference import Errors, Reference, measure
 from optimus_lightning.cli.train import _check, _join_ranks, _restore_command_line

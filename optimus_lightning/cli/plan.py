@@ -13,8 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from optimus_lightning.cli import CONF_DIR
-from optimus_lightning.cli.errors import exit_on_bad_input
-from optimus_lightning.cli.paths import writable
+from optimus_lightning.cli.inputs import exit_on_bad_input, writable
 from optimus_lightning.cli.subject import build_job, option
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM

@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from optimus_lightning import MFU, BubbleRatio, OptimusStrategy, export_checkpoint
 from optimus_lightning.cli import CONF_DIR, rendezvous
 from optimus_lightning.cli.arguments import keep_overrides, resume_command
-from optimus_lightning.cli.errors import exit_on_bad_input
+from optimus_lightning.cli.inputs import check_keys, exit_on_bad_input
 from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.cli.summary import RunSummary
 from optimus_lightning.cli.sweep import hydra_main
@@ -126,9 +126,7 @@ def _accelerator(trainer: DictConfig) -> str:
 
 
 def _check(cfg: DictConfig) -> None:
-    for key in cfg:
-        if key not in _KEYS:
-            sys.exit(f"optimus train has no key {key!r}. Keys begin with one of: {', '.join(_KEYS)}.")
+    check_keys("train", cfg, _KEYS)
     for key in _GROUPS[:4]:
         if not isinstance(cfg.get(key), DictConfig) or "_target_" not in cfg[key]:
             sys.exit(f"optimus train needs a {key} with a _target_. `optimus train --help` lists the options.")
