@@ -1,15 +1,14 @@
 """Lets several training loops take turns in one process, a step at a time."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from queue import SimpleQueue
 
 import torch
 from torch import Tensor
 
 from optimus_lightning.bench.memory import PeakMemory
 from optimus_lightning.bench.settings import WARMUP_STEPS
+from optimus_lightning.parallel.coroutine import Coroutine
 
 
 @dataclass(frozen=True)
@@ -37,31 +36,22 @@ class Lane:
         self._loop = loop
         self._device = device
         self._steps = 0
-        self._go = threading.Semaphore(0)
-        self._outcomes: SimpleQueue[Step | BaseException | None] = SimpleQueue()
-        threading.Thread(target=self._run, name=name, daemon=True).start()
+        self._coroutine = Coroutine(self._run)
 
     def step(self) -> Step:
         """Run the loop until its next optimizer step has finished on the device."""
-        step = self._resume()
-        if step is None:
+        self._coroutine.resume()
+        if self._coroutine.done:
             raise RuntimeError(f"{self.name} stopped after {self._steps} steps, before the end of its data.")
-        return step
+        return self._latest
 
     def finish(self) -> None:
         """Let the loop end."""
-        if self._resume() is not None:
+        self._coroutine.resume()
+        if not self._coroutine.done:
             raise RuntimeError(f"{self.name} took more optimizer steps than it had batches for.")
 
-    def _resume(self) -> Step | None:
-        self._go.release()
-        outcome = self._outcomes.get()
-        if isinstance(outcome, BaseException):
-            raise RuntimeError(f"{self.name} failed after {self._steps} steps: {outcome}") from outcome
-        return outcome
-
     def _run(self) -> None:
-        self._go.acquire()
         try:
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
@@ -69,9 +59,7 @@ class Lane:
             self._loop(self._step_done)
         except BaseException as error:
             self.memory.abandon()
-            self._outcomes.put(error)
-        else:
-            self._outcomes.put(None)
+            raise RuntimeError(f"{self.name} failed after {self._steps} steps: {error}") from error
 
     def _step_done(self, step: Step) -> None:
         if self._device.type == "cuda":
@@ -81,5 +69,5 @@ class Lane:
             self.memory.reset_peak()
         elif self._steps == WARMUP_STEPS:
             self.memory.stop()
-        self._outcomes.put(step)
-        self._go.acquire()
+        self._latest = step
+        self._coroutine.pause()
