@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 import torch.distributed as dist
 
@@ -19,6 +18,7 @@ from optimus_lightning.bench.settings import OURS, TORCH_PIPELINES, WARMUP_STEPS
 from optimus_lightning.bench.torch_pipelines import find_cut, train_pipeline
 from optimus_lightning.bench.trainers import train_alone, train_ddp, train_fsdp2, train_preset
 from optimus_lightning.bench.workload import Workload
+from optimus_lightning.parallel.consensus import gather_objects
 
 ONE_PROCESS = "one process"
 
@@ -39,14 +39,14 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
             links = PacedLinks(settings.links)
             with links.installed():
                 _step(lanes[name], records[name], None if name == ONE_PROCESS else paced, control)
-            by_rank = _gather(links.busy, control) if settings.links else []
+            by_rank = gather_objects(links.busy, control) if settings.links else []
             records[name].link_seconds.append({key: fmean(busy[key] for busy in by_rank) for key in settings.links})
 
     for name in names:
         records[name].cut = _cut(name, workload)
         lanes[name] = Lane(name, _loop(name, records[name].cut, workload), settings.device(dist.get_rank()))
         take_steps(name, WARMUP_STEPS, "warm-up")
-        records[name].peak_bytes = max(_gather(lanes[name].memory.bytes, control))
+        records[name].peak_bytes = max(gather_objects(lanes[name].memory.bytes, control))
     # Otherwise one contender's step would pay for a collection that walks all the others' objects.
     gc.collect()
     gc.freeze()
@@ -95,16 +95,10 @@ def _step(lane: Lane, record: Record, paced: PacedDevice | None, control: dist.P
         step = lane.step()
         end = time.monotonic()
     due = (paced.flops - flops_before) / paced.flops_per_second if paced else 0.0
-    starts, ends, losses, dues = zip(*_gather((start, end, float(step.loss), due), control), strict=True)
+    starts, ends, losses, dues = zip(*gather_objects((start, end, float(step.loss), due), control), strict=True)
     record.seconds.append(max(ends) - min(starts))
     record.losses.append(fmean(losses))
     record.bubble_ratios.append(None if step.bubble_ratio is None else float(step.bubble_ratio))
     record.hidden.append(None if step.hidden is None else float(step.hidden))
     if paced:
         record.paced_seconds.append(sum(dues))
-
-
-def _gather(value: Any, control: dist.ProcessGroup) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group=control)
-    return values
