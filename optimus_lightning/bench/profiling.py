@@ -86,18 +86,8 @@ def measure_stand_ins(job: Job) -> Profile:
 
 def _measure_stand_in(job: Job, name: str) -> Profile:
     shape, lengths = job.shapes[name], [size.item_tokens.get(name, size.tokens) for size in job.steps[0]]
-    tokens, vocabulary = max(2, round(median(lengths))), max(2, shape.vocabulary)
-    size = Dimensions(
-        transformer=True,
-        products=1,
-        product_seconds=0.0,
-        llm_layers=_STAND_IN_LAYERS,
-        encoder_layers=1,
-        generator_layers=0,
-        width=max(1, ceil(shape.width / HEAD_SIZE)) * HEAD_SIZE,
-        vocabulary=vocabulary,
-        **dict.fromkeys(("tokens", "patches", "patch_size", "tokens_per_image"), 1),
-    )
+    tokens, width = max(2, round(median(lengths))), max(1, ceil(shape.width / HEAD_SIZE)) * HEAD_SIZE
+    size = Dimensions(width, vocabulary=max(2, shape.vocabulary), llm_layers=_STAND_IN_LAYERS)
     batches = []
     for length in (tokens, tokens // 2) * (STEPS // 2):  # two lengths tell a layer's fixed time from its rate
         ids = torch.full((1, length), IMAGE_TOKEN + 1)

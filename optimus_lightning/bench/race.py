@@ -15,7 +15,7 @@ from optimus_lightning.bench.links import PacedLinks
 from optimus_lightning.bench.pacing import PacedDevice
 from optimus_lightning.bench.results import Race, Record
 from optimus_lightning.bench.settings import OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
-from optimus_lightning.bench.torch_pipelines import find_cut, train_pipeline
+from optimus_lightning.bench.torch_pipelines import interleaved_order, train_pipeline
 from optimus_lightning.bench.trainers import train_alone, train_ddp, train_fsdp2, train_preset
 from optimus_lightning.bench.workload import Workload
 from optimus_lightning.parallel.consensus import gather_objects
@@ -72,10 +72,11 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
 
 
 def _cut(name: str, workload: Workload) -> tuple[int, ...] | None:
-    if name == "balanced" and not workload.settings.generator_layers:
-        settings = workload.settings
+    """The layers per stage with which a contender that has a chain is fastest."""
+    settings = workload.settings
+    if name in ("balanced", "torch_1f1b") and not settings.generator_layers:
         return best_cut(workload, one_f_one_b(settings.pp, settings.microbatches // settings.dp))
-    return find_cut(name, workload) if name in TORCH_PIPELINES else None
+    return best_cut(workload, interleaved_order(name, workload)) if name in TORCH_PIPELINES else None
 
 
 def _loop(name: str, cut: tuple[int, ...] | None, workload: Workload) -> TrainingLoop:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B, ScheduleZBVZeroBubble
 
-from optimus_lightning.bench.cuts import Action, best_cut, one_f_one_b
+from optimus_lightning.bench.cuts import Action, Order
 from optimus_lightning.bench.lane import Step, StepDone
 from optimus_lightning.bench.model import BenchModule, make_optimizer, merge, token_loss
 from optimus_lightning.bench.workload import Workload
@@ -56,17 +56,13 @@ class ChainStage(nn.Module):
         return hidden if self.head is None else self.head(hidden)
 
 
-def find_cut(name: str, workload: Workload) -> tuple[int, ...]:
-    """The layers per stage with which this schedule is fastest."""
-    settings = workload.settings
-    if name == "torch_1f1b":
-        return best_cut(workload, one_f_one_b(settings.ranks, settings.microbatches))
+def interleaved_order(name: str, workload: Workload) -> Order:
+    """The order of a schedule that has two stages on each rank."""
     schedule = _schedule(name, [nn.Identity(), nn.Identity()], workload)
-    order = [
+    return [
         [Action(item.computation_type.value, item.stage_index, item.microbatch_index) for item in items if item]
         for items in schedule.pipeline_order.values()
     ]
-    return best_cut(workload, order)
 
 
 def train_pipeline(name: str, cut: Sequence[int], workload: Workload, step_done: StepDone) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,44 +19,38 @@ SKEWED_WEIGHTS = (0.25, 0.30, 0.20, 0.15, 0.10)
 MAX_IMAGES = max(SKEWED_COUNTS)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Dimensions:
     """The size of the model. Image features replace tokens, so the LLM's work is the same for every sample."""
 
-    transformer: bool  # Otherwise a layer is a few `nn.Linear`, and nothing outside the layers multiplies matrices.
-    products: int  # in such a layer: one, or three columns and a row for tensor parallelism
-    product_seconds: float
-    llm_layers: int
-    encoder_layers: int
-    generator_layers: int
     width: int
     vocabulary: int
-    tokens: int
-    patches: int
-    patch_size: int
-    tokens_per_image: int
+    tokens: int = 1
+    patches: int = 1
+    patch_size: int = 1
+    tokens_per_image: int = 1
+    transformer: bool = True  # Otherwise a layer is a few `nn.Linear`, and nothing else multiplies matrices.
+    products: int = 1  # in such a layer: one, or three columns and a row for tensor parallelism
+    product_seconds: float = 0.0
+    llm_layers: int = 1
+    encoder_layers: int = 1
+    generator_layers: int = 0
 
     @classmethod
     def of(cls, settings: Settings) -> "Dimensions":
         # At 2.1 images a sample, 20 patches against 63 tokens make the encoder exactly a quarter of the paced work.
-        width, vocabulary, tokens, patches, patch_size, tokens_per_image = {
-            "paced": (16, 16, 63, 20, 16, 4),
-            "real": (256, 1024, 256, 128, 192, 16),
-            "gpu": (1024, 8192, 2048, 1024, 768, 128),
+        size = {
+            "paced": cls(16, 16, tokens=63, patches=20, patch_size=16, tokens_per_image=4, transformer=False),
+            "real": cls(256, 1024, tokens=256, patches=128, patch_size=192, tokens_per_image=16),
+            "gpu": cls(1024, 8192, tokens=2048, patches=1024, patch_size=768, tokens_per_image=128),
         }[settings.mode]
-        return cls(
-            transformer=settings.mode != "paced",
+        return replace(
+            size,
             products=4 if settings.tp > 1 else 1,
             product_seconds=settings.product_ms / 1e3,
             llm_layers=settings.llm_layers,
             encoder_layers=settings.encoder_layers,
             generator_layers=settings.generator_layers,
-            width=width,
-            vocabulary=vocabulary,
-            tokens=tokens,
-            patches=patches,
-            patch_size=patch_size,
-            tokens_per_image=tokens_per_image,
         )
 
     def chain_flops(self) -> tuple[np.ndarray, np.ndarray]:
@@ -82,11 +76,9 @@ class Dimensions:
 
     def _layer_flops(self, length: int, *, causal: bool) -> int:
         product = 2 * length * self.width**2
-        return (
-            12 * product + (2 if causal else 4) * length**2 * self.width
-            if self.transformer
-            else self.products * product
-        )
+        if not self.transformer:
+            return self.products * product
+        return 12 * product + (2 if causal else 4) * length**2 * self.width
 
 
 def draw_counts(kind: str, steps: int, samples: int, generator: np.random.Generator) -> np.ndarray:
@@ -127,13 +119,9 @@ class Workload:
     def without_images(self) -> "Workload":
         """The same work for the LLM, and none for the encoder."""
         plain = copy(self)
+        no_images = {"images": self.samples[0]["images"][:0], "counts": torch.tensor([0])}
         plain.samples = [
-            sample
-            | {
-                "input_ids": sample["input_ids"].clamp(min=IMAGE_TOKEN + 1),
-                "images": sample["images"][:0],
-                "counts": sample["counts"] * 0,
-            }
+            sample | no_images | {"input_ids": sample["input_ids"].clamp(min=IMAGE_TOKEN + 1)}
             for sample in self.samples
         ]
         return plain
