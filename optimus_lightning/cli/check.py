@@ -67,6 +67,7 @@ class Verdict:
 
 
 @hydra.main(config_path=CONF_DIR, config_name="check", version_base="1.3")
+@exit_on_bad_input("check")
 def main(cfg: DictConfig) -> None:
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         sys.exit("optimus check does not support --multirun. Run one command for each setting.")
@@ -75,13 +76,10 @@ def main(cfg: DictConfig) -> None:
     if tolerance is not None and (type(tolerance) not in (int, float) or not 0 < tolerance < float("inf")):
         sys.exit(f"optimus check: tolerance must be a positive number or null, not {tolerance!r}.")
     _check(cfg)
-    _restore_command_line()
-    sys.argv[1] = "check"
-    with exit_on_bad_input("check"):
-        if str(cfg.data._target_).endswith(".ChatDataModule"):
-            sys.exit(0 if _check_data(cfg) else 1)
-        verdict = check(cfg, tolerance)
-    if verdict is not None:
+    _restore_command_line("check")
+    if str(cfg.data._target_).endswith(".ChatDataModule"):
+        sys.exit(0 if _check_data(cfg) else 1)
+    if (verdict := check(cfg, tolerance)) is not None:
         print(verdict)
         if not verdict.passed:
             sys.exit(1)

@@ -49,17 +49,13 @@ def main() -> None:
     for index, argument in enumerate(sys.argv):
         if argument.startswith("cluster=") and argument.rstrip("'\"").endswith((".yaml", ".yml", ".json")):
             sys.argv[index] = argument.replace("cluster=", "cluster_file=", 1)
-    _main()
+    _plan()
 
 
 @hydra.main(config_path=CONF_DIR, config_name="plan", version_base="1.3")
-def _main(cfg: DictConfig) -> None:
-    with exit_on_bad_input("plan"):
-        _check_overrides(cfg)
-        _plan(cfg)
-
-
+@exit_on_bad_input("plan")
 def _plan(cfg: DictConfig) -> None:
+    _check_overrides(cfg)
     paths = {key: writable(key, cfg[key]) for key in ("save", "output", "measure") if cfg[key] is not None}
     if cfg.chart is not None:
         check_path(cfg.chart)

@@ -11,8 +11,8 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from hydra.utils import instantiate
-from lightning.pytorch import LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import Callback, Checkpoint, ModelCheckpoint
+from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -33,20 +33,17 @@ _KEYS = ("seed", "ckpt_path", "save_every", "export", "objective", *_GROUPS)
 
 
 @hydra_main(config_path=CONF_DIR, config_name="train", version_base="1.3")
+@exit_on_bad_input("train")
 def main(cfg: DictConfig) -> float | None:
-    _check(cfg)
-    _restore_command_line()
-    with exit_on_bad_input("train"):
-        return _train(cfg)
-
-
-def _train(cfg: DictConfig) -> float | None:
     """The value of `objective`, for a sweeper."""
+    _check(cfg)
+    _restore_command_line("train")
     seed_everything(cfg.seed, workers=True, verbose=False)
     trainer, summary, checkpoint = _join_ranks(cfg), RunSummary(), cfg.get("ckpt_path")
     saver = SaveOnSignal(at_end=bool(cfg.get("export") or (cfg.get("save_every") and trainer.checkpoint_callback)))
     folder = HydraConfig.get().runtime.output_dir
-    trainer.callbacks[:0] = summary, saver, _KeepOverrides(folder)  # type: ignore[attr-defined]
+    keeper = LambdaCallback(on_train_start=lambda *_: keep_overrides(folder) if trainer.is_global_zero else None)
+    trainer.callbacks[:0] = summary, saver, keeper  # type: ignore[attr-defined]
     data = instantiate(cfg.data, _convert_="all")
     model = instantiate(cfg.model, _convert_="all")
     if checkpoint and trainer.is_global_zero:
@@ -73,15 +70,6 @@ def _train(cfg: DictConfig) -> float | None:
             print(f"Exported to {export_checkpoint(trained, output, format=cfg.export)}")
         print(f"Output folder: {folder}")
     return next((figures[objective] for figures in (summary._figures, *after) if objective in figures), None)
-
-
-class _KeepOverrides(Callback):
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.is_global_zero:
-            keep_overrides(self._folder)
 
 
 def build_trainer(cfg: DictConfig) -> Trainer:
@@ -176,14 +164,14 @@ def _overrides() -> list[str]:
     return [*groups["task"], *groups["hydra"]]
 
 
-def _restore_command_line() -> None:
+def _restore_command_line(command: str) -> None:
     """Make `sys.argv` a command that Lightning can rerun to start the other ranks.
 
     It needs the name that the dispatcher took off. Lightning appends overrides, and Hydra accepts only one unbroken
     run of them, so flags such as `--config-dir` go first.
     """
     given = _overrides()
-    sys.argv[1:] = ["train", *sorted(sys.argv[1:], key=lambda argument: argument in given)]
+    sys.argv[1:] = [command, *sorted(sys.argv[1:], key=lambda argument: argument in given)]
 
 
 def _print_change(before: Sequence[Mapping[str, float]], after: Sequence[Mapping[str, float]]) -> None:
