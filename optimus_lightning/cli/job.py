@@ -134,7 +134,7 @@ def _run(command: Sequence[str], job: dict[str, Any], log: Path, terminated: thr
                 status = process.wait()
             deadline = time.monotonic() + (_GRACE_SECONDS if status == 0 else 0)
             with suppress(ProcessLookupError, PermissionError):
-                while time.monotonic() < deadline and _any_rank_runs(Path(job["exchange"])):
+                while time.monotonic() < deadline and any(Path(job["exchange"]).glob("running-*")):
                     os.killpg(process.pid, 0)
                     time.sleep(0.05)
             return status
@@ -142,10 +142,6 @@ def _run(command: Sequence[str], job: dict[str, Any], log: Path, terminated: thr
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-
-
-def _any_rank_runs(exchange: Path) -> bool:
-    return any(exchange.glob("running-*"))
 
 
 @contextmanager

@@ -44,7 +44,8 @@ def _plain(cfg: DictConfig, key: str) -> Any:
 
 def build_job(cfg: DictConfig) -> tuple[Job, list[str]]:
     """The job, and a line for each thing that had to be assumed."""
-    cluster, notes, mix = _cluster(cfg), [], _given_mix(cfg)
+    cluster, notes = _cluster(cfg), []
+    mix = Mix.load(cfg.mix) if isinstance(cfg.mix, str) else option(cfg, "mix", Mix | None)
     recompute = option(cfg, "recompute", bool | None)
     precision, module, data = option(cfg, "precision", str | None), None, None
     layout = instantiate(cfg.strategy.get("layout"), _convert_="all")
@@ -100,10 +101,6 @@ def _cluster(cfg: DictConfig) -> Cluster:
         return parse(Cluster, OmegaConf.to_container(OmegaConf.load(Path(path).expanduser())), "cluster")
     except (OSError, ValueError, YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise OptimusError(f"{path} cannot be read as a cluster: {error}") from error
-
-
-def _given_mix(cfg: DictConfig) -> Mix | None:
-    return Mix.load(cfg.mix) if isinstance(cfg.mix, str) else option(cfg, "mix", Mix | None)
 
 
 def _profile(cfg: DictConfig, precision: str | None) -> Profile | None:

@@ -32,7 +32,8 @@ def hydra_main(*args: Any, **kwargs: Any) -> Callable[[TaskFunction], Callable[.
     """
 
     def decorate(task: TaskFunction) -> Callable[..., Any]:
-        name = f"{task.__module__}.{task.__qualname__} of {os.path.basename(_source(task))}"
+        source = getattr(sys.modules.get(task.__module__), "__file__", None) or ""
+        name = f"{task.__module__}.{task.__qualname__} of {os.path.basename(source)}"
         # Taken now: a launcher such as submitit calls `dispatch` in a process with another command line.
         command = [sys.executable, *sys.orig_argv[1:]]
 
@@ -51,10 +52,6 @@ def hydra_main(*args: Any, **kwargs: Any) -> Callable[[TaskFunction], Callable[.
         return main
 
     return decorate
-
-
-def _source(task: TaskFunction) -> str:
-    return getattr(sys.modules.get(task.__module__), "__file__", None) or ""
 
 
 def _run(application: Callable[[], Any]) -> None:
