@@ -33,11 +33,15 @@ _KEYS = ("seed", "ckpt_path", "save_every", "export", "objective", *_GROUPS)
 
 
 @hydra_main(config_path=CONF_DIR, config_name="train", version_base="1.3")
-@exit_on_bad_input("train")
 def main(cfg: DictConfig) -> float | None:
-    """The value of `objective`, for a sweeper."""
     _check(cfg)
     _restore_command_line("train")
+    with exit_on_bad_input("train"):  # As a decorator, it would hold a generator, which submitit cannot pickle.
+        return _train(cfg)
+
+
+def _train(cfg: DictConfig) -> float | None:
+    """The value of `objective`, for a sweeper."""
     seed_everything(cfg.seed, workers=True, verbose=False)
     trainer, summary, checkpoint = _join_ranks(cfg), RunSummary(), cfg.get("ckpt_path")
     saver = SaveOnSignal(at_end=bool(cfg.get("export") or (cfg.get("save_every") and trainer.checkpoint_callback)))
