@@ -26,7 +26,7 @@ class DigitReader(LightningModule):
         self.model = model
         self.digit_tokens = list(digit_tokens)
         self.lr = lr
-        self.accuracy = MeanMetric()
+        self.accuracies: Any = nn.ModuleDict({"accuracy": MeanMetric()})
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
         loss = self.model(**batch).loss
@@ -35,14 +35,20 @@ class DigitReader(LightningModule):
 
     def on_validation_start(self) -> None:
         # trainer.validate() leaves inference tensors in the metric, which validation within fit() cannot update.
-        self.accuracy.reset()
+        for metric in self.accuracies.values():
+            metric.reset()
 
     def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> None:
         predicted = self.model(**batch).logits[:, :-1].argmax(dim=-1)
         expected = batch["labels"][:, 1:]
-        is_digit = torch.isin(expected, expected.new_tensor(self.digit_tokens))
-        self.accuracy.update((predicted == expected)[is_digit].float())
-        self.log("val/accuracy", self.accuracy, prog_bar=True, batch_size=len(expected))
+        right = (predicted == expected)[torch.isin(expected, expected.new_tensor(self.digit_tokens))].float()
+        for name, scores in self.scores(right, batch).items():
+            self.accuracies[name].update(scores)
+            self.log(f"val/{name}", self.accuracies[name], prog_bar=name == "accuracy", batch_size=len(expected))
+
+    def scores(self, right: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What each of `accuracies` counts, of the batch's digits."""
+        return {"accuracy": right}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.model.parameters())}]

@@ -87,25 +87,11 @@ class TwoEncoders(DigitReader):
         examples = data.collate([data.train_set[index] for index in range(_CALIBRATION_QUESTIONS)])
         model = SeeingAndHearing(vision, audio, llm, examples).train()
         super().__init__(model, digit_tokens=data.digit_tokens, lr=lr)
-        self.image_accuracy, self.audio_accuracy = MeanMetric(), MeanMetric()
+        self.accuracies.update({"image_accuracy": MeanMetric(), "audio_accuracy": MeanMetric()})
 
-    def on_validation_start(self) -> None:
-        for metric in (self.accuracy, self.image_accuracy, self.audio_accuracy):
-            metric.reset()
-
-    def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> None:
-        predicted = self.model(**batch).logits[:, :-1].argmax(dim=-1)
-        expected = batch["labels"][:, 1:]
-        right = (predicted == expected)[torch.isin(expected, expected.new_tensor(self.digit_tokens))].float()
+    def scores(self, right: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         sources = batch["sources"][batch["sources"] != TEXT]
-        for name, scores in (
-            ("accuracy", right),
-            ("image_accuracy", right[sources == IMAGE]),
-            ("audio_accuracy", right[sources == CLIP]),
-        ):
-            metric = getattr(self, name)
-            metric.update(scores)
-            self.log(f"val/{name}", metric, prog_bar=name == "accuracy", batch_size=len(expected))
+        return {"accuracy": right, "image_accuracy": right[sources == IMAGE], "audio_accuracy": right[sources == CLIP]}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         projectors = [*self.model.get_submodule("vision.projector").parameters()]
