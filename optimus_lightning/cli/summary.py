@@ -29,7 +29,8 @@ class RunSummary(pl.Callback):
 
     def __init__(self) -> None:
         self._figures: dict[str, Any] = {}
-        self._since: Mark = None
+        self._since: Mark = None  # the start of the batches that have run without a pause
+        self._until: Mark = None  # and the end of the latest
 
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -38,37 +39,31 @@ class RunSummary(pl.Callback):
             torch.cuda.reset_peak_memory_stats(device)
         self._clock, self._figures = Profiler(device), {}
         self._first_step = self._timed_from = trainer.global_step
-        self._seconds = 0.0
-        self._unread: tuple[Mark, Mark] | None = None
+        self._seconds, self._until = 0.0, None
 
     def _pause(self, *args: Any, **kwargs: Any) -> None:
-        """What happens from here to the next batch is no part of a step."""
-        self._since = None
+        """What happens from here to the next batch is no part of a step. Only now does the clock wait for a GPU."""
+        if self._until is not None:
+            self._seconds += self._clock.between(self._since, self._until)
+        self._since = self._until = None
 
     on_train_epoch_start = on_validation_start = on_save_checkpoint = _pause
 
     @override
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         if self._timed_from == self._first_step == trainer.global_step - WARMUP_STEPS:
-            self._timed_from, self._seconds, self._unread = trainer.global_step, 0.0, None
+            self._timed_from, self._seconds, self._since, self._until = trainer.global_step, 0.0, self._until, None
         if self._since is None:
             self._since = self._clock.mark()
 
     @override
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._read()  # one batch late, so as not to wait for a GPU
         if self._since is not None:
-            self._unread = self._since, self._clock.mark()
-            self._since = self._unread[1]
-
-    def _read(self) -> None:
-        if self._unread is not None:
-            self._seconds += self._clock.between(*self._unread)
-            self._unread = None
+            self._until = self._clock.mark()
 
     @override
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._read()
+        self._pause()
         ranks = [(self._seconds, _peak_bytes(trainer.strategy.root_device))] * trainer.world_size
         if trainer.world_size > 1:
             dist.all_gather_object(ranks, ranks[0])
