@@ -76,10 +76,9 @@ class Results:
             loss_error *= name != LLM_ONLY  # it trains on other samples
             hidden = reported_hidden = None
             if LLM_ONLY in rounds and name != LLM_ONLY and name in OURS:
-                encoding = self._by_round(list(np.multiply(race.bound_seconds, race.encoder_shares)))
+                encoding = np.multiply(race.bound_seconds, race.encoder_shares)[WARMUP_STEPS:]
                 hidden = float(1 - (seconds - rounds[LLM_ONLY].mean()) / encoding.mean())
-                weights = np.multiply(race.bound_seconds, race.encoder_shares)[WARMUP_STEPS:]
-                reported_hidden = float(np.average([x or 0.0 for x in record.hidden[WARMUP_STEPS:]], weights=weights))
+                reported_hidden = float(np.average([x or 0.0 for x in record.hidden[WARMUP_STEPS:]], weights=encoding))
             busy = record.link_seconds[WARMUP_STEPS:]
             rows.append(
                 Standing(

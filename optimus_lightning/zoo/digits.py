@@ -44,7 +44,7 @@ class DigitsDataModule(LightningDataModule, ABC):
     and none of them twice.
     """
 
-    def __init__(self, *, batch_size: int, max_images: int, val_questions: int, seed: int) -> None:
+    def __init__(self, *, batch_size: int = 16, max_images: int = 4, val_questions: int = 144, seed: int = 0) -> None:
         super().__init__()
         for name, value in {"batch_size": batch_size, "max_images": max_images, "val_questions": val_questions}.items():
             if not isinstance(value, int) or value < 1:

@@ -46,9 +46,6 @@ class TinyLlava(DigitReader):
 
 
 class TinyLlavaDigits(DigitsDataModule):
-    def __init__(self, *, batch_size: int = 16, max_images: int = 4, val_questions: int = 144, seed: int = 0) -> None:
-        super().__init__(batch_size=batch_size, max_images=max_images, val_questions=val_questions, seed=seed)
-
     def collate(self, questions: list[Question]) -> dict[str, Tensor]:
         tokens, labels = [], []
         for question in questions:
