@@ -153,7 +153,7 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < inf
 
 
-def _link(name: str, link: object) -> Link:
+def _link(name: str, link: Any) -> Link:
     match link:
         case [latency, bandwidth] if (latency == 0 or _is_positive(latency)) and _is_positive(bandwidth):
             return Link(latency, bandwidth)
