@@ -22,7 +22,6 @@ from optimus_lightning.bench import settings as settings_module
 from optimus_lightning.bench.cuts import best_cut, even_cut, one_f_one_b, simulate, split_cut
 from optimus_lightning.bench.lane import Lane, Step
 from optimus_lightning.bench.links import Link, PacedLinks
-from optimus_lightning.bench.memory import LiveBlocks
 from optimus_lightning.bench.model import BenchModule, token_loss
 from optimus_lightning.bench.results import Race, Record
 from optimus_lightning.bench.settings import CONTENDERS, PRESETS, WARMUP_STEPS
@@ -195,15 +194,6 @@ def test_lanes_take_turns_and_count_only_their_own_memory():
         lane.finish()
     assert turns == ["a"] * WARMUP_STEPS + ["b"] * WARMUP_STEPS
     assert [lane.memory.bytes for lane in lanes] == [16 * 2**20, 2 * 2**20]
-
-
-def test_a_block_whose_addresses_are_used_again_was_freed():
-    blocks = LiveBlocks()
-    held = []
-    for address, size in [(0, 64), (64, 64), (128, 64), (96, 32), (0, -64), (512, -64)]:
-        blocks.change(address, size)
-        held.append(blocks.bytes)
-    assert held == [64, 128, 192, 160, 96, 96]
 
 
 def test_a_failing_loop_raises_with_its_name():

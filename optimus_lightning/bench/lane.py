@@ -58,7 +58,7 @@ class Lane:
             self.memory.start()
             self._loop(self._step_done)
         except BaseException as error:
-            self.memory.abandon()
+            self.memory.stop()
             raise RuntimeError(f"{self.name} failed after {self._steps} steps: {error}") from error
 
     def _step_done(self, step: Step) -> None:

@@ -1,89 +1,56 @@
 """Peak tensor memory of one contender, in a process that also holds others."""
 
 import gc
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+import weakref
 from typing import Any
 
 import torch
-from torch.autograd.profiler import profile, record_function
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
+from torch.utils._pytree import tree_leaves
 
-_RESET = "optimus.bench.reset_peak"
 
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that one contender's tensors hold between `reset_peak` and `stop`.
 
-class PeakMemory:
-    """The most bytes held between `reset_peak` and `stop` by tensors that were allocated since `start`.
-
-    CUDA's allocator keeps the count. The CPU's only reports to the profiler, so these calls must come from the
-    thread that allocates, and the time between them is not to be trusted.
+    CUDA's allocator keeps the count. On the CPU this follows each storage that an operator touches after `start`, so
+    these calls must come from the training thread, and the time between them is not to be trusted.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.bytes = 0
-        self._device = device
-        self._held_by_others = 0
-        self._profile: Any = None
-        if device.type == "cpu":
-            with profile():  # The profiler complains unless its first use is on the main thread.
-                pass
+        super().__init__()
+        self._device, self._live = device, weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
+        self.bytes = self._held_by_others = self._at_most = 0
 
     def start(self) -> None:
         gc.collect()
         if self._device.type == "cuda":
             self._held_by_others = torch.cuda.memory_allocated(self._device)
         else:
-            self._profile = profile(profile_memory=True).__enter__()
+            _push_mode(self)  # `with` also sets flags of the process, which contenders that take turns would upset
 
     def reset_peak(self) -> None:
         gc.collect()
+        self.bytes = 0
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
-        else:
-            with record_function(_RESET):
-                pass
 
     def stop(self) -> None:
         if self._device.type == "cuda":
             self.bytes = torch.cuda.max_memory_allocated(self._device) - self._held_by_others
-            return
-        finished, self._profile = self._profile, None
-        finished.__exit__(None, None, None)
-        events = list(_walk(finished.kineto_results.experimental_event_tree()))
-        reset = next(event.start_time_ns for event in events if event.name == _RESET)
-        changes = sorted((event for event in events if event.name == "[memory]"), key=lambda event: event.start_time_ns)
-        blocks = LiveBlocks()
-        for event in changes:
-            if event.start_time_ns >= reset:
-                self.bytes = max(self.bytes, blocks.bytes)
-            blocks.change(event.extra_fields.ptr, event.extra_fields.alloc_size)
-        self.bytes = max(self.bytes, blocks.bytes)
+        elif _get_current_dispatch_mode() is self:
+            _pop_mode()
 
-    def abandon(self) -> None:
-        """Leave no profiler running after a failure."""
-        if self._profile is not None:
-            self._profile.__exit__(None, None, None)
-            self._profile = None
-
-
-class LiveBlocks:
-    """Replays an allocator's events.
-
-    The profiler misses what gloo's threads free, so a block also counts as freed once its addresses are used again.
-    """
-
-    def __init__(self) -> None:
-        self.bytes = 0
-        self._blocks: list[tuple[int, int]] = []  # start and end addresses, in order
-
-    def change(self, address: int, size: int) -> None:
-        """Record an allocation or, with a negative size, a release."""
-        first = bisect_right(self._blocks, address, key=lambda block: block[1])
-        last = bisect_left(self._blocks, address + abs(size), key=lambda block: block[0])
-        self.bytes += max(size, 0) - sum(end - start for start, end in self._blocks[first:last])
-        self._blocks[first:last] = [(address, address + size)] if size > 0 else []
-
-
-def _walk(events: Iterable[Any]) -> Iterator[Any]:
-    for event in events:
-        yield event
-        yield from _walk(event.children)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # a DTensor's local operators come back here
+        output = func(*args, **kwargs or {})
+        for leaf in tree_leaves((args, output)):
+            if isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided:
+                storage = leaf.untyped_storage()
+                self._at_most += storage.nbytes() - self._live.get(storage, 0)
+                self._live[storage] = storage.nbytes()
+        if self._at_most > self.bytes:  # only now is it worth finding out what has been freed or shrunk
+            self._live = weakref.WeakKeyDictionary({storage: storage.nbytes() for storage in self._live})
+            self._at_most = sum(self._live.values())
+            self.bytes = max(self.bytes, self._at_most)
+        return output

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils import _python_dispatch as dispatching
 
 from optimus_lightning.model.effects import graph_nodes, injects_gradient
 from optimus_lightning.model.flops import FlopCounter
@@ -62,7 +63,8 @@ class Step(Handler):
         self._inlined = self._made = self._resumed_at = 0
         self._shares_graph = False
         stream = torch.cuda.current_stream(tools.device) if tools.device.type == "cuda" else None
-        inherited = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), _get_current_function_mode_stack()
+        modes = _get_current_function_mode_stack(), dispatching._get_current_dispatch_mode_stack()
+        inherited = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), *modes
         self._thread = Coroutine(partial(self._run, function, *inherited), stream)
 
     @property
@@ -179,11 +181,14 @@ class Step(Handler):
     def _call(self, part: str, path: str | None, context: Context, arguments: Arguments) -> Any:
         return Call(self, part, path, context, arguments).run()
 
-    def _run(self, function: Callable[[], Any], inference: bool, grad: bool, modes: list[Any]) -> None:
+    def _run(self, function: Callable[[], Any], inference: bool, grad: bool, modes: list, watchers: list) -> None:
         with ExitStack() as stack:
             for mode in modes:  # such as a default device
                 _push_mode(mode)
                 stack.callback(_pop_mode)
+            for mode in watchers:  # such as a counter of FLOPs or of memory
+                dispatching._push_mode(mode)
+                stack.callback(dispatching._pop_mode, getattr(mode, "_mode_key", None))
             for context in (torch.inference_mode(inference), torch.set_grad_enabled(grad), handled_by(self)):
                 stack.enter_context(context)
             with self.counter or nullcontext(), self._watch or nullcontext():
