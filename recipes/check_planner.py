@@ -45,13 +45,12 @@ from optimus_lightning.plan.fields import parse
 from optimus_lightning.plan.mix import Mix, Size
 from optimus_lightning.plan.profile import Profile
 from optimus_lightning.planner.candidates import candidates, grids
-from optimus_lightning.planner.estimate import Estimate
+from optimus_lightning.planner.choice import SCHEDULES
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.prices import Prices
 from optimus_lightning.planner.ranking import describe, rank
-from optimus_lightning.planner.request import SCHEDULES
 from optimus_lightning.planner.saved import SavedPlan
-from optimus_lightning.planner.trial import Trial, play
+from optimus_lightning.planner.trial import Estimate, Trial, play
 
 WARMUP, TIMED = 2, 3
 FIXED = Fixed(free_tp=False, microbatch_size=1)

@@ -12,8 +12,8 @@ import time
 from optimus_lightning.plan.costs import GPU, Costs
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.workload import BatchSize, CallSize, ModuleShape, Work
+from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.choose import choose
-from optimus_lightning.planner.request import Request
 from optimus_lightning.schedule.contest import fastest
 from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.transfers import add_transfers

@@ -21,8 +21,8 @@ from optimus_lightning.bench import BenchError, Results, SettingsError, choose_s
 from optimus_lightning.bench import settings as settings_module
 from optimus_lightning.bench.cuts import best_cut, even_cut, one_f_one_b, simulate, split_cut
 from optimus_lightning.bench.lane import Lane, Step
-from optimus_lightning.bench.links import Link, PacedLinks
 from optimus_lightning.bench.model import BenchModule, token_loss
+from optimus_lightning.bench.pacing import Link, PacedLinks
 from optimus_lightning.bench.results import Race, Record
 from optimus_lightning.bench.settings import CONTENDERS, PRESETS, WARMUP_STEPS
 from optimus_lightning.bench.torch_pipelines import ChainStage

@@ -24,10 +24,10 @@ from optimus_lightning.plan.cluster import Cluster
 from optimus_lightning.plan.costs import CPU
 from optimus_lightning.plan.mix import Mix, Size
 from optimus_lightning.plan.profile import Profile
+from optimus_lightning.planner.choice import SCHEDULES
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.prices import Prices
 from optimus_lightning.planner.ranking import rank
-from optimus_lightning.planner.request import SCHEDULES
 from optimus_lightning.planner.saved import SavedPlan
 from optimus_lightning.planner.search import search
 

@@ -17,11 +17,11 @@ from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.profile import Profile
 from optimus_lightning.plan.transformer import Transformer, shapes_from
 from optimus_lightning.planner.candidates import candidates, grids
+from optimus_lightning.planner.choice import SCHEDULES, Request
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.prices import Prices
 from optimus_lightning.planner.ranking import rank
-from optimus_lightning.planner.request import SCHEDULES, Request
 from optimus_lightning.planner.saved import SavedPlan
 from optimus_lightning.planner.search import search
 from optimus_lightning.planner.trial import play

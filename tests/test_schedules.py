@@ -14,10 +14,10 @@ from optimus_lightning.plan.partition import partition
 from optimus_lightning.plan.placement import FIRST, LAST, LLM, STEP
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.workload import BatchSize, CallSize, ModuleShape, Work
+from optimus_lightning.planner.choice import SCHEDULES, Request
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.cuts import place
 from optimus_lightning.planner.degrees import legal_plans
-from optimus_lightning.planner.request import SCHEDULES, Request
 from optimus_lightning.schedule.contest import fastest
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies import POLICIES

@@ -30,8 +30,8 @@ from optimus_lightning.parallel import wire
 from optimus_lightning.parallel.buckets import Bucket
 from optimus_lightning.parallel.checkpoint.loading import Saved
 from optimus_lightning.parallel.collectives import Team
+from optimus_lightning.parallel.consensus import combine
 from optimus_lightning.parallel.groups import host_world
-from optimus_lightning.parallel.tree import combine
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.engine import Engine
 

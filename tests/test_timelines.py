@@ -29,8 +29,8 @@ from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.grid import Grid
 from optimus_lightning.plan.placement import Placement
 from optimus_lightning.plan.workload import BatchSize, CallSize, ModuleShape, Work
+from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.choose import choose
-from optimus_lightning.planner.request import Request
 from optimus_lightning.report import check_path, write_timelines
 from optimus_lightning.report.callback import default_ranks
 from optimus_lightning.report.chart import HUES

@@ -11,8 +11,7 @@ import torch.distributed as dist
 
 from optimus_lightning.bench.cuts import best_cut, one_f_one_b
 from optimus_lightning.bench.lane import Lane, TrainingLoop
-from optimus_lightning.bench.links import PacedLinks
-from optimus_lightning.bench.pacing import PacedDevice
+from optimus_lightning.bench.pacing import PacedDevice, PacedLinks
 from optimus_lightning.bench.results import Race, Record
 from optimus_lightning.bench.settings import OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
 from optimus_lightning.bench.torch_pipelines import interleaved_order, train_pipeline

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from optimus_lightning.bench.links import Link
+from optimus_lightning.bench.pacing import Link
 from optimus_lightning.data.loader import usable_cores
 from optimus_lightning.plan.errors import OptimusError
 

@@ -1,6 +1,6 @@
 """The whole global batch in one process, and the contenders that use a Trainer: our presets, DDP and FSDP2."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
@@ -15,12 +15,21 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 from optimus_lightning import BubbleRatio, OptimusStrategy, Plan
-from optimus_lightning.bench.ablations import GAPS, swap_policy
 from optimus_lightning.bench.cuts import split_cut
 from optimus_lightning.bench.lane import Step, StepDone
 from optimus_lightning.bench.model import BenchModule, layout_of, make_optimizer
 from optimus_lightning.bench.settings import ABLATIONS, LLM_ONLY
 from optimus_lightning.bench.workload import Workload, collate
+from optimus_lightning.runtime.scheduler import Scheduler
+from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.policies import POLICIES
+from optimus_lightning.schedule.policies.dip import interleave
+from optimus_lightning.schedule.policies.greedy import Rules, play
+from optimus_lightning.schedule.policies.memory import deep_room
+from optimus_lightning.schedule.policies.one_f_one_b import chained
+from optimus_lightning.schedule.policies.ordering import as_given
+
+GAPS = {"optimus_coarse": (), "optimus_pp": ("pp",), "optimus_dp": ("pp", "dp")}
 
 
 class StartedRanks(LightningEnvironment):
@@ -163,3 +172,23 @@ def _fit(module: type[BenchModule], strategy: ParallelStrategy, callbacks: list[
         enable_model_summary=False,
     )
     trainer.fit(module(workload.dimensions, settings.seed), loader)
+
+
+def _dip_unordered(graph: Graph) -> Iterator[Schedule]:
+    modules = [*graph.placement.encoders, *graph.placement.chunks]
+    groups = {(task.kind.module, task.batch) for task in graph.tasks if task.kind.module in modules}
+    yield interleave(graph, sorted(groups, key=lambda group: (group[1], modules.index(group[0]))))
+
+
+def _disttrain_unordered(graph: Graph) -> Iterator[Schedule]:
+    yield play(graph, Rules(as_given(graph), deep_room(graph)))
+
+
+_POLICIES = {"dip_segments": chained, "dip_unordered": _dip_unordered, "disttrain_unordered": _disttrain_unordered}
+
+
+def swap_policy(name: str, scheduler: Scheduler) -> None:
+    """If the contender has a policy of its own, run that on its preset's placement."""
+    if name in _POLICIES:
+        POLICIES[name] = _POLICIES[name]
+        scheduler.presets = (name,)

@@ -19,9 +19,9 @@ from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan, check_count
 from optimus_lightning.planner.candidates import CHAINED
+from optimus_lightning.planner.choice import SCHEDULES
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.ranking import Ranking, rank
-from optimus_lightning.planner.request import SCHEDULES
 from optimus_lightning.planner.saved import SavedPlan
 from optimus_lightning.report.plan_table import as_json, print_plans, timelines
 from optimus_lightning.report.timelines import check_path, write_timelines

@@ -12,10 +12,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from optimus_lightning.export.portable import PORTABLE
 from optimus_lightning.parallel.checkpoint.loading import Saved
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.strategy.provenance import PROCESSOR
+from optimus_lightning.strategy.provenance import PORTABLE, PROCESSOR
 from optimus_lightning.strategy.resuming import OURS
 
 _PEFT_PREFIX = "base_model.model."

@@ -1,1 +1,1 @@
-"""Cutting a model without rewriting it: layouts, batch splitting, replay and FLOP counts."""
+"""Cutting a model without rewriting it: its parts, the division of their calls, their state and FLOPs."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from optimus_lightning.model import pretrained
-from optimus_lightning.model.absent import Absent
 from optimus_lightning.model.stored import StoredTensors
+from optimus_lightning.model.watched import Absent
 from optimus_lightning.parallel.residency import Weight
 from optimus_lightning.plan.errors import OptimusError
 

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from optimus_lightning.model.absent import Absent
 from optimus_lightning.model.parts import Part, assemble, mark, part_of
 from optimus_lightning.model.spec import ModelSpec, tracking_norms
+from optimus_lightning.model.watched import Absent
 from optimus_lightning.parallel.consensus import gather_objects
 from optimus_lightning.parallel.groups import Groups, Sharing
 from optimus_lightning.parallel.tensor.guards import guard, knowingly

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from optimus_lightning.model.packing import Packed
 from optimus_lightning.parallel import wire
+from optimus_lightning.parallel.consensus import combine
 from optimus_lightning.parallel.groups import Groups
-from optimus_lightning.parallel.tree import combine
 
 _HEADER, _OVERFLOW, _PAYLOAD = range(3)  # tags, which only gloo needs: there, one group carries all three
 _ONE_HOP = 4  # seats up to which each sends to all others. More use a tree, whose messages grow linearly

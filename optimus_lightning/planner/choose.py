@@ -12,10 +12,9 @@ from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.profile import Profile
 from optimus_lightning.plan.workload import ModuleShape
-from optimus_lightning.planner.choice import Choice
+from optimus_lightning.planner.choice import Choice, Request
 from optimus_lightning.planner.job import Fixed, Job, nominal_mix
 from optimus_lightning.planner.prices import Prices
-from optimus_lightning.planner.request import Request
 from optimus_lightning.planner.search import GIB, search
 from optimus_lightning.planner.trial import Trial
 

@@ -9,8 +9,8 @@ from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.profile import Precision
 from optimus_lightning.planner.candidates import CHAINED
+from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.job import Job
-from optimus_lightning.planner.request import Request
 from optimus_lightning.planner.trial import Trial
 
 

@@ -9,9 +9,9 @@ from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.grid import Grid
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.planner.candidates import Candidate, candidates, grids
+from optimus_lightning.planner.choice import THRIFTY
 from optimus_lightning.planner.job import Fixed
 from optimus_lightning.planner.prices import Prices
-from optimus_lightning.planner.request import THRIFTY
 from optimus_lightning.planner.sketch import Sketch, sketch
 from optimus_lightning.planner.trial import Trial, play
 

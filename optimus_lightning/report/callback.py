@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from optimus_lightning.callbacks.base import StrategyCallback
 from optimus_lightning.callbacks.gathering import gather_step
-from optimus_lightning.parallel.consensus import Attempt
+from optimus_lightning.parallel.consensus import together
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import Placement
 from optimus_lightning.plan.plan import check_count
@@ -75,15 +75,14 @@ class Timeline(StrategyCallback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._taken, self._drawn = 0, False
         self._latest: FinishedStep | None = None  # in case the fit ends before the default step
-        log_dir, attempt = trainer.log_dir or trainer.default_root_dir, Attempt()
+        log_dir = trainer.log_dir or trainer.default_root_dir
         self._folder = os.path.join(log_dir, "timelines") if self._dirpath is None else self._dirpath
-        with attempt.guard():
+        with together(self._strategy(trainer)._engine.groups.host_world):
             try:
                 if trainer.is_global_zero:
                     check_path(self._path(1, self._format))
             except OptimusError as error:
                 raise OptimusError(f"Timeline(dirpath=): {error}") from error
-        attempt.settle(self._strategy(trainer)._engine.groups.host_world)
 
     @override
     def on_train_batch_end(

@@ -9,15 +9,14 @@ import torch.distributed as dist
 
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.sizes import Guess
-from optimus_lightning.parallel.consensus import Attempt, gather_objects
+from optimus_lightning.parallel.consensus import Attempt, gather_objects, together
 from optimus_lightning.parallel.gradients import Gradients
 from optimus_lightning.parallel.residency import Residency
 from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.plan.costs import Costs, Device
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.planner.choice import Choice
+from optimus_lightning.planner.choice import Choice, Request
 from optimus_lightning.planner.cuts import Shapes
-from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.dispatch import Dispatch
 from optimus_lightning.runtime.forecast import Forecast
 from optimus_lightning.runtime.loss import LossWeights, Tally
@@ -144,11 +143,10 @@ class Engine:
         self._windows += 1
         self.tools.shortcuts.next_step()
         if self._unmeasured:  # only now is it known what the step needed
-            self._unmeasured, self._cleared, attempt = False, False, Attempt()
-            with attempt.guard():
+            self._unmeasured, self._cleared = False, False
+            with together(self.groups.host_world):
                 for simulation in rounds.simulations:
                     self.scheduler.check_memory(simulation)
-            attempt.settle(self.groups.host_world)
         simulation = max(rounds.simulations or [self.scheduler.idle(self._training.costs)], key=lambda s: s.seconds)
         return Outcome(status.tally.shares > 0, status.signal, rounds.count.total(), simulation)
 

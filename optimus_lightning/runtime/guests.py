@@ -17,8 +17,7 @@ from optimus_lightning.model.flops import kernel_flops
 from optimus_lightning.model.seeding import Borrowed
 from optimus_lightning.parallel.collectives import Wait
 from optimus_lightning.parallel.coroutine import Coroutine
-from optimus_lightning.runtime.profiler import Profiler
-from optimus_lightning.runtime.stopwatch import Stopwatch
+from optimus_lightning.runtime.profiler import Profiler, Stopwatch
 from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.schedule.graph import Task
 

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from optimus_lightning.parallel.consensus import Attempt, Failure
-from optimus_lightning.parallel.tree import combine
+from optimus_lightning.parallel.consensus import Attempt, Failure, combine
 from optimus_lightning.plan.costs import Kind
 from optimus_lightning.plan.placement import STEP
 from optimus_lightning.plan.workload import BatchSize

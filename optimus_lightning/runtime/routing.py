@@ -10,11 +10,11 @@ import torch
 import torch.utils.checkpoint
 from torch.distributed import ProcessGroup
 
-from optimus_lightning.model.absent import Absent
 from optimus_lightning.model.patching import Patch, patched
 from optimus_lightning.model.spec import ModelSpec, entry_of
 from optimus_lightning.model.state import LIBRARIES, package_of
 from optimus_lightning.model.trees import Arguments, Function, tensors_in
+from optimus_lightning.model.watched import Absent
 from optimus_lightning.parallel.groups import is_ours
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.deferred import resolve

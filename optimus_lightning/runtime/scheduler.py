@@ -1,7 +1,15 @@
 """Turns the batches of a pod into this rank's program, together with the pod's other ranks."""
 
+import pickle
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from math import ceil
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
 
 import torch
 
@@ -10,19 +18,69 @@ from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.plan.costs import Costs
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.workload import BatchSize, ModuleShape
-from optimus_lightning.planner.choice import Choice
-from optimus_lightning.planner.request import Request
-from optimus_lightning.runtime.searcher import Searcher
+from optimus_lightning.planner.choice import Choice, Request
 from optimus_lightning.schedule.contest import decide, enter, winners
 from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.policies.dip import Group
 from optimus_lightning.schedule.policies.thrift import ROUNDING, least, peak
 from optimus_lightning.schedule.simulator import Simulation, simulate
 from optimus_lightning.schedule.transfers import Program, add_transfers
 from optimus_lightning.schedule.validator import validate
 
+# The package's own __init__ would import Lightning, which takes seconds and hundreds of megabytes.
+_PROGRAM = """
+import sys, types
+sys.modules["optimus_lightning"] = package = types.ModuleType("optimus_lightning")
+package.__path__ = [sys.argv[1]]
+from optimus_lightning.schedule.search import serve
+serve()
+"""
 _FIRST, _EVERY = 3, 64  # the schedules that are validated
 _REMATCH = 32  # rounds
 _SEARCH_SHARE, _SHORTEST_SEARCH = 0.9, 0.01  # of the step, and in seconds
+
+
+class Searcher:
+    """Runs DIP's search on idle CPU time. No method waits for its process, which may be slow or have died."""
+
+    def __init__(self) -> None:
+        command = [sys.executable, "-I", "-c", _PROGRAM, str(Path(__file__).parents[1])]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._jobs: SimpleQueue[bytes | None] = SimpleQueue()
+        self._job = 0
+        self._found: tuple[int, list[Group]] = (0, [])
+        for target in (self._write, self._read):
+            threading.Thread(target=target, daemon=True).start()
+
+    def start(self, graph: Graph, seed: int, seconds: float) -> None:
+        """Search for at most this long. It ends the search before."""
+        self._job += 1
+        if self._jobs.empty() and self._process.poll() is None:
+            self._jobs.put(pickle.dumps((self._job, graph, seed, seconds), pickle.HIGHEST_PROTOCOL))
+
+    def take(self) -> list[Group]:
+        """The best ranking of the latest search so far. It is given once."""
+        job, ranking = self._found
+        self._job += 1
+        return ranking if job == self._job - 1 else []
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._process.kill()
+        self._process.wait()
+
+    def _write(self) -> None:
+        pipe: Any = self._process.stdin
+        with suppress(OSError), pipe:
+            while (job := self._jobs.get()) is not None:
+                pipe.write(job)
+                pipe.flush()
+
+    def _read(self) -> None:
+        pipe: Any = self._process.stdout
+        with suppress(OSError, EOFError, pickle.UnpicklingError), pipe:
+            while True:
+                self._found = pickle.load(pipe)
 
 
 class Scheduler:

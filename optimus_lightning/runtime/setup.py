@@ -13,7 +13,7 @@ from optimus_lightning.model.layout import Layout
 from optimus_lightning.model.pretrained import pin_kernel_device
 from optimus_lightning.model.shapes import checkpoints_layers, precision_of, shapes_of
 from optimus_lightning.model.spec import ModelSpec
-from optimus_lightning.parallel.consensus import Attempt, gather_objects
+from optimus_lightning.parallel.consensus import gather_objects, together
 from optimus_lightning.parallel.groups import Groups, host_world
 from optimus_lightning.parallel.loading import Sources, load_own
 from optimus_lightning.parallel.residency import Residency, list_weights
@@ -21,8 +21,8 @@ from optimus_lightning.plan.cluster import Cluster
 from optimus_lightning.plan.costs import CPU, GPU, Device
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.plan import Plan
+from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.choose import choose
-from optimus_lightning.planner.request import Request
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.profiler import product_rate
 from optimus_lightning.runtime.shortcuts import Shortcuts
@@ -40,12 +40,12 @@ def build_engine(
     devices_per_node: int,
     precision: str,
 ) -> Engine:
-    world, attempt = host_world(timeout), Attempt()
+    world = host_world(timeout)
     kind = _typical_device(device, world)
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
     memories, nodes = zip(*gather_objects((memory, devices_per_node), world), strict=True)
     cluster = Cluster.around(kind, min(nodes), memory and min(memories))
-    with attempt.guard():
+    with together(world):
         spec = ModelSpec(root, layout)
         request = _keeping_encoders_whole(request, spec)
         shapes = shapes_of(spec)
@@ -53,7 +53,6 @@ def build_engine(
         choice = choose(request, shapes, dist.get_world_size(), kind, cluster, *manner)
         holders = spec.holders(choice.placement)
         weights = list_weights(spec, choice.placement, holders, choice.placement.grid.lane(dist.get_rank()))
-    attempt.settle(world)
     plans = gather_objects((choice.arguments(), shapes), world)
     for rank, plan in enumerate(plans):
         if plan != plans[0]:
@@ -63,9 +62,8 @@ def build_engine(
             )
     groups = Groups(choice.placement, (weight.sharing for weight in weights), timeout)
     if sources is not None:
-        with attempt.guard():
+        with together(world):
             load_own(root, weights, sources, groups.stage, device)
-        attempt.settle(world)
     residency = Residency(root, weights, holders, groups, device)
     residency.cut()
     pin_kernel_device(root, device)

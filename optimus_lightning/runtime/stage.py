@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from optimus_lightning.model.effects import TensorWatch, graph_nodes, injects_gradient
 from optimus_lightning.model.finding import FoundEncoder
@@ -29,6 +32,8 @@ from optimus_lightning.runtime.tools import Tools
 PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 _TOWER_OUTPUTS = {"last_hidden_state", "hidden_states", "attentions"}
 _NOTHING = torch.empty(0, device="cpu")
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout, torch.dropout)
+_RATES = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}  # the position of dropout_p
 
 
 class _Stop(BaseException):
@@ -319,3 +324,23 @@ def _map_hidden(result: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     if isinstance(result, tuple | list) and result and isinstance(result[0], kind):
         return rebuild(result, dict(enumerate(result)) | {0: function(result[0])})
     return result
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Eval mode would also hide whatever couples samples in training alone."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUTS:
+            return args[0]
+        if (place := _RATES.get(func)) is not None and len(args) > place:
+            args = (*args[:place], 0.0, *args[place + 1 :])
+        return func(*args, **kwargs | ({"dropout_p": 0.0} if place and "dropout_p" in kwargs else {}))
+
+
+def run_checks(tools: Tools, chunk: int, checks: list[StageOutput]) -> list[StageOutput]:
+    """Run the whole call and its microbatches, without gradients or dropout, to check a division."""
+    if not checks:
+        return []
+    with _disable_current_modes(), torch.compiler.set_stance("force_eager"), _WithoutDropout():
+        return [check if check.job is None else Stage(tools, chunk, check).forward() for check in checks]

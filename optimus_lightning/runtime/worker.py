@@ -16,17 +16,15 @@ from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.parallel.tensor.lanes import running
 from optimus_lightning.plan.costs import Footprint, Kind, Measurement
 from optimus_lightning.plan.placement import STEP
-from optimus_lightning.runtime.checks import run_checks
 from optimus_lightning.runtime.counting import Count
 from optimus_lightning.runtime.guests import Guest
 from optimus_lightning.runtime.messages import EMPTY, NO_GRADIENT, StageOutput, is_empty
 from optimus_lightning.runtime.overlap import Overlap
-from optimus_lightning.runtime.profiler import Mark, Profiler
+from optimus_lightning.runtime.profiler import Mark, Profiler, Stopwatch
 from optimus_lightning.runtime.recompute import Recompute
 from optimus_lightning.runtime.segments import Segments
 from optimus_lightning.runtime.split_backward import Postponed
-from optimus_lightning.runtime.stage import Stage
-from optimus_lightning.runtime.stopwatch import Stopwatch
+from optimus_lightning.runtime.stage import Stage, run_checks
 from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.schedule.graph import Schedule
 

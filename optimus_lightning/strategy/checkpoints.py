@@ -18,7 +18,8 @@ from typing_extensions import override
 
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.parallel.checkpoint.folder import remove
-from optimus_lightning.parallel.checkpoint.saving import Save, collect, together
+from optimus_lightning.parallel.checkpoint.saving import Save, collect
+from optimus_lightning.parallel.consensus import together
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.strategy.provenance import describe_models, processor_files
 from optimus_lightning.strategy.resuming import OURS, Resuming

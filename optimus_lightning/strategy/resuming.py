@@ -17,8 +17,9 @@ from typing_extensions import override
 from optimus_lightning.model.parts import Part, part_of
 from optimus_lightning.parallel.checkpoint.folder import FORMAT_KEY, unreadable
 from optimus_lightning.parallel.checkpoint.loading import Saved
-from optimus_lightning.parallel.checkpoint.saving import RANKS, together
+from optimus_lightning.parallel.checkpoint.saving import RANKS
 from optimus_lightning.parallel.checkpoint.skeleton import NAMES, map_tensors
+from optimus_lightning.parallel.consensus import together
 from optimus_lightning.parallel.groups import host_world
 from optimus_lightning.parallel.tensor.guards import knowingly
 from optimus_lightning.plan.errors import OptimusError

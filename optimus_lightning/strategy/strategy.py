@@ -19,12 +19,12 @@ from optimus_lightning.model.layout import Layout
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.sizes import Guess
-from optimus_lightning.parallel.consensus import Attempt
+from optimus_lightning.parallel.consensus import together
 from optimus_lightning.parallel.groups import host_world, retire_all
 from optimus_lightning.parallel.loading import Sources, is_unloaded
 from optimus_lightning.parallel.watchdog import Watchdog
 from optimus_lightning.plan.plan import Plan, check_count
-from optimus_lightning.planner.request import Request
+from optimus_lightning.planner.choice import Request
 from optimus_lightning.runtime.loss import LossWeight, check_loss_weight
 from optimus_lightning.runtime.profiler import Mark, Profiler
 from optimus_lightning.runtime.setup import build_engine
@@ -151,12 +151,11 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
     def setup(self, trainer: pl.Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        fitting, attempt = trainer.state.fn == TrainerFn.FITTING, Attempt()
-        with attempt.guard():
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        with together(host_world(self._timeout)):
             if fitting:
                 refusals.check_fit(trainer, self._module)
             self.precision_plugin.convert_module(self._module)
-        attempt.settle(host_world(self._timeout))
         unloaded = any(map(is_unloaded, self._module.parameters()))
         if self._weights is not None and not unloaded and self._built is None:
             rank_zero_warn(f"weights={self._weights!r} is not read, as no parameter waits on the meta device.")
@@ -173,9 +172,8 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
             self._described = described
             rank_zero_info(described)
         if fitting:
-            with attempt.guard():
+            with together(self._engine.groups.host_world):
                 self.setup_optimizers(trainer)
-            attempt.settle(self._engine.groups.host_world)
             self._shard_updates(trainer)
             self._training = Training(self._built, self._options, super().training_step, self._signal)
         self._restore_weights()

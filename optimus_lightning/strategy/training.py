@@ -15,8 +15,7 @@ from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.state import apply_changes
 from optimus_lightning.model.trees import Function
-from optimus_lightning.parallel.consensus import Attempt
-from optimus_lightning.parallel.tree import combine
+from optimus_lightning.parallel.consensus import Attempt, combine
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.engine import Engine, Outcome, Progress
 from optimus_lightning.runtime.loss import LossWeight

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from optimus_lightning.model.state import package_of
-from optimus_lightning.parallel.tree import combine
+from optimus_lightning.parallel.consensus import combine
 from optimus_lightning.strategy import refusals
 from optimus_lightning.strategy.base import EngineStrategy
 from optimus_lightning.strategy.optimizers import LocalOptimizer

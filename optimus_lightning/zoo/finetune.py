@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from optimus_lightning.data.processors import loading
-from optimus_lightning.export.portable import PORTABLE, portable
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.plan import check_count
 from optimus_lightning.runtime.loss import IGNORED_LABEL
+from optimus_lightning.strategy.provenance import PORTABLE, portable
 from optimus_lightning.strategy.strategy import OptimusStrategy
-from optimus_lightning.zoo.optimizing import adamw_with_cosine_decay
+from optimus_lightning.zoo.reader import adamw_with_cosine_decay
 
 _RATES = {"projector": 1e-3, "lora": 2e-4, "full": 1e-5}
 _PROJECTOR = re.compile(r"(projector|connector|merger)[^.]*\.")

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
-
-from optimus_lightning.zoo.optimizing import adamw_with_cosine_decay
+from transformers import get_cosine_schedule_with_warmup
 
 
 class DigitReader(LightningModule):
@@ -55,3 +54,10 @@ class DigitReader(LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         return adamw_with_cosine_decay(self.trainer, self.parameter_groups(), self.lr)
+
+
+def adamw_with_cosine_decay(trainer: Trainer, groups: list[dict[str, Any]], lr: float) -> OptimizerLRScheduler:
+    """The rate rises to ``lr`` over the first tenth of the steps."""
+    optimizer, steps = torch.optim.AdamW(groups, lr=lr), int(trainer.estimated_stepping_batches)
+    scheduler = get_cosine_schedule_with_warmup(optimizer, num_warmup_steps=steps // 10, num_training_steps=steps)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

@@ -15,7 +15,7 @@ from optimus_lightning.model.parts import Part, assemble
 from optimus_lightning.parallel.checkpoint import shards
 from optimus_lightning.parallel.checkpoint.folder import TRAINER, Draft, Location, describe
 from optimus_lightning.parallel.checkpoint.skeleton import map_tensors
-from optimus_lightning.parallel.consensus import Attempt, gather_objects
+from optimus_lightning.parallel.consensus import gather_objects, together
 from optimus_lightning.plan.errors import OptimusError
 
 RANKS = "optimus_ranks"  # in a checkpoint: what differs between ranks, by rank
@@ -100,15 +100,6 @@ class Save:
             except Exception as error:
                 cause = str(error) if isinstance(error, OptimusError) else describe(error)
                 raise OptimusError(f"Cannot save {self._path}: {cause}. Earlier checkpoints are unharmed.") from error
-
-
-@contextmanager
-def together(group: ProcessGroup) -> Iterator[None]:
-    """An error on one rank is raised on all."""
-    attempt = Attempt()
-    with attempt.guard():
-        yield
-    attempt.settle(group)
 
 
 def collect(held: Mapping[Any, tuple[Part, Tensor]], group: ProcessGroup) -> dict[Any, Tensor]:

@@ -18,8 +18,7 @@ from optimus_lightning.model.spec import ModelSpec, entry_of
 from optimus_lightning.model.splitting import Splitting
 from optimus_lightning.model.trees import Arguments, Function, hidden_argument, tensors_in
 from optimus_lightning.parallel.residency import Residency
-from optimus_lightning.parallel.tensor.check import check_layer
-from optimus_lightning.parallel.tensor.guards import in_step
+from optimus_lightning.parallel.tensor.guards import check_layer, in_step
 from optimus_lightning.parallel.tensor.lanes import TeamLanes, runner
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import FIRST, LAST, LLM
