@@ -1,6 +1,7 @@
 """Bad input raises on every rank, before any update, and says what to change."""
 
 import re
+from contextlib import closing
 from functools import partial
 
 import lightning.pytorch as pl
@@ -18,12 +19,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from optimus_lightning import MFU, Encoder, Layout, OptimusStrategy, Plan
 
 
-def fit(build=Toy, strategy=None, edit=None, **options):
+def fit(build=Toy, strategy=None, **options):
     """Return the message of the error that training raises."""
     samples = [toy.sample(n, images=1 + n % 3) for n in range(8 * dist.get_world_size())]
     trainer = make_trainer({"layout": LAYOUT} | (strategy or {}), **options)
     with pytest.raises((ValueError, RuntimeError)) as caught:
-        trainer.fit(build(), loader(samples, lambda part: (edit or dict)(collate(part)), 4))
+        trainer.fit(build(), loader(samples, collate, 4))
     assert trainer.global_step == 0
     return str(caught.value)
 
@@ -50,13 +51,9 @@ def layout(**changes):
         ({"encoders": Plan(tp=2)}, "its tp the LLM's tp. Legal plans"),
         ({"encoders": Plan(pp=1), "schedule": "first_stage"}, "contradicts"),
         ({"encoders": {"vision": Plan(layers=(2, 2))}, "schedule": "optimus"}, "contradicts.*'balanced'"),
-        ({"layout": None}, r"LLaVA.*Toy holds none.*Layout\(layers="),
         (layout(layers="blocks"), r"Layout\(layers\)='blocks' is not a path"),
         (layout(layers="head"), "must name a ModuleList"),
         (layout(first=("layers",)), "contains the LLM's layers"),
-        (layout(layers="audio.blocks", encoders={}) | {"microbatch_size": 4}, "did not call the llm's layers"),
-        (layout(encoders={}), r"cannot be split.*batch\['images'\] has shape.*Encoder\(inputs="),
-        (layout(encoders={"vision": Encoder(module="vision", inputs="images")}), r"has \d items.*counts="),
         (layout(split=len), "must return a list"),
     ],
 )
@@ -78,13 +75,12 @@ def test_impossible_plans_and_layouts(ranks, strategy, pattern):
         (lambda: OptimusStrategy(llm=2), "takes a Plan"),
         (lambda: OptimusStrategy(schedule="fast"), "auto, first_stage, balanced, phases, optimus"),
         (lambda: OptimusStrategy(microbatch_size=0), "microbatch_size="),
-        (lambda: OptimusStrategy(microbatch_size=1, layout=Layout(split=list)), "Leave microbatch_size= out"),
         (lambda: OptimusStrategy(loss_weight="words"), "'tokens', 'samples'"),
         (lambda: OptimusStrategy(evaluation="remote"), "'gathered' or 'pipelined'"),
         (lambda: OptimusStrategy(weights=3), "folder or Hub name"),
         (lambda: OptimusStrategy(timeout=30), "timedelta"),
         (lambda: OptimusStrategy().full_state_dict(), "not set up yet"),
-        (lambda: Layout(first=("embed",)), "need layers="),
+        (lambda: Layout(encoders=toy.ENCODERS), "need layers="),
         (lambda: Layout(layers="a", encoders={"vision": "vision"}), "maps names to Encoders"),
         (lambda: Encoder(module=torch.nn.ReLU()), "attribute paths"),
         (lambda: Encoder(module="vision", counts="counts"), "needs inputs="),
@@ -156,7 +152,11 @@ def test_refused_trainer_options(ranks, arguments, pattern):
 class Breach(Toy):
     def __init__(self, how):
         super().__init__()
-        self.how = how
+        self.how, total = how, torch.zeros(())
+        if how == "collective_in_a_layer":
+            self.layers[-1].out.register_forward_hook(lambda *_: dist.all_reduce(torch.zeros(1)))
+        if how == "hook_that_edits_a_tensor":
+            self.layers[-1].out.register_forward_hook(lambda _, __, output: output + 0 * total.add_(1))
 
     def training_step(self, batch, batch_idx):
         return getattr(self, self.how)(batch)
@@ -164,52 +164,37 @@ class Breach(Toy):
     def plain(self, batch):
         return self.loss(self(batch), batch)
 
-    def model_twice(self, batch):
-        return self.plain(batch) + self.plain(batch)
+    def weight_penalty(self, batch):
+        return self.plain(batch) + sum(parameter.square().sum() for parameter in self.parameters())
 
-    def llm_twice(self, batch):
-        return self.decode(self.decode(self.inputs(batch))).mean()
-
-    def encoder_twice(self, batch):
-        return self.vision(batch["images"]).mean() + self.plain(batch)
-
-    def inner_state(self, batch, detach=False):
-        states = [self.inputs(batch)]
-        for layer in self.layers:
-            states.append(layer(states[-1]))
-        return states[-1].mean() + (states[2].detach() if detach else states[2]).mean()
-
-    def detached_inner_state(self, batch):
-        return self.inner_state(batch, detach=True)
-
-    def features_in_the_loss(self, batch):
-        features = self.vision(batch["images"])
-        return self.decode(features).mean() + features.mean()
-
-    def mask_from_embeddings(self, batch):
-        hidden = self.inputs(batch)
-        keep = hidden.abs().sum(dim=-1, keepdim=True) > 0
-        for layer in self.layers:
-            hidden = layer(hidden, keep)
-        return hidden.mean()
-
-    def pixels_in_the_loss(self, batch):
-        return self.plain(batch) * batch["images"].mean()
-
-    def branch_on_pixels(self, batch):
-        return self.plain(batch) if batch["images"].abs().sum() > 0 else None
+    def split_weights(self, batch):
+        return self.plain(batch) + self.layers[0].qkv.weight.square().sum()
 
     def other_stage_weights(self, batch):
         return F.linear(self.decode(self.inputs(batch)), self.embed.weight).mean()
 
-    def collective(self, batch):
-        return self.all_gather(self.plain(batch), sync_grads=True).mean()
+    def collective_on_one_rank(self, batch):
+        loss = self.plain(batch)
+        if dist.get_rank() == 0:
+            dist.all_reduce(torch.zeros(1))
+        return loss
+
+    def collective_in_a_layer(self, batch):
+        return self.plain(batch)
+
+    def hook_that_edits_a_tensor(self, batch):
+        return self.plain(batch)
+
+    def hook_from_the_step(self, batch):
+        self.layers[-1].out.register_forward_hook(lambda _, __, output: 2 * output)
+        return self.plain(batch)
 
     def checkpoint_across_stages(self, batch):
-        return checkpoint(self.decode, self.inputs(batch), use_reentrant=True).mean()
+        return checkpoint(lambda hidden: self.decode(hidden).tanh(), self.inputs(batch), use_reentrant=True).mean()
 
-    def text_into_encoder(self, batch):
-        return self.decode(self.vision(batch["images"] + self.embed(batch["input_ids"]).mean())).mean()
+    def own_backward(self, batch):
+        (loss := self.plain(batch)).backward(retain_graph=True)
+        return loss
 
     def no_loss(self, batch):
         self.plain(batch)
@@ -234,19 +219,14 @@ class Breach(Toy):
 @pytest.mark.parametrize(
     ("how", "pattern"),
     [
-        ("model_twice", "must call the LLM once and each encoder at most once"),
-        ("llm_twice", "must call the LLM once"),
-        ("encoder_twice", "each encoder at most once"),
-        ("inner_state", "bypasses a stage boundary.*inner hidden state"),
-        ("detached_inner_state", "NaN.*bypasses a stage boundary"),
-        ("features_in_the_loss", "bypasses a stage boundary"),
-        ("mask_from_embeddings", "bypasses a stage boundary"),
-        ("pixels_in_the_loss", "inputs outside that encoder"),
-        ("branch_on_pixels", "inputs outside that encoder"),
+        ("weight_penalty", r"reads \S+, which another pipeline stage owns"),
         ("other_stage_weights", "reads embed.weight, which another pipeline stage owns"),
-        ("collective", "no collective calls"),
-        ("checkpoint_across_stages", "spans the stage boundary"),
-        ("text_into_encoder", r"come from another encoder or from a Layout\(first=\)"),
+        ("collective_on_one_rank", "allreduce is called by the steps of only some ranks"),
+        ("collective_in_a_layer", "allreduce is called inside the decoder"),
+        ("hook_that_edits_a_tensor", "edits a tensor in place"),
+        ("hook_from_the_step", "registered during the step"),
+        ("checkpoint_across_stages", r"One checkpoint\(\) call"),
+        ("own_backward", r"calls backward\(\).*Return the loss"),
         ("no_loss", "must return a scalar loss"),
         ("fails_on_one_rank", "out of luck"),
         ("fails_in_backward", "out of luck"),
@@ -256,12 +236,14 @@ def test_a_step_that_breaks_a_rule(ranks, world, pp, how, pattern):
     assert_refused(ranks(world), pattern, build=partial(Breach, how), strategy={"llm": Plan(pp=pp)})
 
 
-def drop_labels(batch):
-    return {key: value for key, value in batch.items() if key != "labels"}
+def test_a_step_that_reads_a_split_weight(ranks):
+    with closing(ranks(2)) as pool:  # an error under tensor parallelism ends the ranks' connections
+        pattern = r"reads layers.0.qkv.weight.*only a share"
+        assert_refused(pool, pattern, build=partial(Breach, "split_weights"), strategy={"llm": Plan(tp=2)})
 
 
-def spoil_one_rank(batch):
-    return batch | {"extra": torch.zeros(7)} if dist.get_rank() == 1 else batch
+def negative(batch):
+    return -1
 
 
 def deeper_on_one_rank():
@@ -276,9 +258,7 @@ def on_meta():
 @pytest.mark.parametrize(
     ("arguments", "pattern"),
     [
-        ({"edit": drop_labels}, "no 'labels'.*loss_weight="),
-        ({"edit": spoil_one_rank}, r"cannot be split.*batch\['extra'\]"),
-        ({"edit": spoil_one_rank, "accumulate_grad_batches": 2}, "cannot be split"),
+        ({"strategy": {"loss_weight": negative}}, "loss_weight= returned -1.0"),
         ({"build": deeper_on_one_rank}, "Ranks 0 and 1 planned differently"),
         ({"build": on_meta}, r"is on the meta device.*weights="),
     ],
@@ -304,30 +284,26 @@ def test_ranks_with_different_numbers_of_batches(ranks, accumulate):
     assert_refused(ranks(2), "Rank 1 has 2 batches.*rank 0 has at least 3", uneven_streams, accumulate=accumulate)
 
 
-class InnerLoss(families.Wrapper):
+class Generating(families.Wrapper):
     def training_step(self, batch, batch_idx):
-        output = self.model(**batch, output_hidden_states=True)
-        return output.loss + output.hidden_states[1].square().mean()
+        self.model.generate(batch["input_ids"][:1, -2:].clamp(min=7), min_new_tokens=2, max_new_tokens=2)
+        return super().training_step(batch, batch_idx)
 
 
-def fit_llava(wrapper=families.Wrapper, truncate=False, video=False):
+def fit_llava(wrapper=families.Wrapper, truncate=False):
     def edited(samples):
-        batch = families.collate(samples) | ({"pixel_values_videos": torch.zeros(2, 3)} if video else {})
+        batch = families.collate(samples)
         return batch | {key: batch[key][:, :30] for key in ("input_ids", "labels", "attention_mask") if truncate}
 
-    samples = [families.sample("llava", n, images=1 + n // 2 % 2) for n in range(4)]
-    with pytest.raises(ValueError, match=r"\w") as caught:
-        make_trainer("optimus").fit(wrapper(families.model("llava")), loader(samples, edited, 2))
+    samples = [families.sample("llava", n, images=1 + n // 3) for n in range(4)]
+    with pytest.raises((ValueError, RuntimeError, AttributeError)) as caught:
+        make_trainer({"llm": Plan(pp=2)}).fit(wrapper(families.model("llava")), loader(samples, edited, 2))
     return str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "pattern"),
-    [
-        ({"wrapper": InnerLoss}, "bypasses a stage boundary"),
-        ({"truncate": True}, "cannot be split.*truncation"),
-        ({"video": True}, "video is not supported"),
-    ],
-)
-def test_a_recognised_model_that_breaks_a_rule(ranks, arguments, pattern):
-    assert_refused(ranks(2), pattern, fit_llava, **arguments)
+def test_generating_through_a_cut_decoder(ranks):
+    assert_refused(ranks(2), r"key-value cache.*generate\(\)", fit_llava, wrapper=Generating)
+
+
+def test_the_models_own_error_on_one_rank_reaches_all(ranks):
+    assert_refused(ranks(2), "Image features and image tokens do not match", fit_llava, truncate=True)

@@ -18,6 +18,8 @@ from optimus_lightning import Plan
 
 SAMPLES = families.mixed_samples("llava", 16)
 HELD_OUT = [families.sample("llava", 100 + n, images=1) for n in range(4)]
+EVEN = [toy.sample(n, images=n % 3) for n in range(8)]
+PIPELINED = {"llm": Plan(pp=2), "evaluation": "pipelined"}
 
 
 class Generating(families.Wrapper):
@@ -125,19 +127,22 @@ class WholeOutput(Generating):
 
 
 def pipelined_llava():
-    trainer, held_out = make_trainer({"evaluation": "pipelined"}), loader(HELD_OUT, families.collate, 1)
+    trainer, held_out = make_trainer(PIPELINED), loader(HELD_OUT, families.collate, 1)
     assert trainer.validate(Generating(), held_out, verbose=False)[0]["held_out"] == held_out_loss(Generating())
     with pytest.raises(ValueError, match=r"generate\(\).*evaluation='gathered'"):
         trainer.predict(Generating(), held_out)
-    with pytest.raises(ValueError, match="tensor of NaNs"):
-        trainer.predict(WholeOutput(), held_out)
+    with torch.no_grad():
+        expected = [WholeOutput().eval().predict_step(batch, 0) for batch in held_out]
+    torch.testing.assert_close(trainer.predict(WholeOutput(), held_out), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_pipelined_evaluation_refuses_what_it_cannot_do(ranks):
+def test_pipelined_evaluation_gives_inner_states_but_cannot_generate(ranks):
     ranks(2).run(pipelined_llava)
 
 
 class Worsening(Scoring):
+    """Samples with as many targets each make the mean over ranks that of one big batch."""
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.02, maximize=True)
 
@@ -148,7 +153,7 @@ def decisions(evaluation, folder):
     options = {"callbacks": callbacks, "enable_checkpointing": True, "max_epochs": 9, "log_every_n_steps": 1}
     strategy = {"llm": Plan(pp=2), "layout": toy.LAYOUT, "evaluation": evaluation}
     trainer = make_trainer(strategy, logger=TensorBoardLogger(folder / "board", "", ""), **options)
-    data = loader(toy.mixed_samples(8), toy.collate, 2)
+    data = loader(EVEN, toy.collate, 2)
     trainer.fit(Worsening(), data, data)
     return trainer.current_epoch, sorted(Path(path).name for path in best.best_k_models)
 
@@ -158,7 +163,7 @@ def test_all_ranks_stop_early_and_keep_the_same_checkpoints(ranks, evaluation, t
     results = ranks(4).run(decisions, evaluation=evaluation, folder=tmp_path)
     epochs, kept = results[0]
     assert results == [(3, kept)] * 4 and sorted(path.name for path in tmp_path.glob("*.ckpt")) == kept
-    losses = one_process(Worsening(), [toy.collate(toy.mixed_samples(8))] * epochs).losses
+    losses = one_process(Worsening(), [toy.collate(EVEN)] * epochs).losses
     assert [name.split("-held_out")[0] for name in kept] == [f"epoch={n}-loss={losses[n]:.3f}" for n in (0, 1)]
     board = EventAccumulator(str(tmp_path / "board")).Reload()
     assert [event.value for event in board.Scalars("loss")] == pytest.approx(losses, rel=1e-4)

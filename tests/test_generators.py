@@ -3,10 +3,18 @@
 from dataclasses import replace
 
 import pytest
-import torch
 import torch.distributed as dist
-from support import drawing, toy
-from support.training import Observer, assert_close, assert_same_weights, compare, loader, make_trainer, one_process
+from support import drawing, steps, toy
+from support.training import (
+    Observer,
+    assert_close,
+    assert_same_weights,
+    compare,
+    loader,
+    make_trainer,
+    one_process,
+    windows,
+)
 
 from optimus_lightning import MFU, Layout, Plan
 from optimus_lightning.plan.errors import OptimusError
@@ -19,7 +27,8 @@ def drawn(**arguments):
     callbacks = [observer, MFU()] if strategy.get("schedule") == "optimus" else [observer]
     trainer = make_trainer(strategy, callbacks=callbacks)
     trainer.fit(drawing.Drawing(), loader(samples, drawing.collate, 2))
-    reference = one_process(drawing.OneByOne(), [samples[: 2 * world], samples[2 * world :]])
+    batches = [[drawing.collate(window[rank::world]) for rank in range(world)] for window in windows(samples, 2)]
+    reference = one_process(drawing.RankByRank(), batches)
     for held, expected in zip(observer.gradients, reference.gradients, strict=True):
         for name, gradient in held.items():
             assert (gradient is None) == (expected[name] is None), name
@@ -32,7 +41,7 @@ def drawn(**arguments):
 
 def every_schedule():
     painted = [drawn(schedule=name) for name in ("auto", "first_stage", "balanced", "phases", "optimus", "dip")]
-    painted += [drawn(llm=Plan(pp=1)), drawn(encoders={"painter": Plan(pp=2)}), drawn(memory_limit=1e5)]
+    painted += [drawn(llm=Plan(pp=1)), drawn(encoders={"painter": Plan(pp=2)}), drawn(memory_limit=1.5e5)]
     assert painted == pytest.approx([painted[0]] * len(painted), rel=1e-4) and painted[0] > 0
 
 
@@ -49,35 +58,36 @@ def test_generators_on_stages_of_their_own_and_across_replicas(ranks):
     ranks(4).run(apart)
 
 
-class Misusing(drawing.Drawing):
-    def __init__(self, how):
-        super().__init__()
-        self.how = how
-        if how == "no loss":
-            self.sketcher.forward = lambda condition, targets: condition
+class AnyOrder(steps.Toy):
+    """Calls a generator before the LLM, twice, and on the embeddings. The other one returns no loss."""
+
+    strategy = steps.Toy.strategy | {"layout": drawing.LAYOUT}
+
+    def build(self):
+        self.painter, self.sketcher = drawing.Painter(), drawing.Painter()
+        self.sketcher.forward = lambda condition, targets: condition.tanh()
+
+    def collate(self, numbers):
+        return drawing.collate([toy.sample(n, images=n % 2, text=2 + n % 5) for n in numbers])
 
     def training_step(self, batch, batch_idx):
-        if self.how == "early":
-            self.painter(torch.zeros(1, toy.WIDTH), batch["targets"])
         embedded = self.inputs(batch)
-        hidden = self.decode(embedded)
-        condition = (embedded if self.how == "bypass" else hidden)[:, 0]
-        loss = hidden.mean() + self.painter(condition, batch["targets"])
-        second = self.painter if self.how == "twice" else self.sketcher
-        return loss + second(condition, batch["targets"]).mean()
+        early = self.painter(embedded[:, 0], batch["targets"])
+        condition = self.decode(embedded)[:, 0]
+        return early * self.painter(condition, batch["targets"]) + self.sketcher(condition, batch["targets"]).mean()
 
 
-def misuses():
-    cases = {"early": "before the LLM's last layer", "twice": "more than once", "no loss": "must return its loss"}
-    for how, pattern in (cases | {"bypass": "bypasses", "tp": "tensor-parallel"}).items():
-        llm = Plan(tp=2) if how == "tp" else Plan(pp=2)
-        trainer = make_trainer({"llm": llm, "layout": drawing.LAYOUT, "microbatch_size": 1})
-        with pytest.raises(OptimusError, match=pattern):
-            trainer.fit(Misusing(how), loader(toy.mixed_samples(2), drawing.collate, 1))
+def test_generators_may_be_called_in_any_order(ranks):
+    ranks(2).run(steps.check, case=AnyOrder)
 
 
-def test_misuse_is_refused_on_every_rank(ranks):
-    ranks(2).run(misuses)
+def under_tensor_parallelism():
+    with pytest.raises(OptimusError, match="tensor-parallel"):
+        drawn(llm=Plan(tp=2))
+
+
+def test_tensor_parallelism_is_refused(ranks):
+    ranks(2).run(under_tensor_parallelism)
 
 
 @pytest.mark.parametrize(

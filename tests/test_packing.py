@@ -1,27 +1,19 @@
 """Rows with several documents, and the trimming of padding."""
 
-import random
 from functools import partial
 
 import peft
 import pytest
 import torch
-import torchmetrics
-import transformers
 from support import families, toy
+from support.steps import UNTRIMMED, Llava, assert_says, cases, check, notices
 from support.training import compare, loader, make_trainer
-from torch import nn
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import BlockMask
 
 from optimus_lightning import MFU, Plan
-from optimus_lightning.model.anatomy import Anatomy
-from optimus_lightning.model.families import recognise
-from optimus_lightning.model.items import Call
-from optimus_lightning.model.patching import patched
-from optimus_lightning.model.seeding import Seeder
-from optimus_lightning.model.standins import StandIns
-from optimus_lightning.runtime.window import Batching
+from optimus_lightning.model.dividing import divisions
+from optimus_lightning.model.trees import Arguments
+from optimus_lightning.runtime.dispatch import Dispatch
 
 pytestmark = pytest.mark.timeout(150)
 
@@ -72,11 +64,6 @@ def wrapped(wrapper, family):
     return wrapper(families.model(family, num_key_value_heads=2))
 
 
-def load(module, batch, size=2, layout=None):
-    anatomy = Anatomy(module, recognise(module, layout)[1])
-    return Batching(size, "tokens", None, True).load(batch, (0,), anatomy, None)
-
-
 # Packing
 
 
@@ -94,7 +81,9 @@ def train_packed():
     ]:
         samples = rows_of(family)[: 2 * rows]
         build = partial(wrapped, Uncached, family)
-        compare(build, samples, lambda part, styles=styles: packed(part, *styles), strategy, rows)
+        with notices() as lines:
+            compare(build, samples, lambda part, styles=styles: packed(part, *styles), strategy, rows)
+        assert not any("divided by rows" in line for line in lines), (family, lines)
 
 
 def test_packed_rows_match_one_process(ranks):
@@ -135,74 +124,51 @@ def train_toy():
     compare(partial(PackedToy, depth=2), toy.mixed_samples(8), toy_rows, PP2 | {"layout": toy.LAYOUT}, 4)
 
 
-def test_a_layout_gets_the_boundaries_of_its_own_rows(ranks):
+def test_a_step_may_read_all_rows_as_one_sequence(ranks):
     ranks(2).run(train_toy)
 
 
 def test_microbatches_are_what_the_collator_makes_of_their_rows():
-    rows = rows_of("qwen2_5_vl")[:4]
-    module = families.Wrapper(families.model("qwen2_5_vl"))
-    styles = ("four axes", "mask", "boundaries")
-    for index, loaded in enumerate(load(module, packed(rows, *styles))):
-        expected = packed(rows[2 * index : 2 * index + 2], *styles)
-        for key, value in without(expected, "seq_idx", "max_length_q", "max_length_k").items():
-            assert loaded.data[key].dtype == value.dtype and torch.equal(loaded.data[key], value), key
+    def call(rows):
+        batch = packed(rows, "four axes", "mask", "boundaries")
+        return {key: batch[key] for key in ("input_ids", "position_ids", "attention_mask", *BOUNDARIES[:2])}
+
+    rows = rows_of("qwen2_5_vl")[:6]
+    by_rows = divisions(Arguments((), call(rows)), None)[0]
+    for start in (0, 2, 4):
+        torch.testing.assert_close(by_rows.take(start, start + 2).kwargs, call(rows[start : start + 2]))
 
 
-def test_other_ways_to_pack():
-    module, batch = toy.Toy(depth=1), toy.collate([toy.sample(n, images=n % 2, text=6 - n) for n in range(4)])
-    length, split = batch["input_ids"].shape[1], partial(load, module, layout=toy.LAYOUT)
-    shared = {"position_ids": torch.arange(length)[None], "attention_mask": torch.ones(1, 1, length, length)}
-    assert all(mb.data[key] is shared[key] for mb in split(batch | shared) for key in shared)
-    axes = torch.arange(3 * 4 * length).view(3, 4, length)
-    assert torch.equal(split(batch | {"position_ids": axes})[1].data["position_ids"], axes[:, 2:])
-    unpadded = {"attention_mask": batch["input_ids"] != toy.PAD, "cu_seq_lens_q": torch.tensor([0, 6, 9, 13, 17, 22])}
-    assert [mb.data["cu_seq_lens_q"].tolist() for mb in split(batch | unpadded)] == [[0, 6, 9, 13], [0, 4, 9]]
-    assert len(split(batch | {key: batch[key].flatten() for key in ("input_ids", "labels")})) == 1
-    # The loader's batch_size counts documents, so the default size follows from the rows.
-    anatomy = Anatomy(module, toy.LAYOUT)
-    assert len(Batching(None, "tokens", None, True).load(batch | shared, (), anatomy, 16)) == 4
+def test_what_all_rows_share_is_not_cut():
+    shared = {"position_ids": torch.arange(6)[None], "attention_mask": torch.ones(1, 1, 6, 6)}
+    taken = divisions(Arguments((torch.zeros(4, 6, 2),), shared), None)[0].take(2, 4)
+    assert taken.args[0].shape == (2, 6, 2) and all(taken.kwargs[key] is shared[key] for key in shared)
 
 
 def test_document_boundaries_do_not_keep_an_encoder_call_whole():
-    module, batch = families.Wrapper(families.model("qwen2_5_vl")), families.flatten(documents("qwen2_5_vl"))
+    batch = families.flatten(documents("qwen2_5_vl"))
     named = {key: batch[key] for key in ("pixel_values", "image_grid_thw", "seq_idx", *BOUNDARIES)}
-    assert len(recognise(module, None)[1].encoders["vision"].items.sizes(Call((), named), batch)) == 7
-
-
-def test_what_cannot_be_split_is_refused():
-    batch = toy.collate([toy.sample(n, images=1, text=2) for n in range(4)])
-    blocks = torch.zeros(4, 1, 1, 1, dtype=torch.int32)
-    for changes, pattern in [
-        ({"cu_seq_lens_q": torch.tensor([0, 3, 9, 16])}, r"cu_seq_lens_q.*\[0, 4, 8, 12, 16\].*end of each row"),
-        ({"position_ids": torch.zeros(4, 4, 4)}, r"first two axes.*Layout\(split=\)"),
-        ({"image_counts": torch.tensor([1, 0, 1, 1, 1])}, "5 entries for 4 rows.*each row"),
-        ({"attention_mask": BlockMask.from_kv_blocks(blocks[..., 0] + 1, blocks)}, "BlockMask"),
-    ]:
-        with pytest.raises(ValueError, match=pattern):
-            load(toy.Toy(depth=1), batch | changes, layout=toy.LAYOUT)
-    module, rows = families.Wrapper(families.model("llava")), rows_of("llava")[:4]
-    module.model.config.text_config._attn_implementation = "flash_attention_2"
-    with pytest.raises(ValueError, match=r"flash_attention_2 keeps.*one row.*Add cu_seq_lens_q"):
-        load(module, packed(rows), size=1)
-    assert len(load(module, packed(rows, "boundaries"), size=1)) == 4
+    assert len(divisions(Arguments((), named), 12)[0].sizes) == 7
 
 
 # Trimming
 
 
 class Lengths(families.Wrapper):
-    """Notes the tokens that the schedule counts for each microbatch of this rank."""
+    """Notes the tokens of each microbatch that this rank sends to the decoder."""
 
     def on_train_start(self):
-        self.tokens, prepare = [], self.trainer.strategy._engine._intake._prepare
+        self.tokens, self.patch, send = [], pytest.MonkeyPatch(), Dispatch.send
 
-        def noting(*args):
-            shared, calls = prepare(*args)
-            self.tokens.append(shared.size.tokens)
-            return shared, calls
+        def noting(dispatch, bounds):
+            self.tokens += [dispatch.shape.tokens(*ends) for ends in bounds if dispatch.shape.part == "llm"]
+            return send(dispatch, bounds)
 
-        self.trainer.strategy._engine._intake._prepare = noting
+        self.patch.setattr(Dispatch, "send", noting)
+
+    def on_train_end(self):
+        self.flops = self.trainer.strategy._training.outcome.flops
+        self.patch.undo()
 
 
 class EveryPosition(Lengths):
@@ -219,7 +185,9 @@ def train_trimmed():
     for family in ("llava", "qwen2_5_vl", "qwen3_vl", "gemma3", "smolvlm", "qwen2_audio"):
         strategy = {"llm": Plan(tp=2) if family == "llava" else Plan(pp=2), "microbatch_size": 1}
         build = partial(wrapped, Lengths, family)
-        run = compare(build, documents(family), families.collate, strategy, 4)
+        with notices() as lines:
+            run = compare(build, documents(family), families.collate, strategy, 4)
+        assert_says(lines, ())
         assert run.module.tokens == [len(s["ids"]) for s in documents(family)[run.trainer.global_rank :: 2]], family
 
 
@@ -231,7 +199,7 @@ def measure(wrapper, schedule, batch_size=2):
     module, strategy = wrapper(families.model("llava")), {"llm": Plan(pp=2), "schedule": schedule, "microbatch_size": 1}
     trainer = make_trainer(strategy, callbacks=[MFU(1e9)], accumulate_grad_batches=4 // batch_size)
     trainer.fit(module, loader(documents("llava"), families.collate, batch_size))
-    return module.tokens, trainer.strategy._outcome.flops
+    return module.tokens, module.flops
 
 
 def measure_all():
@@ -244,95 +212,51 @@ def test_only_auto_trims_and_the_counts_follow(ranks):
     trimmed, unpadded, preset, later = results[0]
     assert trimmed[0] == unpadded[0] == [39, 5, 25, 4]
     assert preset[0] == [39, 39, 25, 25]
-    assert later[0] == [39, 5, 25, 25]
+    assert later[0] == [39, 5, 25, 4, 25, 25]
     trimmed, unpadded, preset, _ = (sum(flops for _, flops in case) for case in zip(*results, strict=True))
-    assert trimmed == unpadded < preset
+    assert unpadded <= trimmed < preset
 
 
-def kept(module, step=None, **changes):
-    """The columns that the second row keeps, which has 5 tokens of 39."""
-    batch = families.collate(documents("llava", (2, 0, 0))[::2])
-    batch |= {key: change(batch) for key, change in changes.items()}
-    cpu, batching = torch.device("cpu"), Batching(1, "tokens", None, True)
-    stand_ins = StandIns(Anatomy(module, recognise(module, None)[1]), cpu)
+def test_only_right_padding_is_dropped():
+    def kept(mask):
+        call = Arguments((), {"inputs_embeds": torch.zeros(2, 9, 3), "attention_mask": mask})
+        return divisions(call, None, trim=True)[0].take(1, 2).kwargs["inputs_embeds"].shape[1]
 
-    def loss(batch, arguments, microbatch):
-        return step(module, batch) if step else module.model(**batch).loss
-
-    window = batching.trim(batching.load(batch, (), stand_ins.anatomy, None), loss, stand_ins, Seeder(cpu))
-    return window[1].data["input_ids"].shape[1]
+    mask = (torch.arange(9) < torch.tensor([[9], [5]])).long()
+    assert [kept(one) for one in (mask, mask.roll(1, 1), mask.flip(1), block_mask(mask), None)] == [5, 9, 9, 9, 9]
 
 
-def test_only_columns_of_unsupervised_right_padding_are_dropped():
-    module = families.Wrapper(families.model("llava"))
-    assert kept(module) == kept(module, position_ids=lambda batch: torch.arange(39)[None]) == 5
-    assert kept(module, labels=lambda batch: batch["labels"].index_fill(1, torch.tensor(7), 9)) == 8
-    assert kept(module, shift_labels=lambda batch: batch["labels"].index_fill(1, torch.tensor(6), 9)) == 7
-    assert kept(module, attention_mask=lambda batch: batch["attention_mask"].roll(1, 1)) == 39
-    assert kept(module, attention_mask=lambda batch: block_mask(batch["attention_mask"])) == 39
-    assert kept(module, extra=lambda batch: batch["labels"]) == 39
+class ReadsPadding(Llava):
+    steps, says, start = 3, (UNTRIMMED,), 0
 
-    def pop_extra(module, batch):
-        return batch.pop("extra").view(39).mean() * module.model(**batch).loss
-
-    assert kept(module, pop_extra, extra=lambda batch: torch.ones(2, 39)) == 5
+    def training_step(self, batch, batch_idx):
+        output = self.model(**batch)
+        return output.loss + (output.logits.square().mean() if batch_idx >= self.start else 1)
 
 
-def test_a_step_that_could_notice_is_not_trimmed():
-    module = families.Wrapper(families.model("llava"))
-    module.losses, module.metric = {"train": []}, torchmetrics.MeanMetric()
-
-    def unaware(module, batch):
-        batch = {key: value.to(module.model.device) for key, value in batch.items()}
-        ids = batch.pop("input_ids")
-        module.rows = len(ids) + ids.shape[0] + ids.size(0)
-        module.losses["train"].append(module.model(ids, **batch, use_cache=False)["loss"])
-        return module.losses["train"][-1] / 2
-
-    assert kept(module, unaware) == 5
-    assert module.losses == {"train": []} and not hasattr(module, "rows")
-    for step in [
-        lambda module, batch: module.model(**batch).logits.mean(),
-        lambda module, batch: module.model(**batch)[1].mean(),
-        lambda module, batch: module.model(**batch).loss / batch["labels"].shape[1],
-        lambda module, batch: module.model(**batch).loss / batch["labels"].numel(),
-        lambda module, batch: module.model(**batch | {"labels": batch["input_ids"]}).loss,
-        lambda module, batch: module.model(**without(batch, "attention_mask")).loss,
-        lambda module, batch: module.model(**batch, position_ids=torch.arange(39)[None]).loss,
-        lambda module, batch: module.model(**batch, logits_to_keep=8).loss,
-        lambda module, batch: (output := module.model(**batch))[int(output.loss > 9)],
-        lambda module, batch: module.model(**batch)[int(random.random() < 1e-9)],
-        lambda module, batch: (module.metric(batch["attention_mask"]), module.model(**batch).loss)[1],
-    ]:
-        with patched((module.metric, name, lambda *args: None) for name in ("update", "forward")):  # as in a replay
-            assert kept(module, step) == 39
+class ReadsPaddingLate(ReadsPadding):
+    start = 2
 
 
-def test_a_model_that_could_notice_is_not_trimmed():
-    def llava(change=None, **text):
-        module = families.Wrapper(families.model("llava", **text).train())
-        if change:
-            change(module.model)
-        return module
+class SupervisesPaddingLate(Llava):
+    """Only one rank does, and only in its last batch."""
 
-    def lora(dropout):
-        model = llava(lambda model: model.enable_input_require_grads()).model
-        config = peft.LoraConfig(r=2, target_modules=["q_proj"], lora_dropout=dropout, task_type="CAUSAL_LM")
-        return families.Wrapper(peft.get_peft_model(model, config).train())
+    by_targets, steps, says = True, 3, (UNTRIMMED,)
 
-    assert kept(lora(0.0)) == 5
-    experts = families.config("llava")
-    experts.text_config = transformers.MixtralConfig(**without(experts.text_config.to_dict(), "model_type"))
-    for module in [
-        lora(0.1),
-        llava(attention_dropout=0.1),
-        llava(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}),
-        llava(is_causal=False),
-        llava(lambda model: model.model.language_model.layers[1].compile(backend="eager")),
-        llava(lambda model: model.lm_head.register_forward_hook(lambda *args: None)),
-        llava(lambda model: setattr(model, "loss_function", lambda logits, **_: logits.mean())),
-        llava(lambda model: setattr(model.model.language_model, "norm", nn.InstanceNorm1d(24))),
-        families.Wrapper(transformers.LlavaForConditionalGeneration(experts)),
-        families.Wrapper(families.model("paligemma")),
-    ]:
-        assert kept(module) == 39
+    def collate(self, numbers):
+        batch = super().collate(numbers)
+        return batch | {"labels": batch["labels"].masked_fill((batch["attention_mask"] == 0) & (numbers[0] == 20), 9)}
+
+
+class Lora(Llava):
+    by_targets = True
+
+    def build(self):
+        self.model.enable_input_require_grads()
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+        self.model = peft.get_peft_model(self.model, config)
+
+
+@cases(ReadsPadding, ReadsPaddingLate, SupervisesPaddingLate, Lora)
+def test_padding_is_trimmed_until_the_step_reads_it(ranks, case):
+    ranks(2).run(check, case=case)

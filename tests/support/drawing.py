@@ -25,7 +25,7 @@ class Painter(nn.Module):
 
 
 class Drawing(toy.Toy):
-    """With one sample to a microbatch, its loss is a mean over samples of something that is not linear."""
+    """Its loss is not linear in what a generator returns, and it calls one of them for some batches only."""
 
     def __init__(self):
         super().__init__()
@@ -40,15 +40,15 @@ class Drawing(toy.Toy):
         if batch["image_counts"].sum() % 2:
             loss = loss + self.sketcher(condition, -batch["targets"])
         self.log("painted", painted.item())
-        self.log("loss", loss)
+        self.log("loss", loss, sync_dist=True)
         return loss
 
 
-class OneByOne(Drawing):
-    """The reference for a whole batch."""
+class RankByRank(Drawing):
+    """The reference, which takes the batches of all ranks."""
 
-    def training_step(self, samples, batch_idx):
-        return sum(super(OneByOne, self).training_step(collate([one]), batch_idx) for one in samples) / len(samples)
+    def training_step(self, batches, batch_idx):
+        return sum(Drawing.training_step(self, batch, batch_idx) for batch in batches) / len(batches)
 
 
 def collate(samples):

@@ -1,4 +1,4 @@
-"""Tiny Hugging Face models of each recognised family, with batches as their processors make them."""
+"""Tiny Hugging Face models of many families, with batches as their processors make them."""
 
 import random
 
@@ -8,7 +8,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 FAMILIES = ("llava", "qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3", "smolvlm")
-# Models that follow the conventions, one for each way of guessing their layout.
+# One for each further way to lay out pixels or towers.
 UNLISTED = ("llava_next", "qwen2_vl", "qwen3_vl_moe", "paligemma", "internvl", "mistral3", "idefics2")
 PAD, IMAGE, START, END, VIDEO, VOCABULARY = 0, 3, 4, 5, 6, 40
 AUDIO, FRAMES = IMAGE, 24

@@ -1,4 +1,4 @@
-"""Ways to write a step that replay must follow, against one process."""
+"""Ways to write a step, against one process."""
 
 from functools import partial
 
@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from support import families, toy
 from support.cases import PRESETS, check, strategy
-from support.toy import LAYOUT, Toy, collate, sample
+from support.toy import Toy, collate, sample
 from support.training import assert_close, compare, loader, make_trainer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from optimus_lightning import Encoder, Layout, Plan
+from optimus_lightning import Encoder, Layout
 
 
 class CallerCheckpoints(Toy):
@@ -35,8 +35,16 @@ def with_dropout(pp, reentrant=None):
     """All ranks load the same samples, so only their masks can differ."""
     module = Toy(dropout=0.3) if reentrant is None else CallerCheckpoints(reentrant, dropout=0.3)
     masks = []
+
+    def noting(forward, hidden):
+        """A hook would keep the calls whole. The checks of their division run without gradients."""
+        output = forward(hidden)
+        if torch.is_grad_enabled():
+            masks.append(tuple((output == 0).flatten().tolist()))
+        return output
+
     for layer in module.layers:
-        layer.dropout.register_forward_hook(lambda _, __, out: masks.append(tuple((out == 0).flatten().tolist())))
+        layer.dropout.forward = partial(noting, layer.dropout.forward)
     samples = [sample(0, images=3)] * 4 * dist.get_world_size()
     trainer = make_trainer(strategy(pp), deterministic=True)
     try:
@@ -116,7 +124,7 @@ class FrozenByContext(families.Wrapper):
 
     def training_step(self, batch, batch_idx):
         features = None
-        if batch["pixel_values"] is not None:
+        if "pixel_values" in batch:
             with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
                 features = self.model.model.get_image_features(batch["pixel_values"]).pooler_output
             assert features[0].dtype == torch.bfloat16
@@ -135,32 +143,7 @@ def frozen_by_context():
 
 
 def test_the_encoder_obeys_the_context_of_its_call(ranks):
-    """The batch is a BatchFeature, whose text-only microbatches still answer to the pixels' key."""
     ranks(2).run(frozen_by_context)
-
-
-class Normalising(Toy):
-    def __init__(self):
-        super().__init__()
-        self.before, self.after = (nn.BatchNorm1d(toy.WIDTH, momentum=None) for _ in range(2))
-
-    def decode(self, hidden):
-        return self.after(super().decode(self.before(hidden.mT).mT).mT).mT
-
-
-def running_statistics():
-    samples, reference = toy.mixed_samples(8), Normalising()
-    trainer = make_trainer({"llm": Plan(interleave=2), "layout": LAYOUT}, accumulate_grad_batches=4)
-    module = Normalising()
-    trainer.fit(module, loader(samples, collate, 1))
-    for one in samples:
-        reference(collate([one]))
-    for name, buffer in module.named_buffers():
-        assert_close(buffer, reference.get_buffer(name), 2e-4, name)
-
-
-def test_replicated_batch_norms_see_each_microbatch_once(ranks):
-    ranks(2).run(running_statistics)
 
 
 def compiled():
