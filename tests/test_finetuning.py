@@ -73,7 +73,7 @@ def compare_gradients(home):
         data = chats.data(
             home, family, rows, batch_size=6 if "batch_scope" in strategy else 3, packing=packing, **options
         )
-        logger = mock.MagicMock(CSVLogger, save_dir=None)
+        logger = mock.MagicMock(CSVLogger, save_dir=".", log_dir=".")
         settings = {"accumulate_grad_batches": 2, "num_sanity_val_steps": 0, "logger": [logger], "log_every_n_steps": 1}
         trainer = make_trainer(strategy, callbacks=[observer := Observer()], **settings)
         trainer.fit(WithSGD(home / family, tune=tune), datamodule=data)
@@ -313,7 +313,9 @@ def foresee_sizes(home):
             FineTune(home / "llava"), datamodule=data
         )
     planned = [summary(call.args[1]) for call in plan.call_args_list]
-    assert len(planned) == 4 and [summary(call.args[0]) for call in foresee.call_args_list] == [*planned[1:], []]
+    told = [summary(call.args[0]) for call in foresee.call_args_list]
+    assert len(planned) == 5, "the first window goes batch by batch"
+    assert told == [*planned[2:], []], (planned, told)
 
 
 def test_the_schedule_search_is_told_the_next_steps_sizes(ranks):
