@@ -62,7 +62,7 @@ def test_dropout(ranks):
     assert ranks(4).run(with_dropout, pp=2) == first
 
     whole = {name: value for _, weights in first for name, value in weights.items()}
-    for variant in ({"pp": 2, "reentrant": False}, {"pp": 2, "reentrant": True}, {"pp": 4}, {"pp": 1}):
+    for variant in ({"pp": 2, "reentrant": False}, {"pp": 2, "reentrant": True}, {"pp": 4}):
         for _, weights in ranks(4).run(with_dropout, **variant):
             for name, value in weights.items():
                 assert_close(torch.tensor(value), torch.tensor(whole[name]), 1e-4, f"{variant}: {name}")

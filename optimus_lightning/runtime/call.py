@@ -51,7 +51,7 @@ class Call:
     """``entry`` is the path that the step called, or None for a chain of layers."""
 
     def __init__(self, step: "Step", part: str, entry: str | None, context: Context, arguments: Arguments) -> None:
-        self._step, self._tools, self._part, self._seed = step, step.tools, part, step.next_seed()
+        self._step, self._tools, self._part, self._seed = step, step.tools, part, step.next_seed(part)
         self._shortcuts, self._state = step.tools.shortcuts, step.tools.states[part]
         self._numerics, self._mode, self._given = context
         self._arguments = arguments = map_tensors(resolve, arguments)

@@ -16,7 +16,7 @@ class Count:
 
     def __init__(self, tools: Tools) -> None:
         self._tools = tools
-        self._entries: list[tuple[FlopLedger, Hashable, tuple[float, ...]]] = []
+        self._entries: dict[Hashable, tuple[FlopLedger, Hashable, tuple[float, ...]]] = {}
 
     def counter(self, stage: Stage) -> FlopCounter | None:
         """For a forward and its backward, if their shapes have yet to be counted."""
@@ -35,7 +35,8 @@ class Count:
         if job.part == LLM:
             *rows, length = stage.hidden_shape[:-1] or (1,)
             features = (1.0, prod(rows) * length, prod(rows) * length**2, sum(map(prod, _shapes(stage)[1:])))
-        self._add(self._ledger(stage, backward), _shapes(stage), features, counter)
+        work = job.seed, stage.chunk, backward  # a call that is made again has the same seeds, and counts once
+        self._add(work, self._ledger(stage, backward), _shapes(stage), features, counter)
 
     def watch(self, step: Step) -> None:
         """Before the step starts. A batch without tensors shows no shapes, so it is counted while any is."""
@@ -49,16 +50,16 @@ class Count:
             decoder = [size for call in step.calls if call.part == LLM for size in call.sizes]
             rows, shapes = decoder or [step.guess.columns] * len(step.guess.lengths), step.guess.shapes
             features = (1.0, sum(rows), sum(size**2 for size in rows), sum(map(prod, shapes)))
-            self._add(self._step_ledger(), shapes or tuple(rows), features, step.counter)
+            self._add(len(self._entries), self._step_ledger(), shapes or tuple(rows), features, step.counter)
 
     def total(self) -> float:
-        return sum(ledger.flops(shapes, features) for ledger, shapes, features in self._entries)
+        return sum(ledger.flops(shapes, features) for ledger, shapes, features in self._entries.values())
 
-    def _add(self, ledger: FlopLedger, shapes: Hashable, features: tuple[float, ...], counter: Any) -> None:
+    def _add(self, work: Hashable, ledger: FlopLedger, shapes: Hashable, features: tuple, counter: Any) -> None:
         if counter is not None:
             ledger.record(shapes, features, counter.flops)
             counter.flops = 0
-        self._entries.append((ledger, shapes, features))
+        self._entries[work] = ledger, shapes, features
 
     def _ledger(self, stage: Stage, backward: bool) -> FlopLedger:
         """That of the tasks which run the same operations as this one."""

@@ -60,7 +60,8 @@ class Step(Handler):
         self._loss: Tensor | None = None
         self._watch: LossWatch | None = LossWatch() if trains else None
         self._chain: Chain | None = None
-        self._inlined = self._made = self._resumed_at = 0
+        self._inlined = self._resumed_at = 0
+        self._made = dict.fromkeys(tools.spec.parts, 0)
         self._shares_graph = False
         stream = torch.cuda.current_stream(tools.device) if tools.device.type == "cuda" else None
         modes = _get_current_function_mode_stack(), dispatching._get_current_dispatch_mode_stack()
@@ -174,9 +175,10 @@ class Step(Handler):
             if mode is not None:
                 _push_mode(mode)
 
-    def next_seed(self) -> int:
-        self._made += 1
-        return mix(self._seed, self._made)
+    def next_seed(self, part: str) -> int:
+        """Calls are counted by part, as it depends on the rank which parts' calls travel."""
+        self._made[part] += 1
+        return mix(self._seed, list(self.tools.spec.parts).index(part), self._made[part])
 
     def _call(self, part: str, path: str | None, context: Context, arguments: Arguments) -> Any:
         return Call(self, part, path, context, arguments).run()

@@ -95,5 +95,5 @@ def _can_be_sharded(optimizer: Optimizer) -> bool:
 def _may_read_gradients(trainer: pl.Trainer) -> bool:
     """Whether the module or a callback has a hook that runs while the parameters have their gradients."""
     owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
-    hooks = (getattr(o, name) for o in owners for name in (*_GRADIENT_HOOKS, "on_train_batch_end") if hasattr(o, name))
-    return any(package_of(hook) not in ("lightning", "optimus_lightning") for hook in hooks)
+    blind = dict.fromkeys(_GRADIENT_HOOKS, ("lightning",)) | {"on_train_batch_end": ("lightning", "optimus_lightning")}
+    return any(package_of(getattr(o, name)) not in blind[name] for o in owners for name in blind if hasattr(o, name))
