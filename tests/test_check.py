@@ -89,8 +89,8 @@ def test_a_missing_or_nan_gradient_on_one_replica_is_an_error(actual):
     ("overrides", "status", "last_words"),
     [
         ("strategy.llm.pp=2", 0, "Passed."),
-        # The loss is a mean over tokens, so batches that count by their samples give another gradient.
-        ("strategy.loss_weight=samples", 1, "Failed: the strategy's gradient is not that of one process."),
+        # The loss is a mean over tokens, so a mean over ranks gives another gradient.
+        ("strategy=ddp", 1, "Failed: the strategy's gradient is not that of one process."),
     ],
 )
 def test_the_command_ends_with_its_verdict(tmp_path, overrides, status, last_words):
