@@ -287,10 +287,7 @@ def test_three_degrees_on_paced_links(forked):
     (table,) = results.standings()
     assert set(table.skipped) == {"torch_zbv", "ddp"} and all(row.loss_agrees for row in table.rows)
     assert [row.hidden is None for row in table.rows] == [False, False, False, True]
-    assert [(row.link_shares["tp"] > 0, row.link_shares["dp"] > 0) for row in table.rows[:2]] == [
-        (True, False),
-        (True, True),
-    ]
+    assert all(row.link_shares["tp"] > 0 and row.link_shares["dp"] > 0 for row in table.rows)  # dp: the embedding
 
 
 @pytest.mark.timeout(180)

@@ -95,7 +95,7 @@ def test_a_missing_or_nan_gradient_on_one_replica_is_an_error(actual):
 )
 def test_the_command_ends_with_its_verdict(tmp_path, overrides, status, last_words):
     command = (sys.executable, "-m", "optimus_lightning.cli", "check", "trainer.accelerator=cpu", overrides)
-    output = run(*command, cwd=tmp_path, status=status)
+    output = run(*command, "seed=1", cwd=tmp_path, status=status)  # its two batches differ in their tokens
     assert output.count(last_words) == 1
     assert (float(re.search(r"Relative gradient error: (\S+)", output)[1]) > 1e-4) == bool(status)
     assert not list(tmp_path.rglob("*.ckpt"))

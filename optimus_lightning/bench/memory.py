@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves
 
@@ -41,11 +42,11 @@ class PeakMemory(TorchDispatchMode):
             _pop_mode()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not torch.Tensor for kind in types):
-            return NotImplemented  # a DTensor's local operators come back here
+        if DTensor in types:
+            return NotImplemented  # its local operators come back here
         output = func(*args, **kwargs or {})
         for leaf in tree_leaves((args, output)):
-            if isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided:
+            if type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.is_cpu and leaf.layout == torch.strided:
                 storage = leaf.untyped_storage()
                 self._at_most += storage.nbytes() - self._live.get(storage, 0)
                 self._live[storage] = storage.nbytes()
