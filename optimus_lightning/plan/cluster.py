@@ -62,7 +62,7 @@ class Cluster:
 
     @classmethod
     def around(cls, device: Device, devices_per_node: int, memory: float | None) -> "Cluster":
-        """Nominal figures, where only the kind of device is known. A CPU's ``memory`` is taken to be enough."""
+        """Nominal figures, where only the kind of device is known. With no ``memory``, everything fits."""
         latency, gpu = device.transfer_seconds * 1e6, device.offload_bytes is not None
         return cls(
             name="GPU" if gpu else "CPU",

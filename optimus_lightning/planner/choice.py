@@ -1,7 +1,7 @@
 """What the user asked for, checked against itself, and what is chosen from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil, inf
 
 from optimus_lightning.plan.costs import Costs
@@ -26,6 +26,7 @@ class Request:
     schedule: str
     gaps: tuple[str, ...] = GAPS  # the benchmark's ablation takes some away
     memory_limit: float | None = None
+    shard_optimizer: bool = True
 
     def __post_init__(self) -> None:
         if self.schedule not in SCHEDULES:
@@ -56,8 +57,16 @@ class Request:
 
 @dataclass(frozen=True)
 class Choice:
+    """
+    Attributes:
+        reason: Why it was chosen, as a clause that follows "as".
+        gathers: Whether every rank has room to borrow the whole model's weights for evaluation.
+    """
+
     placement: Placement
     schedule: str
+    reason: str = field(default="asked", compare=False)
+    gathers: bool = field(default=True, compare=False)
 
     @property
     def presets(self) -> tuple[str, ...]:

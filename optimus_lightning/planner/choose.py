@@ -7,20 +7,26 @@ from math import inf
 
 from optimus_lightning.plan.cluster import Cluster
 from optimus_lightning.plan.costs import Device
+from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.grid import Grid
 from optimus_lightning.plan.placement import LLM
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.plan.profile import Profile
 from optimus_lightning.plan.workload import ModuleShape
+from optimus_lightning.planner.candidates import Candidate
 from optimus_lightning.planner.choice import Choice, Request
+from optimus_lightning.planner.degrees import llm_grids
 from optimus_lightning.planner.job import Fixed, Job, nominal_mix
-from optimus_lightning.planner.prices import Prices
+from optimus_lightning.planner.prices import Prices, Run
 from optimus_lightning.planner.search import GIB, search
-from optimus_lightning.planner.trial import Trial
+from optimus_lightning.planner.sketch import sketch
+from optimus_lightning.planner.trial import Trial, play
 
 _MARGIN = 0.98  # a later candidate has to win clearly, as the workload is a guess
 _BASELINE_MARGIN = 0.8  # its cut suits only the guessed share of encoder work, and cannot follow another
 _MEMORY = 1.03  # real batches and the encoders' copies add to that, up to the 12% which the Optimus paper reports
+_GATHERING = 1.05  # times the best step, which a plan may take if it leaves room to evaluate the whole model
+_WORTH_SAYING = 1.3  # how much faster a pipeline that was not chosen has to be
 _MICROBATCHES = 2  # of each rank
 _EFFORT = 1000
 
@@ -34,9 +40,9 @@ def choose(
     precision: str = "32-true",
     recompute: bool = False,
 ) -> Choice:
-    """The pipeline that simulates fastest on a nominal step.
+    """No pipeline, if the request allows that and the model fits. Otherwise the fastest one on a nominal step.
 
-    Encoders stay whole if that fits. If nothing seems to, the leanest plan is tried anyway, as the sizes are a guess.
+    Only a rank that holds the whole model can run everything that DDP runs, so that comes before speed.
     """
     cluster = cluster or Cluster.around(device, world, None)
     given = request.encoder_plans([name for name in shapes if name != LLM])
@@ -50,15 +56,23 @@ def choose(
         cluster=cluster,
         profile=Profile.analytic(cluster, precision, shapes),
         recompute=recompute,
+        shard_optimizer=request.shard_optimizer,
         most_steps=1,
     )
-    trials, least = _trials(job, replace(fixed, whole_encoders=True), request)
-    while not trials:
-        trials, least = _trials(job, fixed, request)
-        roomier = job.cluster.memory_gib * max(1.0, least / job.cluster.usable_bytes) * 1.02
-        job = replace(job, cluster=replace(cluster, memory_gib=roomier))
-    best = _best(trials, request.schedule)
-    if best.peak_bytes > cluster.usable_bytes and request.memory_limit is None:
+    reason, usable = "asked", cluster.usable_bytes
+    if flat := _without_pipeline(job, fixed, request):
+        choice, needed = flat
+        tp = choice.placement.grid.tp
+        subject = "the whole model" if tp == 1 else f"a share of the model at tp={tp}"
+        if needed <= usable:
+            if fixed.llm.pp is None:
+                reason = f"{subject} fits on each device ({needed / GIB:.1f} of {usable / GIB:.1f} GiB)"
+                reason += _faster_pipeline(job, fixed, request, choice)
+            return replace(choice, reason=reason, gathers=tp == 1 or _gathers(job, play(Prices(job), choice, 1)))
+        if fixed.llm.pp is None:
+            reason = f"{subject} would need {needed / GIB:.1f} of a device's {usable / GIB:.1f} GiB"
+    best = _fastest(job, fixed, request)
+    if best.peak_bytes > usable and request.memory_limit is None:
         warnings.warn(
             f"With {device.typical_tokens} tokens a microbatch, even the leanest plan would need "
             f"{best.peak_bytes / GIB:.0f} GiB on a device of {cluster.memory_gib:.0f}. llm='auto' allows tensor "
@@ -66,7 +80,67 @@ def choose(
             "stage, and `optimus plan` lists what else would fit.",
             stacklevel=1,
         )
-    return best.choice
+    return replace(best.choice, reason=reason, gathers=_gathers(job, best))
+
+
+def _without_pipeline(job: Job, fixed: Fixed, request: Request) -> tuple[Choice, float] | None:
+    """The choice with pp=1 and the bytes that it needs on a rank, unless the request asks for a pipeline."""
+    plan = fixed.llm
+    if request.schedule != "auto" or plan.laps is not None or len(plan.layers or ()) > 1:
+        return None
+    grid = llm_grids(plan, job.devices, job.shapes[LLM])[-1]
+    if grid.pp > 1:
+        return None
+    candidate = Candidate("auto", grid, 1, 1, {LLM: plan, **fixed.encoders})
+    try:
+        choice = candidate.choice(job)
+    except OptimusError:  # an encoder's plan needs stages. If it is wrong on every grid, the search says so
+        return None
+    drawn = sketch(Prices(job), candidate, thrifty=False)
+    return choice, min(drawn.peak, drawn.resident + (request.memory_limit or inf))
+
+
+def _faster_pipeline(job: Job, fixed: Fixed, request: Request, choice: Choice) -> str:
+    """A remark on a pipeline that would be much faster, as it sends less between the nodes."""
+    if job.devices <= job.cluster.devices_per_node:
+        return ""
+    flat = play(Prices(job), choice, 1)
+    if (1 - sum(flat.bubbles().values())) * _WORTH_SAYING >= 1:  # a pipeline can win only the idle time
+        return ""
+    trials = search(Prices(job), replace(fixed, whole_encoders=True), request.schedule, _EFFORT).trials
+    if not trials or (gain := flat.seconds / (best := _best(trials, request.schedule)).seconds) <= _WORTH_SAYING:
+        return ""
+    grid = best.choice.placement.grid
+    return f", although llm={Plan(pp=grid.pp, tp=grid.tp)} simulates {gain:.1f}x as fast across these nodes"
+
+
+def _fastest(job: Job, fixed: Fixed, request: Request) -> Trial:
+    """Encoders stay whole if that fits. If nothing seems to, the leanest plan is taken, as the sizes are a guess."""
+    roomy = job
+    trials, least = _trials(job, replace(fixed, whole_encoders=True), request)
+    while not trials:
+        trials, least = _trials(roomy, fixed, request)
+        memory = roomy.cluster.memory_gib * max(1.0, least / roomy.cluster.usable_bytes) * 1.02
+        roomy = replace(job, cluster=replace(job.cluster, memory_gib=memory))
+    best = _best(trials, request.schedule)
+    close = (t for t in trials if t.choice.schedule == best.choice.schedule and t.seconds <= best.seconds * _GATHERING)
+    gathering = [trial for trial in close if _gathers(job, trial)]
+    return _best(gathering, request.schedule) if gathering and not _gathers(job, best) else best
+
+
+def _gathers(job: Job, trial: Trial) -> bool:
+    """Whether each rank has room for the weights that it lacks. What is resident includes a microbatch's logits."""
+    placement, prices = trial.choice.placement, Prices(job)
+    for stage, resident in enumerate(trial.estimate.resident):
+        lacking = sum(
+            prices.bulk(Run(name, chunk.start, chunk.stop)).parameters
+            for name, chunks in placement.chunks.items()
+            for chunk in chunks
+            if placement.width(name) > 1 or not placement.holds(stage, chunk)
+        )
+        if lacking and resident + lacking * job.precision.weight > job.cluster.usable_bytes:
+            return False
+    return True
 
 
 def _best(trials: list[Trial], schedule: str) -> Trial:

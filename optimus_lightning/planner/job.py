@@ -47,6 +47,7 @@ class Job:
     Attributes:
         batch: The samples of one optimizer step, over all devices.
         recompute: Whether the model checkpoints every layer by itself.
+        shard_optimizer: Whether the replicas of a weight divide its optimizer state among them.
     """
 
     shapes: Mapping[str, ModuleShape]
@@ -56,6 +57,7 @@ class Job:
     cluster: Cluster
     profile: Profile
     recompute: bool = False
+    shard_optimizer: bool = True
     most_steps: int = 8
     _lengths: dict[int, tuple[float, float]] = field(default_factory=dict, init=False, repr=False, compare=False)
 

@@ -114,12 +114,13 @@ class Prices:
         """For weights that are split over ``width`` lanes, and whose ``replicas`` share the update."""
         sizes, job, trained = self._precision, self.job, bulk.trained / width
         weights = sizes.weight + sizes.activation * (sizes.activation < sizes.weight)  # autocast keeps its casts
-        size = bulk.parameters / width * weights + trained * (sizes.gradient + _MOMENTS * sizes.weight / replicas)
+        updated = trained / replicas if job.shard_optimizer else trained
+        size = bulk.parameters / width * weights + trained * sizes.gradient + updated * _MOMENTS * sizes.weight
         gather, reduce = (
             job.cluster.gather_seconds(trained * each, replicas, job.devices // replicas)
             for each in (sizes.weight, sizes.gradient)
         )
-        return State(size, gather, reduce, trained / replicas * job.profile.update_seconds)
+        return State(size, gather, reduce, updated * job.profile.update_seconds)
 
     def mfu(self, seconds: float) -> float:
         """Of a step that takes so long. Padding and recomputation do not count."""

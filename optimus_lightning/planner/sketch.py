@@ -16,10 +16,15 @@ _LEFT_BY_SPLITTING = {False: 0.5, True: 0.3}  # of a pipeline's bubble, without 
 
 
 class Sketch(NamedTuple):
-    """``state`` is the bytes of weights, gradients and optimizer state, which no schedule can spare."""
+    """
+    Attributes:
+        state: The bytes of weights, gradients and optimizer state, which no schedule can spare.
+        resident: Those and the temporaries of a backward: the peak without the activations that are kept.
+    """
 
     seconds: float
     state: float
+    resident: float
     peak: float
 
 
@@ -73,7 +78,7 @@ def sketch(prices: Prices, candidate: Candidate, thrifty: bool) -> Sketch:
     if thrifty and (missing := resident + kept - job.cluster.usable_bytes) > 0:
         lean = prices.least(run, tokens) / grid.pp
         seconds, kept = seconds * (1 + min(2.0, missing / (kept or 1.0)) / 3), max(lean, kept - missing)
-    return Sketch(seconds, state, resident + kept)
+    return Sketch(seconds, state, resident, resident + kept)
 
 
 def _load(prices: Prices, candidate: Candidate, name: str, stages: int) -> _Load:

@@ -1,5 +1,6 @@
 """Cuts a model according to a request, and builds the engine that trains it."""
 
+import os
 from dataclasses import replace
 from datetime import timedelta
 from math import log10
@@ -42,9 +43,9 @@ def build_engine(
 ) -> Engine:
     world = host_world(timeout)
     kind = _typical_device(device, world)
-    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    memory = _device_memory(device, devices_per_node)
     memories, nodes = zip(*gather_objects((memory, devices_per_node), world), strict=True)
-    cluster = Cluster.around(kind, min(nodes), memory and min(memories))
+    cluster = Cluster.around(kind, min(nodes), min(memories))
     with together(world):
         spec = ModelSpec(root, layout)
         request = _keeping_encoders_whole(request, spec)
@@ -77,6 +78,13 @@ def _keeping_encoders_whole(request: Request, spec: ModelSpec) -> Request:
     staying = any(PartState(spec, name).why_whole() for name in (*spec.encoders, *spec.generators))
     free = request.schedule == "auto" and request.encoders is None
     return replace(request, encoders=Plan(pp=1)) if staying and free else request
+
+
+def _device_memory(device: torch.device, devices_per_node: int) -> int:
+    """In bytes. The CPU ranks of a node share the host's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // devices_per_node
 
 
 def _typical_device(device: torch.device, world: dist.ProcessGroup) -> Device:
