@@ -22,7 +22,7 @@ hydra:
       Otherwise, run one optimizer step under the strategy and in one process, and compare their gradients.
       The exit status is 1 if they differ by more than rounding explains.
 
-        optimus check                                   the default recipe, on two ranks
+        optimus check                                   the default recipe, on two pipeline stages
         optimus check experiment=two_encoders_digits    a model with a hand-written layout
         optimus check trainer.devices=4 strategy.llm.pp=2 trainer.precision=bf16-mixed
 

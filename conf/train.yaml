@@ -6,8 +6,9 @@ defaults:
   - trainer: default
   - callbacks: ${strategy}
   - logger: csv
+  # A model or an experiment keeps its settings for one strategy in a file of that name, so it runs under the others too.
+  - optional model@strategy: ${model}/${strategy}
   - experiment: null
-  # An experiment keeps its settings for one strategy in a file of that name, so it runs under the others too.
   - optional experiment@strategy: ${experiment}/${strategy}
   # Hydra would set the root logger to INFO, where libraries report every HTTP request.
   - override hydra/hydra_logging: none
@@ -33,7 +34,7 @@ hydra:
                                                             add --help for its keys
         optimus train resume=FOLDER                go on with the run in this output folder
         optimus train plan=FILE                    train with a plan from `optimus plan`
-        optimus train                              a small LLaVA from scratch, on two ranks
+        optimus train                              a small LLaVA from scratch, on two pipeline stages
         optimus train experiment=smolvlm_digits    fine-tune SmolVLM-256M-Instruct
         optimus train strategy=ddp                 the same training under DDP
         optimus train trainer.devices=4 strategy.llm.pp=2 strategy.schedule=phases

@@ -15,7 +15,7 @@ import lightning as L
 import psutil
 import torch
 
-from optimus_lightning import MFU, BubbleRatio
+from optimus_lightning import MFU, BubbleRatio, OptimusStrategy, Plan
 from optimus_lightning.zoo import TinyLlava, TinyLlavaDigits
 
 
@@ -52,7 +52,7 @@ def main() -> None:
     steps = parser.parse_args().steps
     L.seed_everything(0)
     trainer = L.Trainer(
-        strategy="optimus",
+        strategy=OptimusStrategy(llm=Plan(pp=2)),
         accelerator="cpu",
         devices=2,
         max_steps=steps,

@@ -31,6 +31,15 @@ _ESCAPED = re.compile(r"\$\{literal:'[^']*'\}")
 OmegaConf.register_new_resolver("literal", lambda text: Path(unquote(text)), replace=True)
 
 
+def _two_stages(devices: Any, nodes: Any, tp: Any, dp: Any) -> int | None:
+    """The default recipe's ``pp``. It is left open where 2 might contradict the other settings."""
+    counted = all(isinstance(count, int) and count > 0 for count in (devices, nodes, tp))
+    return 2 if counted and dp is None and devices * nodes % (2 * tp) == 0 else None
+
+
+OmegaConf.register_new_resolver("two_stages", _two_stages, replace=True)
+
+
 def rewritten(arguments: Sequence[str]) -> list[str]:
     """Expand ``resume=`` and ``plan=``, choose the fine-tuning recipe for a user's own files, and protect paths."""
     sweeps = bool({"-m", "--multirun"} & set(arguments))

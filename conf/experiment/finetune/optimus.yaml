@@ -1,3 +1,3 @@
-# No rank ever holds the whole model.
+# If the model needs a pipeline, no rank ever holds all of it.
 weights: ${model.name}
 evaluation: pipelined
