@@ -97,7 +97,10 @@ def reported():
     log.setLevel(logging.INFO)
     try:
         trainer = make_trainer(
-            "optimus", callbacks=[BubbleRatio(), MFU(), observer], accumulate_grad_batches=2, log_every_n_steps=1
+            {"llm": Plan(pp=2)},
+            callbacks=[BubbleRatio(), MFU(), observer],
+            accumulate_grad_batches=2,
+            log_every_n_steps=1,
         )
         trainer.fit(build(()), loader(families.mixed_samples("llava", 20), families.collate, 1))
     finally:

@@ -99,6 +99,24 @@ def test_the_smolvlm_experiment_fills_bubbles_and_writes_no_checkpoint(config):
     assert build_trainer(cfg).checkpoint_callback is None
 
 
+@pytest.mark.parametrize(
+    ("overrides", "pp"),
+    [
+        ("seed=0", 2),
+        ("trainer.devices=8 strategy.llm.tp=2", 2),
+        ("trainer.devices=1 trainer.num_nodes=2", 2),
+        ("strategy.llm.pp=null", None),
+        ("trainer.devices=1", None),
+        ("trainer.devices=auto", None),
+        ("strategy.llm.tp=2", None),
+        ("strategy.llm.dp=2", None),
+        ("experiment=finetune", None),
+    ],
+)
+def test_the_default_recipe_asks_for_a_pipeline_and_fine_tuning_does_not(config, overrides, pp):
+    assert instantiate(config(*overrides.split()).strategy.llm).pp == pp
+
+
 def test_a_plan_is_a_plain_override(config):
     plan = instantiate(config("strategy.llm.pp=2", "strategy.llm.layers=[1,3]").strategy.llm, _convert_="all")
     assert plan == optimus_lightning.Plan(pp=2, layers=(1, 3))

@@ -61,7 +61,7 @@ SCRIPT = """
 import sys, torch
 import lightning.pytorch as pl
 from lightning.pytorch.plugins.environments import KubeflowEnvironment
-from optimus_lightning import OptimusStrategy
+from optimus_lightning import OptimusStrategy, Plan
 from support.toy import LAYOUT, Toy, collate, mixed_samples
 
 class Module(Toy):
@@ -70,7 +70,8 @@ class Module(Toy):
 
 launcher, nodes = sys.argv[1], int(sys.argv[2])
 trainer = pl.Trainer(
-    strategy=OptimusStrategy(layout=LAYOUT), plugins=[KubeflowEnvironment()] if launcher == "Kubeflow" else [],
+    strategy=OptimusStrategy(llm=Plan(pp=2), layout=LAYOUT),
+    plugins=[KubeflowEnvironment()] if launcher == "Kubeflow" else [],
     accelerator="cpu", devices=2 // nodes, num_nodes=nodes, max_epochs=1, use_distributed_sampler=False,
     logger=False, enable_checkpointing=False,
 )

@@ -215,7 +215,7 @@ def test_a_module_moves_on_to_a_trainer_with_another_plan(ranks):
 
 def after_training():
     module = Generating()
-    make_trainer("optimus", limit_val_batches=0).fit(module, loader(SAMPLES[:4], families.collate, 2))
+    make_trainer({"llm": Plan(pp=2)}, limit_val_batches=0).fit(module, loader(SAMPLES[:4], families.collate, 2))
     with pytest.raises(ValueError, match=r"is on another pipeline stage.*full_state_dict"):
         module.model(**families.collate(HELD_OUT))
     with pytest.warns(UserWarning, match="saved without their values"):

@@ -49,6 +49,7 @@ def train(family, strategy, collate=families.collate, batch_size=4, **options):
     "strategy",
     [
         "optimus",
+        PP2,
         PP2 | {"schedule": "first_stage"},
         {"llm": Plan(layers=(0, 4)), "encoders": {"audio": Plan(layers=(2, 2))}, "schedule": "balanced"},
     ],

@@ -173,8 +173,8 @@ def test_tensor_parallelism_stays_within_a_node():
 
 
 @pytest.mark.parametrize(("world", "pp"), [(2, 2), (3, 3), (29, 1)])
-def test_set_up_pipelines_where_it_can(world, pp):
-    assert choose(Request(Plan(), None, "auto"), make_job().shapes, world, GPU).placement.grid.pp == pp
+def test_a_preset_pipelines_where_it_can(world, pp):
+    assert choose(Request(Plan(), None, "optimus"), make_job().shapes, world, GPU).placement.grid.pp == pp
 
 
 def test_a_mix_is_drawn_in_proportion_and_stays_small():

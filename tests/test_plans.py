@@ -63,8 +63,9 @@ def test_families_match_one_process(ranks, family, grid, schedule):
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
-def test_the_bare_string_recognises_a_family(ranks, family):
-    ranks(2).run(train_family, family=family, strategy="optimus")
+@pytest.mark.parametrize("strategy", ["optimus", {"llm": Plan(pp=2)}], ids=["bare", "pp=2"])
+def test_a_family_is_recognised(ranks, family, strategy):
+    ranks(2).run(train_family, family=family, strategy=strategy)
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)

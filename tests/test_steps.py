@@ -12,7 +12,7 @@ from support.training import assert_close, compare, loader, make_trainer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from optimus_lightning import Encoder, Layout
+from optimus_lightning import Encoder, Layout, Plan
 
 
 class CallerCheckpoints(Toy):
@@ -139,7 +139,9 @@ def frozen_by_context():
     from transformers import BatchFeature
 
     samples = [families.sample("llava", n, images) for n, images in enumerate([4, 3, 0, 0])]
-    compare(FrozenByContext, samples, lambda part: BatchFeature(families.collate(part)), "optimus", tolerance=0.05)
+    compare(
+        FrozenByContext, samples, lambda part: BatchFeature(families.collate(part)), {"llm": Plan(pp=2)}, tolerance=0.05
+    )
 
 
 def test_the_encoder_obeys_the_context_of_its_call(ranks):

@@ -11,7 +11,7 @@ from support.cases import GRIDS, PRESETS, check, strategy, train
 from support.toy import Toy, collate, sample
 from support.training import Observer, compare, loader, make_trainer, one_process
 
-from optimus_lightning import export_checkpoint
+from optimus_lightning import Plan, export_checkpoint
 
 
 def tied_embeddings(pp, path):
@@ -81,7 +81,7 @@ def lora(family, reentrant):
         config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
         return families.Wrapper(peft.get_peft_model(model, config))
 
-    run = compare(build, families.mixed_samples(family, 8), families.collate, "optimus")
+    run = compare(build, families.mixed_samples(family, 8), families.collate, {"llm": Plan(pp=2)})
     trained = {name: gradient for name, gradient in run.observer.gradients[0].items() if gradient is not None}
     assert trained and all("lora_" in name for name in trained)
     return {name: gradient.numpy() for name, gradient in trained.items() if "vision" not in name}

@@ -14,6 +14,7 @@ ENDS = pytest.mark.parametrize("layout", [toy.ENDS_IN_STEP, LAYOUT], ids=["ends 
 
 
 def strategy(pp=None, **arguments):
+    """Without ``pp``, ``make_trainer`` asks for a pipeline over all ranks."""
     return {"llm": Plan(pp=pp), "layout": LAYOUT} | arguments
 
 

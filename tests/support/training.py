@@ -1,6 +1,6 @@
 """Trains a module through a real Trainer, and the same samples as big batches in one process."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import lightning.pytorch as pl
 import torch
@@ -31,10 +31,23 @@ class Observer(pl.Callback):
             self.metrics.append({name: float(value) for name, value in trainer.callback_metrics.items()})
 
 
+def pipelined(arguments):
+    """Models this small fit on one rank, so ``auto`` gets a pipeline only by asking. It spans all ranks."""
+    plan = arguments.get("llm", Plan())
+    if arguments.get("schedule", "auto") != "auto" or not isinstance(plan, Plan) or plan != Plan(tp=plan.tp):
+        return arguments
+    stages, rest = divmod(dist.get_world_size(), plan.tp)
+    return arguments if rest else arguments | {"llm": replace(plan, pp=stages)}
+
+
 def make_trainer(strategy, device="cpu", **options):
-    """``strategy`` is a string, a strategy, or the arguments of an OptimusStrategy."""
+    """``strategy`` is a string, a strategy, or the arguments of an OptimusStrategy.
+
+    Arguments that leave ``pp`` open get a pipeline. For the automatic choice, pass the string or ``"llm": "auto"``.
+    """
     world = dist.get_world_size()
     if isinstance(strategy, dict):
+        strategy = pipelined(strategy)
         if device == "cuda":
             devices = [torch.device("cuda", rank % torch.cuda.device_count()) for rank in range(world)]
             strategy = strategy | {"parallel_devices": devices, "process_group_backend": dist.get_backend()}
