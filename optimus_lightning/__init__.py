@@ -6,9 +6,6 @@ from optimus_lightning.export.checkpoint import export_checkpoint
 from optimus_lightning.model.layout import Encoder, Layout
 from optimus_lightning.plan.plan import Plan
 from optimus_lightning.report.callback import Timeline
-from optimus_lightning.strategy import registry as _registry
 from optimus_lightning.strategy.strategy import OptimusStrategy
 
 __all__ = ["MFU", "BubbleRatio", "Encoder", "Layout", "OptimusStrategy", "Plan", "Timeline", "export_checkpoint"]
-
-_registry.register()

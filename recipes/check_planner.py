@@ -102,7 +102,7 @@ class Clock(Callback):
             return
         self.ends.append(time.monotonic())
         if trainer.global_step > WARMUP:
-            for task in trainer.strategy._finished.simulation.graph.costs.latest:
+            for task in trainer.strategy._engine_run.finished.simulation.graph.costs.latest:
                 self.measured += task.seconds
                 self.predicted += self.estimate.seconds(task.kind, task.tokens)
         if self.memory and trainer.global_step == WARMUP:

@@ -41,7 +41,7 @@ class Keeper(pl.Callback):
         self.steps, self.timelines = [], []
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: object) -> None:
-        self.steps.append(trainer.strategy._finished)
+        self.steps.append(trainer.strategy._engine_run.finished)
 
     def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         for step in self.steps:

@@ -68,7 +68,7 @@ def train(folder: Path, steps: int, asynchronous: bool) -> None:
     loader = StatefulDataLoader(Subset(data.train_set, range(200)), 4, shuffle=True, collate_fn=data.collate)
     saver = ModelCheckpoint(folder / "checkpoints", every_n_train_steps=SAVE_EVERY, save_top_k=0, save_last=True)
     L.Trainer(
-        strategy=OptimusStrategy(llm=Plan(pp=RANKS)),
+        strategy=OptimusStrategy(llm=Plan(pp=RANKS), sharded_checkpoints=True),
         accelerator="cpu",
         devices=RANKS,
         max_steps=steps,

@@ -45,7 +45,7 @@ class Schedules(pl.Callback):
             scheduler.presets = (self.only,)
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.steps.append(trainer.strategy._training.outcome.simulation)
+        self.steps.append(trainer.strategy._engine_run.training.outcome.simulation)
 
 
 def run(build=Toy, samples=None, steps=2, only=None, options=None, **arguments):

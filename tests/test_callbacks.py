@@ -48,7 +48,7 @@ class Flops(pl.Callback):
         self.steps = []
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        seconds = trainer.strategy._finished.profiler.timeline(0).seconds
+        seconds = trainer.strategy._engine_run.finished.profiler.timeline(0).seconds
         seconds = trainer.strategy.reduce(torch.tensor(seconds), reduce_op="sum")
         self.steps.append(float(trainer.callback_metrics["optimus/mfu"] * PEAK * seconds))
 

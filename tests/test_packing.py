@@ -167,7 +167,7 @@ class Lengths(families.Wrapper):
         self.patch.setattr(Dispatch, "send", noting)
 
     def on_train_end(self):
-        self.flops = self.trainer.strategy._training.outcome.flops
+        self.flops = self.trainer.strategy._engine_run.training.outcome.flops
         self.patch.undo()
 
 

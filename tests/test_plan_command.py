@@ -64,8 +64,12 @@ def test_a_saved_plan_becomes_the_strategys_arguments_unless_overridden():
     plan = SavedPlan.load(FIXTURES / "plan-1.json")
     cfg = config("train", f"plan={FIXTURES / 'plan-1.json'}")
     strategy = instantiate(cfg.strategy, _convert_="all")
-    assert (strategy._request.llm, strategy._request.encoders) == (plan.llm, plan.encoders)
-    assert (strategy._request.memory_limit, strategy._microbatch_size, cfg.data.batch_size) == (1e8, 2, 4)
+    assert (strategy._settings.request.llm, strategy._settings.request.encoders) == (plan.llm, plan.encoders)
+    assert (strategy._settings.request.memory_limit, strategy._settings.microbatch_size, cfg.data.batch_size) == (
+        1e8,
+        2,
+        4,
+    )
     assert cfg.trainer.precision == "bf16-mixed"
     cfg = config("train", "strategy.encoders.vision.tp=2", f"plan={FIXTURES / 'plan-1.json'}")
     assert (cfg.strategy.encoders.vision.pp, cfg.strategy.encoders.vision.tp) == (2, 2)

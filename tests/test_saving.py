@@ -116,7 +116,7 @@ class Failing(pl.Callback):
 
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 1:
-            trainer.strategy._finish_saving()
+            trainer.strategy._saver.finish()
             if trainer.global_rank == self.rank:
                 self.fault()
 

@@ -215,7 +215,7 @@ class Blocker(pl.Callback):
 
     def on_train_batch_start(self, trainer, *args):
         (self.folder / "step-1.png").mkdir(exist_ok=True)
-        self.restarted.append(trainer.strategy._profiler is None)
+        self.restarted.append(trainer.strategy._engine_run.profiler is None)
 
 
 def troubles(folder):

@@ -41,7 +41,7 @@ class _Collector(Callback):
         self.updates: list[float] = []
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        step = trainer.strategy._finished  # type: ignore[attr-defined]
+        step = trainer.strategy._engine_run.finished  # type: ignore[attr-defined]
         self.graph = step.simulation.graph
         if trainer.global_step > _WARMUP:
             for task in self.graph.costs.latest:

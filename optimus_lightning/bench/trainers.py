@@ -66,7 +66,7 @@ class _ReportStep(Callback):
             outputs["loss"], *map(trainer.callback_metrics.get, ("optimus/bubble_ratio", "optimus/encoder_hidden"))
         )
         # The other contenders take their turns in here, which is no bubble of ours.
-        profiler = trainer.strategy._profiler if isinstance(trainer.strategy, OptimusStrategy) else None
+        profiler = trainer.strategy._engine_run.profiler if isinstance(trainer.strategy, OptimusStrategy) else None
         with profiler.paused() if profiler else nullcontext():
             self.step_done(step)
         while self._held:
@@ -130,7 +130,7 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
         timeout=timedelta(seconds=settings.timeout),
     )
     if name in GAPS:
-        strategy._request = replace(strategy._request, gaps=GAPS[name])
+        strategy._settings.request = replace(strategy._settings.request, gaps=GAPS[name])
     if name == LLM_ONLY:
         workload = workload.without_images()
     _fit(BenchModule, strategy, [BubbleRatio(), _ReportStep(step_done, name)], workload)

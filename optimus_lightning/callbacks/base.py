@@ -11,12 +11,14 @@ from torch import Tensor
 from typing_extensions import override
 
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.strategy.strategy import FinishedStep, OptimusStrategy
+from optimus_lightning.strategy.packages import EitherCallback
+from optimus_lightning.strategy.run import FinishedStep
+from optimus_lightning.strategy.strategy import OptimusStrategy
 
 WARMUP_STEPS = 3  # in which task costs are still being measured
 
 
-class StrategyCallback(pl.Callback):
+class StrategyCallback(EitherCallback):
     """A callback that only works under our strategy."""
 
     def _strategy(self, trainer: pl.Trainer) -> OptimusStrategy:
@@ -50,15 +52,19 @@ class StepCallback(StrategyCallback):
         self._overall: dict[str, float] = {}  # the values of the whole fit, once it has ended
 
     @override
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        _ = self._strategy(trainer)._engine  # it raises if the fit runs as under DDP, without a timeline
+
+    @override
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         strategy = self._strategy(trainer)
-        if strategy._finished is None:
+        if strategy._engine_run.finished is None:
             return
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._written = every > 0 and trainer.global_step % every == 0
-        amounts = self._amounts(strategy._finished, trainer.global_rank)
+        amounts = self._amounts(strategy._engine_run.finished, trainer.global_rank)
         sums = torch.tensor(amounts, dtype=torch.float64, device="cpu")
         dist.all_reduce(sums, group=strategy._engine.groups.host_world)
         self._totals = sums if self._totals is None or self._steps == WARMUP_STEPS else self._totals + sums

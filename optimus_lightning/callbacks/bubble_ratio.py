@@ -5,7 +5,7 @@ from typing_extensions import override
 from optimus_lightning.callbacks.base import WARMUP_STEPS, StepCallback
 from optimus_lightning.schedule.simulator import encoder_seconds
 from optimus_lightning.schedule.timeline import CAUSES
-from optimus_lightning.strategy.strategy import FinishedStep
+from optimus_lightning.strategy.run import FinishedStep
 
 _SAMPLE = 8
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from optimus_lightning.parallel.groups import Groups
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.schedule.timeline import Timeline
-from optimus_lightning.strategy.strategy import FinishedStep
+from optimus_lightning.strategy.run import FinishedStep
 
 _ROUND_TRIPS = 8
 _HOST = torch.device("cpu")

@@ -10,7 +10,7 @@ from typing_extensions import override
 from optimus_lightning.callbacks.base import StepCallback
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.profiler import product_rate
-from optimus_lightning.strategy.strategy import FinishedStep
+from optimus_lightning.strategy.run import FinishedStep
 
 # Dense bf16 FLOP/s, from the vendors' data sheets. The first name that a GPU's name contains counts.
 _GPUS = {
@@ -44,7 +44,7 @@ class MFU(StepCallback):
         strategy = self._strategy(trainer)
         strategy._engine.tools.ledgers = {}
         if self._given is None:
-            dtype = max(pl_module.parameters(), key=torch.Tensor.numel).dtype
+            dtype = max(dict(pl_module.named_parameters()).values(), key=torch.Tensor.numel).dtype
             mixed = trainer.precision == "bf16-mixed"
             self._peak, self._source = _peak_rate(strategy.root_device, torch.bfloat16 if mixed else dtype)
 

@@ -88,10 +88,13 @@ def build_trainer(cfg: DictConfig) -> Trainer:
         options["precision"] = "bf16-mixed" if has_bf16 else "32-true"
     if cfg.trainer.get("max_steps") == -1 and "max_epochs" in cfg.trainer and cfg.trainer.max_epochs is None:
         options["max_epochs"] = 1
+    strategy = instantiate(cfg.strategy, _convert_="all")
+    if isinstance(strategy, OptimusStrategy):
+        strategy._settings.used_afterwards = False  # an export reads the checkpoint
     return instantiate(
         cfg.trainer,
         **options,
-        strategy=instantiate(cfg.strategy, _convert_="all"),
+        strategy=strategy,
         callbacks=callbacks,
         logger=instantiate(cfg.logger, _convert_="all") if cfg.get("logger") else False,
         _convert_="all",
@@ -103,7 +106,7 @@ def _join_ranks(cfg: DictConfig) -> Trainer:
     trainer = build_trainer(cfg)
     strategy = trainer.strategy
     if isinstance(strategy, ParallelStrategy):
-        check_launch(strategy, strategy._request.llm if isinstance(strategy, OptimusStrategy) else None)
+        check_launch(strategy, strategy._settings.request.llm if isinstance(strategy, OptimusStrategy) else None)
     # A sweep's job has one saved config for all ranks, and outside a Hydra application there is no folder to agree on.
     single_run = HydraConfig.initialized() and HydraConfig.get().mode != RunMode.MULTIRUN
     return build_trainer(cfg) if single_run and rendezvous.join(trainer, cfg) else trainer

@@ -13,8 +13,8 @@ import transformers
 from torch import Tensor
 
 from optimus_lightning.parallel.checkpoint.loading import Saved
+from optimus_lightning.parallel.checkpoint.saving import PORTABLE, PROCESSOR
 from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.strategy.provenance import PORTABLE, PROCESSOR
 from optimus_lightning.strategy.resuming import OURS
 
 _PEFT_PREFIX = "base_model.model."

@@ -46,7 +46,7 @@ def find_layout(root: nn.Module, given: Layout | None) -> Layout:
     stacks = dict(_stacks(root, ""))
     if not stacks:
         raise OptimusError(
-            f"strategy='optimus' finds no ModuleList of layers in {type(root).__name__}. Describe the model with "
+            f"There is no ModuleList of layers in {type(root).__name__}. Describe the model with "
             "OptimusStrategy(layout=Layout(layers='path.to.layers', "
             "encoders={'vision': Encoder(module='path.to.encoder')}))."
         )
@@ -62,6 +62,10 @@ def find_layout(root: nn.Module, given: Layout | None) -> Layout:
     config = getattr(root.get_submodule(_parent(decoder)), "config", None)
     found = {"layers": decoder, "encoders": _encoders(root, towers), **projections(stacks[decoder], config)}
     return replace(given or Layout(), **found)
+
+
+def has_layers(module: nn.Module) -> bool:
+    return next(_stacks(module, ""), None) is not None
 
 
 def _stacks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

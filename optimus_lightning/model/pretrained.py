@@ -31,7 +31,7 @@ def pin_kernel_device(root: nn.Module, device: torch.device) -> None:
     Transformers reads this attribute first, as it has the same trouble with offloaded weights.
     """
     for model in filter(is_pretrained, root.modules()):
-        vars(model)["_kernels_device"] = device if any(p.is_meta for p in model.parameters()) else None
+        vars(model)["_kernels_device"] = device if any(p.is_meta for _, p in model.named_parameters()) else None
 
 
 def readers(model: Any, stored: StoredTensors, wanted: dict[str, Tensor]) -> Readers:

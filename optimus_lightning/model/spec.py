@@ -77,7 +77,7 @@ class ModelSpec:
         layers = _layers(root, str(layout.layers), "Layout(layers)")
         around = [resolve(root, ".".join(names[:depth]), "") for depth in range(1, len(names))]
         if "_orig_mod" in names or any(getattr(m, "_compiled_call_impl", None) for m in (root, *around)):
-            raise OptimusError("A model that is compiled as a whole cannot be cut. Compile each of its layers instead.")
+            raise OptimusError("The model is compiled as a whole. Compile each of its layers instead.")
         self.talkers = [module for module in around if hasattr(module, "generate") and hasattr(module, "config")]
         self.title = type(self.talkers[-1] if self.talkers else root).__name__
         self.encoders, self.generators = tuple(layout.encoders), tuple(layout.generators)
@@ -178,7 +178,7 @@ def _layers(root: nn.Module, path: str, option: str) -> list[nn.Module]:
         raise OptimusError(f"{option}={path!r} must name a ModuleList with layers in it, not {type(found).__name__}.")
     layers = [layer for entry in found for layer in (entry if isinstance(entry, nn.ModuleList) else [entry])]
     if len(set(layers)) < len(layers):
-        raise OptimusError(f"{option}={path!r} holds one module several times. Wrap each use in a module of its own.")
+        raise OptimusError(f"The list {path!r} holds one module several times. Wrap each use in a module of its own.")
     return layers
 
 

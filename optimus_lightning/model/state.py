@@ -23,6 +23,7 @@ Containers = dict[Path, Any]  # each a list or a mutable mapping
 
 LIBRARIES = frozenset({"torch", "lightning", "lightning_utilities", "torchmetrics", "transformers", "peft"})
 LIBRARIES |= {"accelerate", "diffusers", "bitsandbytes", "liger_kernel", "timm", "optimus_lightning"}
+LIBRARIES |= {"pytorch_lightning", "lightning_fabric"}
 # A module's own bookkeeping, and what travels with every call in another way.
 _IGNORED = frozenset({*vars(nn.Module()), "forward", "_compiled_call_impl", "_active_adapter", "_disable_adapters"})
 _IGNORED |= {"_output_capturing_hooks_installed", "_current_fx_name", "_metric_attributes", "log"}

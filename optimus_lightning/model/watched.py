@@ -1,36 +1,95 @@
 """Parameters that notice their use: those of another stage, and those that are split or wait for their update."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from optimus_lightning.model.parts import part_of
-from optimus_lightning.model.trees import function_name, tensors_in
+from optimus_lightning.model.trees import Function, function_name, tensors_in
 from optimus_lightning.plan.errors import OptimusError
 
 METADATA = frozenset(
     {"dtype", "shape", "ndim", "size", "dim", "numel", "stride", "layout", "is_floating_point", "is_meta", "is_leaf"}
-    | {"requires_grad", "grad", "grad_fn", "is_cuda", "is_cpu", "element_size", "__len__", "__set__", "requires_grad_"}
+    | {"requires_grad", "grad", "grad_fn", "is_cuda", "is_cpu", "element_size", "__len__", "requires_grad_", "device"}
+    | {"__hash__", "grad_dtype", "nbytes", "itemsize", "nelement", "ndimension", "is_sparse", "is_complex"}
+    | {"_has_compatible_shallow_copy_type"}
+)
+MOVES = ("to", "cpu", "cuda")
+UNAVAILABLE = (
+    "{} is not whole on this rank, and cannot be fetched here. Use the model in a hook of the module or of a callback, "
+    "or after fit. If it is too large for the host's memory, save a checkpoint and run `optimus export`."
+)
+_IN_STEP = (
+    "The step reads {}, which another pipeline stage owns. A step must read no weights of other stages. Reach them "
+    "only by calling their layer or part, take the module out of the Layout so that every rank holds it, or use "
+    "Plan(pp=1)."
 )
 
 
-class Absent(nn.Parameter):
+def operation(func: Function) -> str:
+    """The name of a torch function, or of the property that it reads or sets."""
+    name = function_name(func)
+    return func.__self__.__name__ if name == "__set__" else name  # type: ignore[attr-defined]
+
+
+def swap(tensor: Tensor, other: Tensor) -> None:
+    """Exchange values and gradients. Each object keeps its identity, so optimizers and callbacks may hold it."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.is_leaf:
+            other.requires_grad_(tensor.requires_grad)
+        torch._C._swap_tensor_impl(tensor, other)
+
+
+def storage_users(tensor: Tensor) -> int:
+    """It grows by one with each tensor that shares this one's memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+class Intercepted(nn.Parameter):
+    """
+    Attributes:
+        intercept: While the user's hooks may run, it sees each use first. It returns the result, or else
+            ``NotImplemented``, perhaps after it has fetched the values.
+    """
+
+    intercept: ClassVar[Callable[[str, Any, dict[str, Any]], Any] | None] = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        value = self.data
+        if not isinstance(self, Intercepted):  # that use has fetched it
+            return deepcopy(self, memo)
+        return memo.setdefault(id(self), nn.Parameter(value.clone(), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        value = self.data
+        with torch._C.DisableTorchFunctionSubclass():
+            plain = value.as_subclass(Tensor)
+        return (nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain).__reduce_ex__(
+            protocol
+        )
+
+
+class Absent(Intercepted):
     """A meta parameter that refuses to take part in a computation, which a plain one would silently spoil."""
 
     path: str
     _device_in_step: ClassVar[torch.device | None] = None
+    _tolerant: ClassVar[bool] = False
+
+    @staticmethod
+    def meta(tensor: Tensor) -> Tensor:
+        """A plain meta tensor with the shape of the whole weight."""
+        return torch.empty(part_of(tensor).shape, dtype=tensor.dtype, device="meta")
 
     @classmethod
-    def like(cls, parameter: nn.Parameter, path: str) -> "Absent":
-        absent = cls(
-            torch.empty(part_of(parameter).shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad
-        )
-        absent.path = path
-        return absent
+    def replace(cls, tensor: Tensor, path: str) -> None:
+        """Drop the values of a parameter, or of a view of one."""
+        swap(tensor, cls.meta(tensor))
+        tensor.__class__, vars(tensor)["path"] = cls, path
 
     @classmethod
     @contextmanager
@@ -42,74 +101,65 @@ class Absent(nn.Parameter):
         finally:
             cls._device_in_step = None
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        warnings.warn(
-            "Weights of other pipeline stages are being saved without their values. "
-            "Save trainer.strategy.full_state_dict(), or call trainer.save_checkpoint().",
-            stacklevel=2,
-        )
-        return super().__reduce_ex__(protocol)
+    @classmethod
+    @contextmanager
+    def tolerated(cls) -> Iterator[None]:
+        """Allow what stays on the meta device, for a caller that drops or fills in such results."""
+        cls._tolerant = True
+        try:
+            yield
+        finally:
+            cls._tolerant = False
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = function_name(func), kwargs or {}
+        name, kwargs = operation(func), kwargs or {}
         stepping = cls._device_in_step is not None
         if stepping and name == "device":
             return cls._device_in_step
-        if not stepping and name in ("to", "cpu", "cuda") and isinstance(args[0], cls):
-            return args[0]
-        if not stepping and name == "equal":  # Lightning's fine-tuning callbacks look parameters up by value
+        if not stepping and name == "equal" and cls.intercept is None:  # as Lightning's fine-tuning looks them up
             return args[0] is args[1]
-        if not stepping and name == "detach":  # so that a state_dict() can still tell when it is saved
-            with torch._C.DisableTorchFunctionSubclass():
-                detached = cls(func(*args), requires_grad=False)
-            detached.path = getattr(args[0], "path", "A weight")
-            return detached
-        with torch._C.DisableTorchFunctionSubclass():
-            tensors = list(tensors_in((args, kwargs)))
-            if name not in METADATA and (stepping or not all(tensor.is_meta for tensor in tensors)):
-                path = next(getattr(tensor, "path", "a weight") for tensor in tensors if isinstance(tensor, cls))
-                raise OptimusError(_IN_STEP.format(path) if stepping else _OUTSIDE_STEP.format(path))
+        if cls.intercept is not None and (result := cls.intercept(name, args, kwargs)) is not NotImplemented:
+            return result
+        tensors = list(tensors_in((args, kwargs)))
+        if (absent := next((tensor for tensor in tensors if isinstance(tensor, cls)), None)) is None:
             return func(*args, **kwargs)
+        if not stepping and (name in MOVES or (name == "data" and args[1:] and args[1] is absent)):
+            return absent  # Module.to() leaves it as it is
+        with torch._C.DisableTorchFunctionSubclass():
+            if name not in METADATA and not (cls._tolerant and all(tensor.is_meta for tensor in tensors)):
+                raise OptimusError((_IN_STEP if stepping else UNAVAILABLE).format(absent.path))
+            result = func(*args, **kwargs)
+        if name in ("detach", "data") and result is not None:
+            cls.replace(result, absent.path)
+        return result
 
 
-_IN_STEP = (
-    "The step reads {}, which another pipeline stage owns. A step must read no weights of other stages. Reach them "
-    "only by calling their layer or part, take the module out of the Layout so that every rank holds it, or use "
-    "Plan(pp=1)."
-)
-_OUTSIDE_STEP = (
-    "{} is on another pipeline stage. The whole model is available in validation_step, test_step and predict_step, "
-    "and from trainer.strategy.full_state_dict()."
-)
-
-
-class Watched(nn.Parameter):
+class Watched(Intercepted):
     """A parameter has this class only while something watches it, as optimizers have fast paths for plain ones."""
-
-    _watchers: ClassVar[dict[int, dict[str, Callable[[], None]]]] = {}
 
     @classmethod
     def watch(cls, parameter: nn.Parameter, reason: str, on_use: Callable[[], None]) -> None:
-        cls._watchers.setdefault(id(parameter), {})[reason] = on_use
+        vars(parameter).setdefault("_watchers", {})[reason] = on_use
         parameter.__class__ = cls
 
     @classmethod
     def release(cls, parameter: nn.Parameter, reason: str) -> None:
-        watchers = cls._watchers.get(id(parameter), {})
+        watchers = vars(parameter).get("_watchers", {})
         if watchers.pop(reason, None) is not None and not watchers:
-            del cls._watchers[id(parameter)]
+            del vars(parameter)["_watchers"]
             parameter.__class__ = nn.Parameter
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = function_name(func), kwargs or {}
-        name = func.__self__.__name__ if name == "__set__" else name
-        if name not in METADATA and name not in ("device", "__hash__", "grad_dtype"):
+        name, kwargs = operation(func), kwargs or {}
+        if cls.intercept is not None and (result := cls.intercept(name, args, kwargs)) is not NotImplemented:
+            return result
+        if name not in METADATA:
             for tensor in list(tensors_in((args, kwargs))):
-                for on_use in list(cls._watchers.get(id(tensor), {}).values()):
+                for on_use in list(vars(tensor).get("_watchers", {}).values()):
                     on_use()
-        if any(kind is not cls and kind is not torch.Tensor for kind in types):
+        if any(kind is not cls and kind is not Tensor for kind in types):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)

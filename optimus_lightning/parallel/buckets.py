@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from optimus_lightning.model.watched import Watched
+from optimus_lightning.model.watched import Watched, storage_users
 from optimus_lightning.parallel.collectives import Team, Wait
 
 _BUCKET_BYTES = 32 << 20
@@ -66,6 +66,7 @@ class Bucket:
         ]
         self._arriving: Wait | None = None
         self.adopt()
+        self._users = storage_users(self._rows)
 
     def adopt(self) -> None:
         """Take in the values of parameters whose data something has replaced."""
@@ -117,9 +118,12 @@ class Bucket:
 
     def share_weights(self) -> None:
         """Start to gather the replicas' updates. Whatever uses one of the parameters first waits for them."""
+        viewed = storage_users(self._rows) > self._users  # as by a cached state_dict(), whose use would go unnoticed
         self._arriving = self.team.all_gather(self._rows)
         for parameter in self.parameters:
             Watched.watch(parameter, "arriving", self.await_weights)
+        if viewed:
+            self.await_weights()
 
     def await_weights(self) -> None:
         arriving, self._arriving = self._arriving, None

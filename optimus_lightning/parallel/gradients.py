@@ -17,7 +17,11 @@ from optimus_lightning.plan.errors import OptimusError
 
 
 class Gradients:
-    """A parameter in a bucket has its gradient reduce-scattered. Any other shared one has it all-reduced."""
+    """A parameter in a bucket has its gradient reduce-scattered. Any other shared one has it all-reduced.
+
+    Attributes:
+        whole: Whether a parameter in a bucket gets its whole gradient all the same, for hooks that read it.
+    """
 
     def __init__(self, weights: list[Weight], groups: Groups, device: torch.device) -> None:
         self._groups, self._device = groups, device
@@ -25,17 +29,13 @@ class Gradients:
         teams = {weight.parameter: groups.sharers.get(weight.sharing) for _, weight in self._held}
         self._copies = {parameter for parameter, team in teams.items() if team is not None and team.index}
         self.buckets: list[Bucket] = []
-        self._whole, self._reached = True, 0
+        self.whole, self._reached = True, 0
         self._reducing: dict[Bucket, list[Wait]] = {}
         self._kept: list[tuple[nn.Parameter, Tensor]] = []
         self._spans: dict[nn.Parameter, Tensor] = {}  # the gradients of which this rank has only its own span
 
-    def shard(self, parameters: Collection[nn.Parameter], whole: bool) -> dict[nn.Parameter, Part]:
-        """Divide the update of these parameters among their replicas, and return this rank's parts.
-
-        With ``whole``, each still gets its whole gradient, for hooks that read it.
-        """
-        self._whole = whole
+    def shard(self, parameters: Collection[nn.Parameter]) -> dict[nn.Parameter, Part]:
+        """Divide the update of these parameters among their replicas, and return this rank's parts."""
         parts: dict[nn.Parameter, Part] = {}
         chosen = [w for _, w in self._held if w.parameter in parameters and _fits_a_bucket(w.parameter)]
         for llm in (False, True):
@@ -75,11 +75,15 @@ class Gradients:
             yield
         finally:
             with torch._C.DisableTorchFunctionSubclass():
-                self._kept = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
-                for parameter, _ in self._kept:
-                    parameter.grad = None
+                self.take_off()
                 for parameter in narrow:
                     parameter.grad_dtype = None  # any, so that the parameter may be converted later
+
+    def take_off(self) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            self._kept = [(w.parameter, w.parameter.grad) for _, w in self._held if w.parameter.grad is not None]
+            for parameter, _ in self._kept:
+                parameter.grad = None
 
     def put_back(self) -> None:
         kept, self._kept = self._kept, []
@@ -106,7 +110,7 @@ class Gradients:
             if (again or bucket not in self._reducing) and (bucket.llm or not llm):
                 for parameter in (p for p in bucket.parameters if p.grad is not None and p.grad.is_sparse):
                     parameter.grad = None  # `reached` has refused it
-                self._reducing.setdefault(bucket, []).append(bucket.reduce(self._whole))
+                self._reducing.setdefault(bucket, []).append(bucket.reduce(self.whole))
 
     def finish(self, reached: int, late: bool, scale: float) -> None:
         """Complete and scale the sums for the parameters that any rank ``reached``. The others keep ``grad=None``."""
@@ -128,8 +132,8 @@ class Gradients:
         while self._reducing:
             bucket = next(iter(self._reducing))
             summed = reduce(Tensor.add_, (wait() for wait in self._reducing.pop(bucket))).mul_(scale)
-            for parameter, gradient in zip(bucket.parameters, bucket.gradients(summed, self._whole), strict=True):
-                if parameter in wanted and self._whole:
+            for parameter, gradient in zip(bucket.parameters, bucket.gradients(summed, self.whole), strict=True):
+                if parameter in wanted and self.whole:
                     _assign(parameter, gradient)
                 elif parameter in wanted:
                     self._spans[parameter] = gradient

@@ -1,7 +1,7 @@
 """The process groups of one grid."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -18,6 +18,9 @@ _made: dict[tuple[Any, ...], ProcessGroup] = {}
 _retired: list[ProcessGroup] = []
 _ids: set[int] = set()
 _UNUSED_TAG = 1 << 20
+# Every function of torch.distributed ends in one of these methods, however it was imported.
+_KINDS = ("gather", "reduce", "scatter", "broadcast", "barrier", "alltoall", "all_to_all", "send", "recv")
+_COLLECTIVES = {name: method for name, method in vars(ProcessGroup).items() if any(kind in name for kind in _KINDS)}
 
 
 def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None, purpose: str = "") -> ProcessGroup:
@@ -80,6 +83,26 @@ def retire_all() -> None:
 def is_ours(group: ProcessGroup) -> bool:
     """Whether the strategy made a group for its own traffic."""
     return id(group) in _ids
+
+
+@contextmanager
+def before_collectives(notify: Callable[[ProcessGroup, str], None]) -> Iterator[None]:
+    """Call ``notify`` with the group and the name of each collective or transfer that is about to start."""
+
+    def announced(name: str, method: Any) -> Any:
+        def call(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            notify(group, name.strip("_"))
+            return method(group, *args, **kwargs)
+
+        return call
+
+    for name, method in _COLLECTIVES.items():
+        setattr(ProcessGroup, name, announced(name, method))
+    try:
+        yield
+    finally:
+        for name, method in _COLLECTIVES.items():
+            setattr(ProcessGroup, name, method)
 
 
 def host_world(timeout: timedelta | None) -> ProcessGroup:

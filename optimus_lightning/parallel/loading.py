@@ -21,7 +21,11 @@ _PEFT_WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]
 
 
 def is_unloaded(tensor: Tensor) -> bool:
-    return tensor.is_meta and not isinstance(tensor, Absent)
+    return not isinstance(tensor, Absent) and tensor.is_meta
+
+
+def has_unloaded(module: nn.Module) -> bool:
+    return any(is_unloaded(parameter) for _, parameter in module.named_parameters())
 
 
 def load_own(root: nn.Module, weights: list[Weight], sources: Sources, stage: int, device: torch.device) -> None:
@@ -45,8 +49,7 @@ def load_own(root: nn.Module, weights: list[Weight], sources: Sources, stage: in
             if weight.loaded:
                 weight.hold(value, device)
             else:  # it is initialised whole, and shared out with the weights that no file holds
-                weight.parameter = nn.Parameter(value, weight.parameter.requires_grad)
-                weight.install(weight.parameter)
+                weight.fill(value)
                 fresh[adapters[key]] = None
     for layer in fresh:
         _initialise_lora(root, layer)
@@ -57,7 +60,7 @@ def _default_path(root: nn.Module) -> str:
     paths: list[str] = []
     for path, module in root.named_modules():
         outermost = not any(path.startswith(f"{outer}.") for outer in paths)
-        if outermost and pretrained.is_pretrained(module) and any(map(is_unloaded, module.parameters())):
+        if outermost and pretrained.is_pretrained(module) and has_unloaded(module):
             paths.append(path)
     if len(paths) > 1:
         raise OptimusError(f"{paths} are all on the meta device. Give weights= a source for each, by those paths.")
@@ -102,7 +105,7 @@ def _load_buffers(root: nn.Module, readers: Mapping[int, Callable[[], Tensor]], 
             if id(buffer) not in readers:
                 marks[name] = torch.nan if buffer.is_floating_point() else 111  # shows a buffer that stays unfilled
                 module._buffers[name] = torch.full(buffer.shape, marks[name], dtype=buffer.dtype, device=device)
-        if marks and module in models and all(parameter.is_meta for parameter in module.parameters()):
+        if marks and module in models and all(parameter.is_meta for _, parameter in module.named_parameters()):
             pretrained.fill_buffers(models[module], module)
         for name, buffer in unloaded.items():
             filled = getattr(module, name)

@@ -1,10 +1,9 @@
 """Which rank holds which weights: the cut at set-up, and putting the whole model together again."""
 
-import weakref
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -13,19 +12,18 @@ from torch import Tensor, nn
 
 from optimus_lightning.model.parts import Part, assemble, mark, part_of
 from optimus_lightning.model.spec import ModelSpec, tracking_norms
-from optimus_lightning.model.watched import Absent
+from optimus_lightning.model.watched import Absent, swap
 from optimus_lightning.parallel.consensus import gather_objects
 from optimus_lightning.parallel.groups import Groups, Sharing
-from optimus_lightning.parallel.tensor.guards import guard, knowingly
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.placement import Placement
 
 Holders = Mapping[nn.Module, frozenset[int]]
 
 
-@dataclass
+@dataclass(eq=False)
 class Weight:
-    """One parameter. A tied one has several slots, and stays a single parameter on each stage that needs any.
+    """One parameter, which stays the same object wherever its values are. A tied one is on each stage that needs it.
 
     Attributes:
         part: What this rank has of it, if its stage holds it.
@@ -37,12 +35,15 @@ class Weight:
     parameter: nn.Parameter
     part: Part
     stages: frozenset[int] = frozenset()
-    llm: bool = False
-    slots: list[tuple[nn.Module, str]] = field(default_factory=list)
+    llm: bool = True
     loaded: bool = False
 
     def __post_init__(self) -> None:
-        self.origin = weakref.ref(self.parameter)  # which an optimizer that was built before the cut still has
+        self.kind: type = nn.Parameter if isinstance(self.parameter, Absent) else type(self.parameter)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.part.shape) * self.parameter.element_size()
 
     @property
     def sharing(self) -> Sharing:
@@ -52,21 +53,23 @@ class Weight:
         """Make this rank's part of ``whole`` the parameter's value."""
         value = whole if self.part.split is None else self.part.take(whole)
         if self.parameter.is_meta:
-            self.parameter = nn.Parameter(value.to(device), self.parameter.requires_grad)
+            self.fill(value.to(device))
         elif value.shape != self.parameter.shape:
             self.parameter.grad, self.parameter.data = None, value.to(device)
         elif value.data_ptr() != self.parameter.data_ptr():
             self.parameter.data = torch.empty_like(self.parameter, device=device).copy_(value)
         mark(self.parameter, self.part)
-        self.install(self.parameter)
 
-    def install(self, parameter: nn.Parameter) -> None:
-        for module, name in self.slots:
-            module._parameters[name] = parameter
+    def fill(self, value: Tensor) -> None:
+        """Give values to a parameter that is on the meta device."""
+        swap(self.parameter, value.detach())
+        vars(self.parameter).pop("path", None)
+        self.parameter.__class__ = self.kind
 
 
 def list_weights(spec: ModelSpec, placement: Placement, holders: Holders, lane: int) -> list[Weight]:
     weights: dict[int, Weight] = {}
+    llm_only = spec.llm_only()
     splits: dict[Any, tuple[Any, ...]] = {}
     for owner, width in placement.widths.items():
         splitting = spec.parts[owner].splitting
@@ -84,10 +87,7 @@ def list_weights(spec: ModelSpec, placement: Placement, holders: Holders, lane: 
                 raise OptimusError(f"{path}.{name} is a {type(parameter).__name__}, which cannot be split. Use tp=1.")
             weight = weights.setdefault(id(parameter), Weight(f"{path}.{name}".lstrip("."), parameter, part))
             weight.stages |= holders[module]
-            weight.slots.append((module, name))
-    llm_only = spec.llm_only()
-    for weight in weights.values():
-        weight.llm = len(weight.stages) == 1 and all(module in llm_only for module, _ in weight.slots)
+            weight.llm &= len(weight.stages) == 1 and module in llm_only
     return list(weights.values())
 
 
@@ -102,6 +102,7 @@ class Residency:
     ) -> None:
         self.root, self.weights, self.groups, self.device = root, weights, groups, device
         self._holders = holders
+        self.cut_weights = [w for w in weights if w.part.split is not None or len(w.stages) < groups.grid.pp]
 
     def cut(self) -> None:
         """Leave each rank with its own weights, taken from the first rank that has them.
@@ -112,14 +113,10 @@ class Residency:
             parameter = weight.parameter
             value = None if weight.loaded else self._fetch(parameter, part, source, None)
             if self.groups.stage not in weight.stages:
-                if not isinstance(parameter, Absent):
-                    weight.parameter = Absent.like(parameter, weight.name)
-                    weight.install(weight.parameter)
-                continue
-            if value is not None:
+                Absent.replace(parameter, weight.name)
+                mark(parameter, Part(weight.part.shape))
+            elif value is not None:
                 weight.hold(value, self.device)
-            for module, _ in weight.slots if weight.part.split else ():
-                guard(module)
         self.root.to(self.device)
         for buffer in self.root.buffers():
             self._refresh(buffer, 0)
@@ -135,51 +132,12 @@ class Residency:
             for buffer in module.buffers(recurse=False):
                 self._refresh(buffer, sources.get(module, 0))
 
-    @contextmanager
-    def gathered(self, keep_on: torch.device | None) -> Iterator[None]:
-        """Lend this rank the weights of its replica's other ranks. With None, it only sends its own."""
-        try:
-            for weight in self.weights:
-                split = weight.part.split is not None
-                if split or len(weight.stages) < self.groups.grid.pp:
-                    source = self.groups.peers[min(weight.stages) * self.groups.grid.tp]
-                    value = self._fetch(weight.parameter, weight.part, source, self.groups.pipeline)
-                    if keep_on is not None and (split or isinstance(weight.parameter, Absent)):
-                        weight.install(nn.Parameter(value.to(keep_on), weight.parameter.requires_grad))
-            yield
-        finally:
-            for weight in self.weights:
-                weight.install(weight.parameter)
-
-    @contextmanager
-    def replaced(self, values: Mapping[str, Tensor]) -> Iterator[None]:
-        """Put these values in place of the weights of their names."""
-        slots = [(module._parameters, name, w) for w in self.weights if w.name in values for module, name in w.slots]
-        before = [parameters[name] for parameters, name, _ in slots]  # an evaluation may be under way
-        try:
-            for weight in (weight for weight in self.weights if weight.name in values):
-                weight.install(nn.Parameter(values[weight.name], weight.parameter.requires_grad))
-            yield
-        finally:
-            for (parameters, name, _), parameter in zip(slots, before, strict=True):
-                parameters[name] = parameter
-
-    def full_state_dict(self) -> dict[str, Any]:
-        self.share_buffers()
-        if self.groups.replica:
-            return {}
-        host = None if self.groups.seat else torch.device("cpu")
-        installed = [weight.slots[0][0]._parameters[weight.slots[0][1]] for weight in self.weights]
-        with self.gathered(host), knowingly():
-            state = self.root.state_dict() if host else {}
-        for weight, parameter in zip(self.weights, installed, strict=True):
-            weight.install(parameter)  # type: ignore[arg-type]  # an evaluation may be under way
-        copies: dict[tuple[Any, ...], Tensor] = {}
-        for key, value in state.items():
-            if isinstance(value, Tensor):
-                view = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
-                state[key] = copies[view] = copies[view] if view in copies else value.to("cpu", copy=True)
-        return state
+    def fetch(self, weight: Weight, own: Tensor | None) -> Tensor:
+        """The whole of a weight or of its gradient, of which this rank has ``own``. Its replica's ranks all call it."""
+        if own is None:
+            own = torch.empty(weight.part.share_shape, dtype=weight.parameter.dtype, device="meta")
+        source = self.groups.peers[min(weight.stages) * self.groups.grid.tp]
+        return self._fetch(own.to(weight.parameter.dtype), weight.part, source, self.groups.pipeline)
 
     def _sources(self) -> list[tuple[int, Part]]:
         """For each weight, the first rank that has any of it, and its part."""
@@ -212,10 +170,10 @@ class Residency:
             theirs = part._replace(lane=lane)
             reusable = dist.get_rank() == source + lane or (part.split is None and part_of(tensor).split is None)
             given = tensor if reusable else torch.empty(theirs.share_shape, dtype=tensor.dtype, device="meta")
-            pieces.append((theirs, self._broadcast(given, source + lane, group)))
+            pieces.append((theirs, self.broadcast(given, source + lane, group)))
         return pieces[0][1] if part.split is None else assemble(pieces)
 
-    def _broadcast(self, tensor: Tensor, source: int, group: Any) -> Tensor:
+    def broadcast(self, tensor: Tensor, source: int, group: Any) -> Tensor:
         if tensor.is_meta:
             value = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
         else:
@@ -225,6 +183,6 @@ class Residency:
         return value
 
     def _refresh(self, buffer: Tensor, source: int) -> None:
-        value = self._broadcast(buffer, source, None)
+        value = self.broadcast(buffer, source, None)
         if value.data_ptr() != buffer.data_ptr():
             buffer.data = value.to(buffer.device)

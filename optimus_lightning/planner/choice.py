@@ -27,10 +27,13 @@ class Request:
     gaps: tuple[str, ...] = GAPS  # the benchmark's ablation takes some away
     memory_limit: float | None = None
     shard_optimizer: bool = True
+    pipeline: bool = False  # whether it must have one, even if the model fits without
 
     def __post_init__(self) -> None:
         if self.schedule not in SCHEDULES:
             raise OptimusError(f"schedule={self.schedule!r} is not available. Use one of {', '.join(SCHEDULES)}.")
+        if not isinstance(self.shard_optimizer, bool):
+            raise OptimusError(f"shard_optimizer= takes True or False, not {self.shard_optimizer!r}.")
         if (limit := self.memory_limit) is not None:
             if isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit < inf:
                 raise OptimusError(f"memory_limit= takes a positive number of bytes, such as 8 * 2**30, not {limit!r}.")

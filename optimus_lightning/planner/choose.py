@@ -86,7 +86,8 @@ def choose(
 def _without_pipeline(job: Job, fixed: Fixed, request: Request) -> tuple[Choice, float] | None:
     """The choice with pp=1 and the bytes that it needs on a rank, unless the request asks for a pipeline."""
     plan = fixed.llm
-    if request.schedule != "auto" or plan.laps is not None or len(plan.layers or ()) > 1:
+    asked = request.schedule != "auto" or (request.pipeline and plan.pp is None)
+    if asked or plan.laps is not None or len(plan.layers or ()) > 1:
         return None
     grid = llm_grids(plan, job.devices, job.shapes[LLM])[-1]
     if grid.pp > 1:

@@ -22,7 +22,7 @@ from optimus_lightning.plan.placement import Placement
 from optimus_lightning.plan.plan import check_count
 from optimus_lightning.report.timelines import PICTURES, check_path, render, write_timelines
 from optimus_lightning.schedule import timeline
-from optimus_lightning.strategy.strategy import FinishedStep
+from optimus_lightning.strategy.run import FinishedStep
 
 _DEFAULT_STEP = 10  # by then the costs are measured, and FLOP counting has mostly ended
 _MOST_RANKS = 64
@@ -88,7 +88,7 @@ class Timeline(StrategyCallback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (step := self._strategy(trainer)._finished) is None:
+        if (step := self._strategy(trainer)._engine_run.finished) is None:
             return
         self._taken += 1
         if self._steps or self._every:
@@ -112,12 +112,13 @@ class Timeline(StrategyCallback):
     def _draw(self, trainer: pl.Trainer, step: FinishedStep) -> None:
         strategy, self._drawn = self._strategy(trainer), True
         groups, choice = strategy._engine.groups, strategy._engine.choice
+        dist.barrier(groups.host_world)  # a rank that is in an earlier hook may still need the weights of this one
         if found := gather_step(step, self._ranks or default_ranks(choice.placement), groups, self._predicted):
             titles = (f"Step {trainer.global_step}, {choice.schedule}, {kind}" for kind in ("measured", "predicted"))
             self._write(trainer, dict(zip(titles, found, strict=False)))
         # The next step starts afresh on all ranks, or its bubbles would include the drawing.
         dist.barrier(groups.host_world)
-        strategy._profiler = None
+        strategy._engine_run.profiler = None
 
     def _write(self, trainer: pl.Trainer, timelines: Mapping[str, timeline.Timeline]) -> None:
         number, contents = trainer.global_step, {}

@@ -210,7 +210,7 @@ class Call:
 
     def _tolerance(self) -> float:
         modules = self._tools.spec.parts[self._part].scope
-        half = any(p.element_size() < 4 for module in modules for p in module.parameters(recurse=False))
+        half = any(p.element_size() < 4 for module in modules for _, p in module.named_parameters(recurse=False))
         if half or self._numerics.autocast is not None:
             return _HALF_TOLERANCE
         return _TF32_TOLERANCE if self._tools.device.type == "cuda" else _TOLERANCE

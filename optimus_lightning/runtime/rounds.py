@@ -66,6 +66,7 @@ class Rounds:
         simulations: Those of the rounds so far.
         signal: Tells the number of a signal that has asked this rank to stop, or 0.
         measuring: Whether the tasks' times count for the costs.
+        loss_scale: That of a gradient scaler, which Lightning takes out of the gradients again.
         notices: The lines in which any rank has said that a shortcut is off.
     """
 
@@ -76,7 +77,7 @@ class Rounds:
         self.count = Count(engine.tools)
         self.simulations: list[Simulation] = []
         self.notices: list[str] = []
-        self.measuring, self.exchanges = False, 0
+        self.measuring, self.exchanges, self.loss_scale = False, 0, 1.0
         self._steps: Sequence[Step] = ()
         self._attempt = Attempt()
 
@@ -128,7 +129,7 @@ class Rounds:
             self._weights.add(step.weight)
 
     def _seed(self, step: Step, in_lockstep: bool = False) -> None:
-        step.backward(self._weights.seed(step.weight) / self.accumulation, in_lockstep)
+        step.backward(self._weights.seed(step.weight) * self.loss_scale / self.accumulation, in_lockstep)
 
     def _outside_rounds(self) -> Any:
         return self.profiler.span(Task(Kind(STEP, 0, False), 0, 0, 0, 0.0))

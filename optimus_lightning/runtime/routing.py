@@ -9,20 +9,17 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch.distributed import ProcessGroup
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from optimus_lightning.model.patching import Patch, patched
 from optimus_lightning.model.spec import ModelSpec, entry_of
 from optimus_lightning.model.state import LIBRARIES, package_of
 from optimus_lightning.model.trees import Arguments, Function, tensors_in
 from optimus_lightning.model.watched import Absent
-from optimus_lightning.parallel.groups import is_ours
+from optimus_lightning.parallel.groups import before_collectives, is_ours
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.deferred import resolve
 from optimus_lightning.runtime.skipped import Skipped
-
-# Every function of torch.distributed ends in one of these methods, however it was imported.
-_KINDS = ("gather", "reduce", "scatter", "broadcast", "barrier", "alltoall", "all_to_all", "send", "recv")
-_COLLECTIVES = {name: method for name, method in vars(ProcessGroup).items() if any(kind in name for kind in _KINDS)}
 
 
 class Handler:
@@ -62,6 +59,17 @@ def handled_by(handler: Handler) -> Iterator[None]:
         _thread.handler, _thread.routed = outer
 
 
+@contextmanager
+def unwatched(watch: TorchFunctionMode | None) -> Iterator[None]:
+    """Switch a mode off, if it is the innermost one."""
+    mode = _pop_mode() if watch is not None and _get_current_function_mode_stack()[-1:] == [watch] else None
+    try:
+        yield
+    finally:
+        if mode is not None:
+            _push_mode(mode)
+
+
 def current_handler() -> Handler:
     return _thread.handler
 
@@ -83,7 +91,6 @@ class Router:
         self._spec, self._device = spec, device
         self.real: dict[Any, Function] = {}
         self._stand_ins: dict[Any, Function] = {}
-        self._intercepted = {name: _intercepting(name, method) for name, method in _COLLECTIVES.items()}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -91,8 +98,7 @@ class Router:
         with ExitStack() as stack:
             stack.enter_context(patched([*self._patches(), *_torch_patches()]))
             stack.enter_context(Absent.in_step(self._device))
-            stack.callback(_set_methods, _COLLECTIVES)
-            _set_methods(self._intercepted)
+            stack.enter_context(before_collectives(_before_collective))
             yield
 
     def _patches(self) -> Iterator[Patch]:
@@ -121,25 +127,16 @@ class Router:
         return owner, attribute, self._stand_ins[key]
 
 
-def _set_methods(methods: dict[str, Function]) -> None:
-    for name, method in methods.items():
-        setattr(ProcessGroup, name, method)
-
-
-def _intercepting(name: str, method: Function) -> Function:
-    def intercept(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        if _thread.routed and not is_ours(group):
-            _thread.handler.collective(name.strip("_"))
-        return method(group, *args, **kwargs)
-
-    return intercept
+def _before_collective(group: ProcessGroup, name: str) -> None:
+    if _thread.routed and not is_ours(group):
+        _thread.handler.collective(name)
 
 
 def _torch_patches() -> Iterator[Patch]:
     unwrap = torch._functorch.utils.unwrap_dead_wrappers
     # An autograd function passes its arguments through this one, and shows them to no __torch_function__.
     yield torch._functorch.utils, "unwrap_dead_wrappers", lambda args: unwrap(tuple(map(resolve, args)))
-    yield torch.utils.checkpoint, "CheckpointFunction", _Checkpoint
+    yield NOT_REENTRANT
 
 
 class _Checkpoint(torch.utils.checkpoint.CheckpointFunction):
@@ -150,3 +147,6 @@ class _Checkpoint(torch.utils.checkpoint.CheckpointFunction):
         if _thread.routed and any(isinstance(t, Skipped) or t.requires_grad for t in tensors_in(args)):
             return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve)
         return super().apply(function, preserve, *args)
+
+
+NOT_REENTRANT: Patch = (torch.utils.checkpoint, "CheckpointFunction", _Checkpoint)

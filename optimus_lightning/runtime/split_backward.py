@@ -47,7 +47,9 @@ class SplitBackward:
         linears = (module for module in root.modules() if type(module) is nn.Linear and module not in skipped)
         # The same functions in every step, or code that is compiled around them would be compiled again.
         self._forwards = {linear: partial(self._forward, linear) for linear in linears}
-        self._others = [p for m in root.modules() if m not in self._forwards for p in m.parameters(recurse=False)]
+        self._others = [
+            p for m in root.modules() if m not in self._forwards for p in m._parameters.values() if p is not None
+        ]
         self._unreached: list[nn.Parameter] = []
         self.queue: deque[Postponed] | None = None
 

@@ -1,7 +1,7 @@
 """The user's step for one batch, run once on a thread that is suspended while its calls travel."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from optimus_lightning.runtime.chain import Chain, Form, Link, probe
 from optimus_lightning.runtime.deferred import Registry, resolve
 from optimus_lightning.runtime.dispatch import CallShape, Dispatch, backward_in_step
 from optimus_lightning.runtime.loss import LossWatch, LossWeight, given_weight
-from optimus_lightning.runtime.routing import Handler, collective_refusal, handled_by
+from optimus_lightning.runtime.routing import Handler, collective_refusal, handled_by, unwatched
 from optimus_lightning.runtime.shortcuts import title
 from optimus_lightning.runtime.tools import Tools
 
@@ -62,7 +62,7 @@ class Step(Handler):
         self._chain: Chain | None = None
         self._inlined = self._resumed_at = 0
         self._made = dict.fromkeys(tools.spec.parts, 0)
-        self._shares_graph = False
+        self._shares_graph = self._staying = False
         stream = torch.cuda.current_stream(tools.device) if tools.device.type == "cuda" else None
         modes = _get_current_function_mode_stack(), dispatching._get_current_dispatch_mode_stack()
         inherited = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), *modes
@@ -112,14 +112,21 @@ class Step(Handler):
     def entry(self, path: str, real: Function, arguments: Arguments) -> Any:
         tools, part = self.tools, self.tools.spec.entries[path].part
         generating = not torch.is_grad_enabled() and any(map(is_cache, arguments.kwargs.values()))
-        if self._inlined or (part in tools.local and (part in (FIRST, LAST) or generating or _checkpointed())):
+        if (
+            self._inlined
+            or self._staying
+            or (part in tools.local and (part in (FIRST, LAST) or generating or _checkpointed()))
+        ):
             return self.inline(partial(arguments.to, real))
         context = Context(Numerics.now(tools.device), tools.modes.read(), tools.states[part].set_by_step())
         return self._call(part, path, context, arguments)
 
     def layer(self, part: str, index: int, real: Function, arguments: Arguments) -> Any:
         tools = self.tools
-        if self._inlined or (part in tools.local and _checkpointed()):
+        if self._inlined or self._staying or (part in tools.local and _checkpointed()):
+            return self.inline(partial(arguments.to, real))
+        if part in tools.local and not isinstance(next(iter(arguments.named().values()), None), Tensor):
+            say_whole(tools, part, "its layers do not take a hidden state first")
             return self.inline(partial(arguments.to, real))
         with self.unwatched():
             (key, hidden), chain = hidden_argument(real, arguments), self._chain
@@ -149,6 +156,8 @@ class Step(Handler):
 
     def collective(self, name: str) -> None:
         self.held, self.waiting = True, name
+        # Its backward may need all ranks at once, which is so only for the code after the last call that travels.
+        self._staying = self.tools.local.issuperset(self.tools.spec.parts)
         self._thread.pause()
 
     def await_call(self, dispatch: Dispatch, arguments: Packed) -> None:
@@ -165,15 +174,8 @@ class Step(Handler):
         finally:
             self._inlined -= 1
 
-    @contextmanager
-    def unwatched(self) -> Iterator[None]:
-        watching = self._watch is not None and _get_current_function_mode_stack()[-1:] == [self._watch]
-        mode = _pop_mode() if watching else None
-        try:
-            yield
-        finally:
-            if mode is not None:
-                _push_mode(mode)
+    def unwatched(self) -> AbstractContextManager[None]:
+        return unwatched(self._watch)
 
     def next_seed(self, part: str) -> int:
         """Calls are counted by part, as it depends on the rank which parts' calls travel."""
@@ -204,6 +206,9 @@ class Step(Handler):
 
     def _conclude(self, watch: LossWatch) -> None:
         loss = self.output.get("loss") if isinstance(self.output, Mapping) else self.output
+        if self.output is None and torch.distributed.get_world_size() == 1:  # Lightning lets one device skip a batch
+            self.weight, self._watch = 0.0, None
+            return
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise OptimusError(
                 f"training_step must return a scalar loss, or a dictionary with one under 'loss', not {loss!r:.80}. "

@@ -1,4 +1,4 @@
-"""Saving: each rank writes its share of a sharded checkpoint, now or in the background."""
+"""Saving: all ranks write a checkpoint together, now or in the background."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,21 +8,21 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
-from torch.optim import Optimizer
-from typing_extensions import override
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from optimus_lightning.model.parts import part_of
+from optimus_lightning.model.watched import Absent, swap
 from optimus_lightning.parallel.checkpoint.folder import remove
 from optimus_lightning.parallel.checkpoint.saving import Save, collect
-from optimus_lightning.parallel.consensus import together
+from optimus_lightning.parallel.consensus import gather_objects, together
+from optimus_lightning.parallel.groups import host_world
 from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.strategy.packages import AsyncPlugins, ModelCheckpoints
+from optimus_lightning.strategy.position import Position
 from optimus_lightning.strategy.provenance import describe_models, processor_files
-from optimus_lightning.strategy.resuming import OURS, Resuming
+from optimus_lightning.strategy.resuming import OURS
 
 _MOST_SAVES = 2  # a top-k checkpoint and last.ckpt; each holds a copy of the rank's share
 
@@ -65,128 +65,128 @@ class _Background:
             future.result()
 
 
-class Checkpointing(Resuming):
-    _background: _Background | None = None
-    _processor: dict[str, bytes] | None = None
-    _fitting = False
+class Saver:
+    """Serves one run of the Trainer, and the saves that follow it.
 
-    def full_state_dict(self) -> dict[str, Any]:
-        """The unsplit weights, on the CPU. All ranks must call it. Rank 0 gets them, and the others get ``{}``."""
-        return self._engine.residency.full_state_dict()
+    Attributes:
+        plugin: The user's own ``CheckpointIO``, which gets whole checkpoints on rank 0.
+        fitting: Whether something will wait for a save in the background.
+    """
 
-    @property
-    @override
-    def checkpoint_io(self) -> CheckpointIO:
-        # Lightning's own getter stores its default, which could then not be told from a user's plugin.
-        return self._checkpoint_io or TorchCheckpointIO()
-
-    @checkpoint_io.setter
-    @override
-    def checkpoint_io(self, io: CheckpointIO) -> None:
-        self._checkpoint_io = io
-
-    @override
-    def setup_environment(self) -> None:
-        io, trainer = self._checkpoint_io, self._module.trainer
-        if io is not None and (type(io) is not AsyncCheckpointIO or io.checkpoint_io is not None):
+    def __init__(self, trainer: Any, io: Any, sharded: bool | None, timeout: timedelta | None) -> None:
+        self._trainer, self._sharded, self._timeout = trainer, sharded, timeout
+        self._asynchronous = type(io) in AsyncPlugins and io.checkpoint_io is None
+        self.plugin, self.fitting = None if self._asynchronous else io, trainer.state.fn == "fit"
+        self._background: _Background | None = None
+        self._processor: dict[str, bytes] | None = None
+        self._announced = sharded is True
+        if self.plugin is not None and sharded:
             raise OptimusError(
-                f"strategy='optimus' writes sharded checkpoints itself, so it cannot use {type(io).__name__}. The only "
-                "checkpoint plugin that it takes is AsyncCheckpointIO(), without arguments. For other storage, pass an "
-                "fsspec path. For a single file, use `optimus export`."
+                f"sharded_checkpoints=True writes folders itself, so it cannot use {type(io).__name__}. Leave one of "
+                "them out. For other storage, pass an fsspec path."
             )
-        if io is not None and any(
-            isinstance(callback, ModelCheckpoint) and callback.save_last == "link"
-            for callback in trainer.checkpoint_callbacks
-        ):
+        savers = (callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoints))
+        if self._asynchronous and any(saver.save_last == "link" for saver in savers):
             raise OptimusError(
                 "With AsyncCheckpointIO, save_last='link' would point to a checkpoint that is not complete yet. "
                 "Use save_last=True."
             )
-        self._processor, self._fitting = None, trainer.state.fn == TrainerFn.FITTING
-        super().setup_environment()
 
-    @override
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        result = super().optimizer_step(optimizer, closure, model, **kwargs)
-        self._position.note_step(self._module.trainer)
-        return result
-
-    @override
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        """All keys, with meta tensors for other ranks' weights, and one tensor for all names of a tied weight."""
-        engine = self._engine
-        engine.gradients.await_weights()
-        engine.residency.share_buffers()
-        split = {w.name: (w.part, w.parameter) for w in engine.residency.weights if part_of(w.parameter).split}
-        with engine.residency.replaced(collect(split, engine.groups.host_world)):
-            state = self._module.state_dict(keep_vars=True)
-        detached: dict[int, tuple[Tensor, Tensor]] = {}
-        for key, value in state.items():
-            if isinstance(value, Tensor):
-                state[key] = detached.setdefault(id(value), (value, value.detach()))[1]
-        return state
-
-    @override
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        index = self.optimizers.index(getattr(optimizer, "_optimizer", optimizer))
-        return self._local_optimizers[index].state_dict(self._parameter_names(), self._engine.groups.host_world)
-
-    @override
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if storage_options is not None:
-            raise OptimusError("strategy='optimus' takes no storage_options. Configure the file system through fsspec.")
-        trainer, group = self._module.trainer, self._engine.groups.host_world
+    def save(
+        self, checkpoint: dict[str, Any], path: Any, options: Any, position: Position, ours: dict, own: dict
+    ) -> None:
+        """``ours`` is what the run adds for all ranks, and ``own`` what it adds for this one."""
+        trainer, group = self._trainer, host_world(self._timeout)
         # Nothing would wait for a save that starts after the fit has ended.
-        if self._checkpoint_io is None or not self._fitting or trainer.interrupted:
-            self._finish_saving()
-            self._prepare(checkpoint, filepath).write(group)
+        if not (self._asynchronous and self.fitting) or trainer.interrupted:
+            self.finish()
         else:
             self._background = self._background or _Background(self._timeout)
             self._background.make_room(trainer.global_step)
-            save = self._prepare(checkpoint, filepath)
+        with together(group):
+            if options is not None and self.plugin is None:
+                raise OptimusError("storage_options= needs a CheckpointIO plugin that takes them. Or configure fsspec.")
+            ours = ours | {"position": position.shared(trainer)} | (self._describe() if trainer.is_global_zero else {})
+            own = own | (position.own(trainer) if "optimizer_states" in checkpoint else {})
+        parameters = dict(trainer.lightning_module.named_parameters(remove_duplicate=False))
+        unshared = checkpoint.get("state_dict", {}).keys() - parameters.keys()
+        writer = self.plugin and (lambda whole: self.plugin.save_checkpoint(whole, path, options))
+        save = Save(path, checkpoint | {OURS: ours}, own, self._processor or {}, unshared, group, self._sharded, writer)
+        if save.sharded and not self._announced:
+            self._announced = True
+            rank_zero_info(f"Optimus: {path} is a sharded folder. `optimus export` turns it into a single file.")
+        if self._background is None:
+            save.write(group)
+        else:
             save.detach(group)
             self._background.write(save, trainer.global_step)
-        self._profiler = None
 
-    def _prepare(self, checkpoint: dict[str, Any], path: Any) -> Save:
-        module, trainer, group = self._module, self._module.trainer, self._engine.groups.host_world
-        parameters = dict(module.named_parameters(remove_duplicate=False))
-        with together(group):
-            ours: dict[str, Any] = {"seed": self._seed, "position": self._position.shared(trainer)}
-            own = self._position.own(trainer) if "optimizer_states" in checkpoint else {}
-            if self.is_global_zero:
-                trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
-                ours |= {"models": describe_models(module), "trained": trained}
-                if self._processor is None:
-                    self._processor = processor_files(module, trainer.datamodule)  # type: ignore[attr-defined]
-        unshared = checkpoint.get("state_dict", {}).keys() - parameters.keys()
-        return Save(path, checkpoint | {OURS: ours}, own, self._processor or {}, unshared, group)
+    def remove(self, path: Any) -> None:
+        if self.plugin is not None:
+            self.plugin.remove_checkpoint(path)
+        elif self._background is not None:
+            self._background.then(partial(remove, path))  # its successor must be complete first
+        else:
+            remove(path)
 
-    @override
-    def remove_checkpoint(self, filepath: Any) -> None:
-        if self.is_global_zero and self._background is not None:
-            self._background.then(partial(remove, filepath))  # its successor must be complete first
-        elif self.is_global_zero:
-            remove(filepath)
-
-    def _finish_saving(self) -> None:
+    def finish(self) -> None:
         """Wait until every asynchronous save is complete, and raise if one failed."""
         background, self._background = self._background, None
         if background is not None:
             background.close()
 
-    @override
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        self._finish_saving()
-        return super().load_checkpoint(checkpoint_path, weights_only)
+    def _describe(self) -> dict[str, Any]:
+        """What an export needs."""
+        module = self._trainer.lightning_module
+        if self._processor is None:
+            self._processor = processor_files(module, self._trainer.datamodule)
+        trained = [name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad]
+        return {"models": describe_models(module), "trained": trained}
 
-    @override
-    def teardown(self) -> None:
-        self._fitting = False
-        try:
-            self._finish_saving()
-        except Exception as error:
-            if not self._module.trainer.interrupted:
-                raise
-            rank_zero_warn(str(error))  # it must not hide the error that ends the run
-        super().teardown()
+
+def differs_by_rank(states: dict[str, Any], group: dist.ProcessGroup) -> bool:
+    """Whether the tensors in the callbacks' states do."""
+    found = ((path, leaf) for path, leaf in tree_leaves_with_path(states) if isinstance(leaf, Tensor))
+    own = [(keystr(path), leaf.shape, leaf.is_meta or float(leaf.double().nan_to_num().sum())) for path, leaf in found]
+    return any(theirs != own for theirs in gather_objects(own, group))
+
+
+def guard_saving(root: nn.Module) -> None:
+    """``save_pretrained`` replaces a folder's files before it reads a weight, so it must raise first."""
+    for model in (module for module in root.modules() if hasattr(type(module), "save_pretrained")):
+        vars(model)["save_pretrained"] = partial(_save_if_whole, model)
+
+
+def unguard_saving(root: nn.Module) -> None:
+    for module in root.modules():
+        if getattr(vars(module).get("save_pretrained"), "func", None) is _save_if_whole:
+            del vars(module)["save_pretrained"]
+
+
+def _save_if_whole(model: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("state_dict") is None:
+        model.state_dict()
+    return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def spread_state_dict(module: nn.Module, group: dist.ProcessGroup) -> dict[str, Any]:
+    """All keys, with meta tensors for other ranks' weights, and one tensor for all names of a tied weight."""
+    parameters = dict(module.named_parameters())
+    split = {name: (part_of(p), p) for name, p in parameters.items() if part_of(p).split}
+    if not all(gather_objects(bool(split) or any(p.is_meta for p in parameters.values()), group)):
+        wholes = {name: Absent.meta(parameters[name]) for name in split}  # a rank has the whole model
+    else:
+        wholes = collect(split, group)
+    for name, whole in wholes.items():
+        swap(parameters[name], whole)
+    try:
+        with Absent.tolerated():
+            state = module.state_dict()
+    finally:
+        for name, whole in wholes.items():
+            swap(parameters[name], whole)
+    first: dict[Any, Tensor] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if isinstance(state.get(name), Tensor) and state[name].dtype == parameter.dtype:
+            state[name] = first.setdefault(parameter, state[name])
+    return state

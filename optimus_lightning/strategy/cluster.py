@@ -4,11 +4,11 @@ import os
 import shutil
 
 from lightning.pytorch.plugins import ClusterEnvironment
-from lightning.pytorch.plugins.environments import KubeflowEnvironment, LightningEnvironment, SLURMEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.plan import Plan
+from optimus_lightning.strategy.packages import KubeflowEnvironments, LightningEnvironments, SLURMEnvironments
 
 
 def check_launch(strategy: ParallelStrategy, plan: Plan | None = None) -> None:
@@ -16,7 +16,7 @@ def check_launch(strategy: ParallelStrategy, plan: Plan | None = None) -> None:
     environment = strategy.cluster_environment
     assert environment is not None
     devices, nodes = len(strategy.parallel_devices or ()), getattr(strategy, "num_nodes", 1)
-    if isinstance(environment, LightningEnvironment):
+    if isinstance(environment, LightningEnvironments):
         _check_own_launcher(environment, nodes)
         if nodes == 1 and environment.creates_processes_externally:
             return  # The ranks have been started and are about to meet. Set-up refuses a plan on all together.
@@ -43,13 +43,13 @@ def _check_world(environment: ClusterEnvironment, devices: int, nodes: int) -> N
     except ValueError as error:
         raise OptimusError(str(error)) from None
     world, asked = environment.world_size(), f"devices={devices} and num_nodes={nodes}"
-    if isinstance(environment, KubeflowEnvironment):
+    if isinstance(environment, KubeflowEnvironments):
         if (devices, nodes) != (1, world):
             raise OptimusError(
                 f"Kubeflow started WORLD_SIZE={world} pods of one rank each, but the Trainer has {asked}. Set "
                 f"devices=1 and num_nodes={world}, or run torchrun in each pod and remove KubeflowEnvironment."
             )
-    elif isinstance(environment, SLURMEnvironment):
+    elif isinstance(environment, SLURMEnvironments):
         if world != devices * nodes:
             raise OptimusError(
                 f"SLURM has --ntasks={world}, but {asked} need {devices * nodes} tasks. "
@@ -59,7 +59,7 @@ def _check_world(environment: ClusterEnvironment, devices: int, nodes: int) -> N
             raise OptimusError(f"SLURM reserved {world} tasks, but only 1 process runs. Put srun before the command.")
 
 
-def _check_own_launcher(environment: LightningEnvironment, nodes: int) -> None:
+def _check_own_launcher(environment: ClusterEnvironment, nodes: int) -> None:
     node = environment.node_rank()
     if not 0 <= node < nodes:
         raise OptimusError(f"NODE_RANK={node} is not one of num_nodes={nodes} nodes, which are numbered from 0.")

@@ -1,14 +1,17 @@
 """An optimizer that was built for the whole model, and steps only this rank's parameters."""
 
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
-from optimus_lightning.model.parts import Part, part_of
+from optimus_lightning.model.parts import Part, assemble
+from optimus_lightning.model.patching import patched
 from optimus_lightning.model.trees import tensors_in
 from optimus_lightning.parallel.checkpoint.saving import collect
 from optimus_lightning.parallel.checkpoint.skeleton import NAMES
@@ -25,12 +28,15 @@ class LocalOptimizer:
 
     Args:
         parts: What this rank updates of the parameters that it does not update whole.
+        absent: The parameters of other stages.
     """
 
-    def __init__(self, optimizer: Optimizer, parts: Mapping[Any, Part]) -> None:
+    def __init__(self, optimizer: Optimizer, parts: Mapping[Any, Part], absent: Collection[Any] = ()) -> None:
         self.optimizer, self.parts = optimizer, parts
         self._whole: list[dict[str, list[Any]]] = []
+        self._absent = absent
         self._prune()
+        self._guard = optimizer.register_state_dict_pre_hook(_refuse_partial_state) if parts or absent else None
         for parameter in parts.keys() & optimizer.state.keys():  # some optimizers start with a state
             optimizer.state[parameter] = own_state(optimizer.state[parameter], parts[parameter])
 
@@ -39,12 +45,13 @@ class LocalOptimizer:
         self._whole = [{key: list(group[key]) for key in _PER_PARAMETER if key in group} for group in groups]
         for group, whole in zip(groups, self._whole, strict=True):
             for key, values in whole.items():
-                group[key] = [value for value, p in zip(values, whole["params"], strict=True) if not p.is_meta]
-        for parameter in [parameter for parameter in self.optimizer.state if parameter.is_meta]:
+                group[key] = [value for value, p in zip(values, whole["params"], strict=True) if p not in self._absent]
+        for parameter in [parameter for parameter in self.optimizer.state if parameter in self._absent]:
             del self.optimizer.state[parameter]
 
     @contextmanager
-    def _unpruned(self) -> Iterator[list[Tensor]]:
+    def unpruned(self) -> Iterator[list[Tensor]]:
+        """The groups list the whole model's parameters, which are also given."""
         for group, whole in zip(self.optimizer.param_groups, self._whole, strict=False):
             group.update(whole)
         try:
@@ -57,8 +64,8 @@ class LocalOptimizer:
 
         State that lies on several ranks is whole on one of them, and on the meta device on the others.
         """
-        with self._unpruned() as parameters:
-            saved: dict[str, Any] = self.optimizer.state_dict() | {NAMES: _names(parameters, names)}
+        with self.unpruned() as parameters:
+            saved: dict[str, Any] = self._own_state_dict() | {NAMES: _names(parameters, names)}
         state = saved["state"] = {index: dict(entry) for index, entry in saved["state"].items() if entry}
         held: dict[tuple[int, str], tuple[Part, Tensor]] = {}
         for index, entry in state.items():
@@ -68,7 +75,7 @@ class LocalOptimizer:
                     for key, v in entry.items()
                     if isinstance(v, Tensor) and v.shape == part.own_shape
                 }
-        split = (index for index in state if part_of(parameters[index]).split)
+        split = (index for index in state if parameters[index] in self.parts and self.parts[parameters[index]].split)
         odd = [(i, key) for i in split for key, v in state[i].items() if (i, key) not in held and _has_values(v)]
         for found in filter(None, gather_objects(odd[:1], group)):
             raise OptimusError(
@@ -79,10 +86,28 @@ class LocalOptimizer:
             state[index][key] = value
         return saved
 
+    def make_whole(self, group: ProcessGroup) -> None:
+        """After a fit without a pipeline, give every rank all of the state, as under DDP."""
+        for parameter, part in self.parts.items():
+            own = tree_map_only(Tensor, Tensor.cpu, self.optimizer.state.get(parameter, {}))
+            pieces = [piece for piece in gather_objects((part, own), group) if piece[1]]
+            for key, value in pieces[0][1].items() if pieces else ():
+                sliced = _is_per_value(key, value) and value.shape == pieces[0][0].own_shape
+                self.optimizer.state[parameter][key] = assemble([(p, e[key]) for p, e in pieces]) if sliced else value
+        self.parts = {}
+        if self._guard is not None:
+            self._guard.remove()
+
+    def _own_state_dict(self) -> dict[str, Any]:
+        hooks = self.optimizer._optimizer_state_dict_pre_hooks if self._guard is not None else {}
+        others = OrderedDict((key, hook) for key, hook in hooks.items() if hook is not _refuse_partial_state)
+        with patched([(self.optimizer, "_optimizer_state_dict_pre_hooks", others)] if hooks else []):
+            return self.optimizer.state_dict()
+
     def fitted(self, saved: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:
         """A saved state under this optimizer's numbering. Parameters and groups that it lacks start afresh."""
-        with self._unpruned() as parameters:
-            groups, ours = self.optimizer.state_dict()["param_groups"], _names(parameters, names)
+        with self.unpruned() as parameters:
+            groups, ours = self._own_state_dict()["param_groups"], _names(parameters, names)
         theirs, saved_groups = saved.get(NAMES), saved["param_groups"]
         if theirs is None:
             sizes = [[len(group["params"]) for group in side] for side in (saved_groups, groups)]
@@ -105,9 +130,16 @@ class LocalOptimizer:
         return {**saved, "param_groups": groups, "state": state, NAMES: ours}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        with self._unpruned() as parameters:
+        with self.unpruned() as parameters:
             entries = {i: own_state(entry, self.parts.get(parameters[i])) for i, entry in state["state"].items()}
             self.optimizer.load_state_dict(state | {"state": {i: entry for i, entry in entries.items() if entry}})
+
+
+def _refuse_partial_state(optimizer: Optimizer) -> None:
+    raise OptimusError(
+        "This rank has only its share of the optimizer's state. Call trainer.save_checkpoint() on all ranks, or use "
+        "OptimusStrategy(llm=Plan(pp=1), shard_optimizer=False)."
+    )
 
 
 def own_state(entry: dict[str, Any], part: Part | None) -> dict[str, Any]:

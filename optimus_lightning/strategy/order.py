@@ -10,6 +10,9 @@ from torchmetrics import Metric
 
 from optimus_lightning.model.modes import Modes
 from optimus_lightning.model.state import LIBRARIES, Changes, Snapshot, containers_in, package_of
+from optimus_lightning.strategy.hooks import is_users
+
+_BACKWARD = ("on_before_backward", "on_after_backward")
 
 
 class ModuleWatch:
@@ -32,10 +35,15 @@ class ModuleWatch:
         return [tensor._version for tensor in self.snapshot.tensors if not tensor.is_inference()]
 
 
-def reads_outputs(trainer: pl.Trainer) -> str | None:
-    """The owner of an ``on_train_batch_end`` that uses its ``outputs``, which an overlapped batch does not have yet."""
+def needs_results(trainer: pl.Trainer) -> str | None:
+    """Which hook uses a batch's output, loss or gradients, which an overlapped batch does not have yet."""
     owners: list[tuple[Any, int]] = [(trainer.lightning_module, 0), *((each, 2) for each in trainer.callbacks)]  # type: ignore[attr-defined]
-    return next((type(owner).__name__ for owner, place in owners if _uses(owner.on_train_batch_end, place)), None)
+    for owner, place in owners:
+        if _uses(owner.on_train_batch_end, place):
+            return f"{type(owner).__name__}.on_train_batch_end reads its outputs"
+        if hook := next((name for name in _BACKWARD if is_users(getattr(owner, name))), None):
+            return f"{type(owner).__name__} has {hook}"
+    return None
 
 
 def _uses(hook: Any, place: int) -> bool:

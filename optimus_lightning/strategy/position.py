@@ -15,12 +15,12 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from optimus_lightning.strategy.lookahead import Lookahead
+from optimus_lightning.strategy.packages import SamplerWrappers
 
 _EPOCHS, _BATCHES, _STAGES = "epoch_progress", "epoch_loop.batch_progress", ("ready", "started", "processed")
 _TORCHDATA_SHUFFLE = "torchdata.stateful_dataloader.sampler.RandomSampler"
@@ -161,7 +161,7 @@ def shuffle_once(loader: object) -> None:
     """
     batch_sampler = getattr(loader, "batch_sampler", None)
     wrapper = getattr(loader if batch_sampler is None else batch_sampler, "sampler", None)
-    if isinstance(wrapper, DistributedSamplerWrapper) and wrapper.shuffle:
+    if isinstance(wrapper, SamplerWrappers) and wrapper.shuffle:
         indices: Any = wrapper.dataset
         inner = indices._sampler
         is_torchdata = f"{type(inner).__module__}.{type(inner).__name__}" == _TORCHDATA_SHUFFLE
@@ -186,12 +186,13 @@ def describe_loading(trainer: pl.Trainer) -> dict[str, Any]:
     """What a loader's state depends on. A batch size that is not known counts as 1."""
     loaders = _loaders(trainer)
     strategy: Any = trainer.strategy
+    by_replica = getattr(getattr(strategy, "_started", None), "by_replica", False)
     sizes = [
         getattr(each, "batch_size", None) or getattr(getattr(each, "batch_sampler", None), "batch_size", None)
         for each in loaders
     ]
     return {
-        "ranks": strategy._engine.groups.grid.dp if getattr(strategy, "_by_replica", False) else trainer.world_size,
+        "ranks": strategy._engine.groups.grid.dp if by_replica else trainer.world_size,
         "batch_sizes": [int(size or 1) for size in sizes],
         "workers": [getattr(loader, "num_workers", 0) for loader in loaders],
     }

@@ -7,9 +7,6 @@ from typing import Any
 
 from torch import nn
 
-PROCESSOR = "processor/"  # the prefix of its files in a checkpoint
-PORTABLE = "optimus_export_1"  # its key in a checkpoint, with its version
-
 
 def describe_models(module: nn.Module, path: str = "") -> dict[str, dict[str, Any]]:
     """The outermost Hugging Face and peft models, by path, in plain types."""
@@ -52,10 +49,9 @@ def processor_files(*owners: object) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         processor.save_pretrained(folder)
         files = (file for file in Path(folder).rglob("*") if file.is_file())
-        return {PROCESSOR + file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 def portable(module: nn.Module, data: object) -> dict[str, Any]:
     trained = [name for name, parameter in module.named_parameters(remove_duplicate=False) if parameter.requires_grad]
-    files = {name.removeprefix(PROCESSOR): content for name, content in processor_files(module, data).items()}
-    return {"models": describe_models(module), "trained": trained, "processor": files}
+    return {"models": describe_models(module), "trained": trained, "processor": processor_files(module, data)}

@@ -10,8 +10,9 @@ from types import FrameType
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+from optimus_lightning.model.patching import patched
+from optimus_lightning.strategy.packages import ModelCheckpoints, SLURMEnvironments
 
 
 class Signals:
@@ -31,13 +32,16 @@ class Signals:
         self._installed = True
         signal.signal(signal.SIGTERM, self._note)
         environment = getattr(self._trainer.strategy, "cluster_environment", None)
-        if isinstance(environment, SLURMEnvironment) and environment.auto_requeue and environment.requeue_signal:
+        if isinstance(environment, SLURMEnvironments) and environment.auto_requeue and environment.requeue_signal:
             self._requeue[environment.requeue_signal] = signal.signal(environment.requeue_signal, self._note)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or number
         if number == signal.SIGTERM and callable(self._users):
             self._users(number, frame)
+
+    def pending(self) -> int:
+        return self.received
 
     def stop(self, number: int) -> None:
         """Called on all ranks after the same step. Lightning then raises ``SIGTERMException`` at the step's end."""
@@ -49,9 +53,13 @@ class Signals:
         if callable(requeue := self._requeue.get(self.agreed)):
             requeue(self.agreed, None)
             return None
-        folder, name = self._trainer.default_root_dir, "last.ckpt"
-        if isinstance(callback := self._trainer.checkpoint_callback, ModelCheckpoint):
-            folder, name = str(callback.dirpath), f"{callback.CHECKPOINT_NAME_LAST}{callback.FILE_EXTENSION}"
-        path = os.path.join(folder, name)
-        self._trainer.save_checkpoint(path)
-        return path
+        trainer: Any = self._trainer
+        savers = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoints)]
+        saver = max(savers, key=lambda each: bool(each.save_last), default=None)
+        saver = saver or pl.callbacks.ModelCheckpoint(trainer.default_root_dir)
+        folder, name = os.path.split(trainer.ckpt_path or "")
+        if name.startswith(saver.CHECKPOINT_NAME_LAST) and os.path.realpath(folder) == saver.dirpath:
+            saver.last_model_path = saver.last_model_path or os.path.join(saver.dirpath, name)
+        with patched([(saver, "save_last", True)]):  # it passes over the names that other runs have taken
+            saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+        return saver.last_model_path

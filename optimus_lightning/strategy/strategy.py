@@ -2,56 +2,48 @@
 
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal
 
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from optimus_lightning.model.layout import Layout
 from optimus_lightning.model.patching import patched
-from optimus_lightning.model.seeding import mix
-from optimus_lightning.model.sizes import Guess
 from optimus_lightning.parallel.consensus import together
-from optimus_lightning.parallel.groups import host_world, retire_all
-from optimus_lightning.parallel.loading import Sources, is_unloaded
+from optimus_lightning.parallel.groups import host_world
+from optimus_lightning.parallel.loading import Sources
 from optimus_lightning.parallel.watchdog import Watchdog
-from optimus_lightning.plan.plan import Plan, check_count
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.choice import Request
-from optimus_lightning.runtime.loss import LossWeight, check_loss_weight
-from optimus_lightning.runtime.profiler import Mark, Profiler
-from optimus_lightning.runtime.setup import build_engine
-from optimus_lightning.schedule.simulator import Simulation
-from optimus_lightning.strategy import refusals
-from optimus_lightning.strategy.checkpoints import Checkpointing
+from optimus_lightning.runtime.engine import Engine
+from optimus_lightning.runtime.loss import LossWeight
+from optimus_lightning.strategy import packages, refusals
+from optimus_lightning.strategy.checkpoints import Saver
 from optimus_lightning.strategy.cluster import check_launch
-from optimus_lightning.strategy.evaluation import Evaluating
-from optimus_lightning.strategy.lookahead import Lookahead, announced
+from optimus_lightning.strategy.optimizers import LocalOptimizer
+from optimus_lightning.strategy.position import Position, shuffle_once
+from optimus_lightning.strategy.resuming import Resumer
+from optimus_lightning.strategy.run import EngineRun, Run, start_run
+from optimus_lightning.strategy.settings import Settings
 from optimus_lightning.strategy.signals import Signals
-from optimus_lightning.strategy.training import Options, Training
-from optimus_lightning.strategy.updating import Updating
 
 
-class FinishedStep(NamedTuple):
-    """This rank's side of the latest optimizer step, for the callbacks."""
-
-    profiler: Profiler
-    flops: float
-    simulation: Simulation
-
-
-class OptimusStrategy(Evaluating, Checkpointing, Updating):
+class OptimusStrategy(DDPStrategy):
     """Pipelines the LLM of a multimodal model, and runs its encoders in the pipeline's bubbles.
 
     Args:
         llm: The LLM's parallel degrees and cut. The planner picks what it leaves out, or with ``"auto"`` all of it.
+            It picks no pipeline if the whole model fits each device.
         encoders: One plan for all encoders and generators, or one for each by name. By default each rank holds a
             whole copy.
         schedule: ``"auto"``, or a preset: ``"first_stage"``, ``"balanced"``, ``"phases"``, ``"optimus"``,
@@ -66,7 +58,9 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         loss_weight: A batch's weight in the mean loss: ``"tokens"``, ``"samples"``, or a function of the batch. By
             default it is the number of targets if the loss is their mean cross-entropy, and otherwise 1.
         evaluation: ``"gathered"`` lends every rank the whole model for validation, testing and prediction.
-            ``"pipelined"`` leaves it cut, for models that one device cannot hold.
+            ``"pipelined"`` leaves it cut. ``"auto"`` gathers it if the devices have room.
+        sharded_checkpoints: Whether a checkpoint is a folder to which each rank writes its share. By default it is
+            Lightning's single file, unless it is too large for one.
         layout: Where the model's parts are. It is needed only if they cannot be found.
         weights: For a model built on the meta device, the safetensors folder or Hub name from which each rank reads
             its own part. With several such models, a source for each by its path.
@@ -88,7 +82,8 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         batch_scope: str = "rank",
         shard_optimizer: bool = True,
         loss_weight: LossWeight = None,
-        evaluation: str = "gathered",
+        evaluation: str = "auto",
+        sharded_checkpoints: bool | None = None,
         layout: Layout | None = None,
         weights: Sources | None = None,
         timeout: timedelta | None = default_pg_timeout,
@@ -108,207 +103,208 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
             process_group_backend=process_group_backend,
             timeout=timeout,
         )
-        refusals.check_arguments(evaluation, layout, weights, timeout, batch_scope, shard_optimizer)
-        self._by_replica, self._shard_optimizer = batch_scope == "replica", shard_optimizer
-        self._request = Request(None if llm == "auto" else llm, encoders, schedule, memory_limit=memory_limit)
-        check_loss_weight(loss_weight)
-        if microbatch_size is not None:
-            check_count("microbatch_size=", microbatch_size)
-        self._microbatch_size = microbatch_size
-        self._options = Options(loss_weight, layout.split if layout else None, self._by_replica)
-        self._layout, self._weights, self._pipelined = layout, weights, evaluation == "pipelined"
+        plan = None if llm == "auto" else llm
+        request = Request(plan, encoders, schedule, memory_limit=memory_limit, shard_optimizer=shard_optimizer)
+        request = replace(request, pipeline=batch_scope == "replica")  # or each rank would be a replica
+        self._settings = Settings(
+            request,
+            microbatch_size,
+            batch_scope,
+            loss_weight,
+            evaluation,
+            sharded_checkpoints,
+            layout,
+            weights,
+            timeout,
+        )
+        self._position, self._until_teardown = Position(), ExitStack()
+        self._started: Run | None = None
+        self._fitted_optimizers: list[LocalOptimizer] = []
+        self._saver: Saver | None = None
         self._watchdog: Watchdog | None = None
         self._signals: Signals | None = None
-        self._described = ""
-        self._until_teardown = ExitStack()
-        self._training: Training | None = None
-        self._accumulating = False
-        self._backward_end: Mark = None
-        self._finished: FinishedStep | None = None
-
-    def __repr__(self) -> str:
-        # A pytorch_lightning Trainer rejects the strategy with this text in its message.
-        return "<OptimusStrategy, for lightning.pytorch and not for pytorch_lightning>"
+        self._accumulating, self._described = False, ""
 
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
-        strategy_registry.register("optimus", cls, description=cls.__doc__.splitlines()[0], override=True)  # type: ignore[union-attr]
+        description = "Pipelines multimodal LLMs, and runs their encoders in the bubbles"
+        strategy_registry.register("optimus", OptimusStrategy, description=description, override=True)
 
-    # Set-up
+    @DDPStrategy.accelerator.setter  # type: ignore[attr-defined]
+    def accelerator(self, accelerator: Any) -> None:
+        """A Trainer sets it first, which shows the package that the Trainer is from."""
+        self._accelerator = accelerator
+        is_other = isinstance(accelerator, packages.other.accelerators.Accelerator)
+        if is_other and packages.OtherDDPStrategy not in type(self).__mro__:
+            self.__class__ = type(type(self).__name__, (type(self), packages.OtherDDPStrategy), {})
+            self._forward_redirection = packages.other.strategies.ddp._DDPForwardRedirection()
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """A copy of the whole weights, on the CPU. All ranks must call it. Rank 0 gets it, and the others ``{}``."""
+        return self._run.full_state_dict()
+
+    def grad_norm(self) -> Tensor:
+        """The 2-norm of the whole model's gradient. All ranks must call it, as in ``on_before_optimizer_step``."""
+        return self._run.grad_norm()
+
+    @property
+    def _run(self) -> Run:
+        if self._started is None:
+            raise OptimusError("The model is not set up yet. Call this during or after trainer.fit or validate.")
+        return self._started
+
+    @property
+    def _engine_run(self) -> EngineRun:
+        if not isinstance(self._run, EngineRun):
+            raise OptimusError(
+                f"This run has no timeline for BubbleRatio, MFU or Timeline. {self._described}. Remove those callbacks."
+            )
+        return self._run
+
+    @property
+    def _engine(self) -> Engine:
+        return self._engine_run.engine
+
+    @property
+    def _trainer(self) -> Any:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
+
+    # Set-up and teardown
 
     @override
     def setup_environment(self) -> None:
+        trainer, self._started = self._trainer, None
+        if trainer.state.fn == "fit":
+            self._position = Position()
+        self._saver = Saver(trainer, self._checkpoint_io, self._settings.sharded_checkpoints, self._timeout)
         super().setup_environment()
         self._watchdog = Watchdog()
+        self._resumer = Resumer(trainer, self._position, host_world(self._timeout))
 
     @override
     def setup_distributed(self) -> None:
-        check_launch(self, self._request.llm)
+        check_launch(self, self._settings.request.llm)
         super().setup_distributed()
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
-        assert self.accelerator is not None
-        self.accelerator.setup(trainer)
-        fitting = trainer.state.fn == TrainerFn.FITTING
-        with together(host_world(self._timeout)):
-            if fitting:
-                refusals.check_fit(trainer, self._module)
-            self.precision_plugin.convert_module(self._module)
-        unloaded = any(map(is_unloaded, self._module.parameters()))
-        if self._weights is not None and not unloaded and self._built is None:
-            rank_zero_warn(f"weights={self._weights!r} is not read, as no parameter waits on the meta device.")
-        sources, self._built = self._weights if unloaded else None, None
-        machine = (self.root_device, self._timeout, self.num_processes, str(trainer.precision))
-        self._built = build_engine(self._module, self._layout, self._request, self._microbatch_size, sources, *machine)
-        self._signals, self._awaited = Signals(trainer) if fitting else None, not fitting
-        self._lookahead = Lookahead(self._built.tools.seeder)
-        self._seed = self.broadcast(torch.initial_seed())
-        self._training, self._profiler, self._finished = None, None, None
-        title = self._built.spec.title
-        described = f"Optimus runs {title} on {self.world_size} devices with {self._engine.choice.arguments()}"
-        if described != self._described:
-            self._described = described
-            rank_zero_info(described)
-        if fitting:
-            with together(self._engine.groups.host_world):
-                self.setup_optimizers(trainer)
-            self._shard_updates(trainer)
-            self._training = Training(self._built, self._options, super().training_step, self._signal)
-        self._restore_weights()
-        if self._module.example_input_array is not None and self._engine.groups.grid.seats > 1:
-            rank_zero_warn("example_input_array is not run, as no rank holds the whole model.")
-            self._until_teardown.enter_context(patched([(self._module, "_example_input_array", None)]))
-        self.setup_precision_plugin()
+        self._signals = Signals(trainer) if trainer.state.fn == "fit" else None
+        run = self._started = start_run(trainer, self._settings, self._signals, self._until_teardown, super().setup)
+        self._fitted_optimizers = run.optimizers
+        if run.description != self._described:
+            self._described = run.description
+            rank_zero_info(run.description)
+        self._resumer.finish(run.optimizers, run.stages)
+        run.begin(self.broadcast(torch.initial_seed()) if self._resumer.seed is None else self._resumer.seed)
+        epochs = trainer.fit_loop.epoch_loop
+        self._until_teardown.enter_context(
+            patched([(epochs, "on_run_start", partial(self._start_epoch, epochs.on_run_start))])
+        )
+
+    def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        start(fetcher)
+        refusals.check_not_empty(not fetcher.done, host_world(self._timeout))
 
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        if self._by_replica and self._built is not None and self._module.trainer.training:
-            return {"num_replicas": self._built.groups.grid.dp, "rank": self._built.groups.replica}
+        if self._started is not None and self._started.by_replica and self._trainer.training:
+            return {"num_replicas": self._engine.groups.grid.dp, "rank": self._engine.groups.replica}
         return super().distributed_sampler_kwargs
 
     @override
-    def on_exception(self, exception: BaseException) -> None:
-        self._awaited = False
-        self._return_weights()
-        if self._built is not None:
-            self._built.scheduler.close()
-        if isinstance(exception, SIGTERMException) and self._signals is not None and self._signals.agreed:
-            path = self._signals.save()
-            self._finish_saving()
-            rank_zero_info(f"Stopped after step {self._module.trainer.global_step}. Saved {path or 'for requeueing'}.")
-        elif self._watchdog is not None:
-            self._watchdog.fail(exception)
-            if self._built is not None and self._built.groups.grid.tp > 1:
-                retire_all()
-
-    @override
-    def teardown(self) -> None:
-        self._join_if_awaited()
-        if self._watchdog is not None:
-            self._watchdog.stop()
-        self._watchdog = self._signals = None
-        self._until_teardown.close()
-        if self._training is not None:
-            self._training.abandon()
-        self._training = None
-        if self._built is not None:
-            self._built.gradients.reset()
-            self._built.scheduler.close()
-            # The weights' last gather fails if a rank has, which must not hide that rank's error.
-            with suppress(RuntimeError) if self._module.trainer.interrupted else nullcontext():
-                self._built.gradients.disband()
-        # A model that set-up refused for being on the meta device cannot move, which must not hide that error.
-        with suppress(NotImplementedError) if self._built is None else nullcontext():
-            super().teardown()
+    def process_dataloader(self, dataloader: object) -> object:
+        if self._trainer.training:
+            refusals.check_not_empty(dataloader, host_world(self._timeout))
+        if self._trainer.fit_loop._combined_loader is None and not self._trainer.sanity_checking:
+            self._position.note_loader(dataloader)
+        shuffle_once(dataloader)
+        return dataloader
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         # The first barrier after Lightning has installed its signal handlers.
         if args == ("run-stage",) and self._signals is not None:
             self._signals.install()
-        super().barrier(*args, **kwargs)
+        if not (args == ("Trainer.save_checkpoint",) and self._has_failed()):
+            super().barrier(*args, **kwargs)
+
+    def _has_failed(self) -> bool:
+        """Whether the run is ending on an error, which the other ranks may not have."""
+        return self._watchdog is not None and self._trainer.interrupted and not (self._signals and self._signals.agreed)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if isinstance(exception, packages.SIGTERMExceptions) and self._signals is not None and self._signals.agreed:
+            assert self._saver is not None
+            path = self._signals.save()
+            self._saver.finish()
+            rank_zero_info(f"Stopped after step {self._trainer.global_step}. Saved {path or 'for requeueing'}.")
+            return
+        if self._started is not None:
+            self._started.abandon()
+        if self._watchdog is not None:
+            self._watchdog.fail(exception)
+
+    @override
+    def teardown(self) -> None:
+        interrupted = self._trainer.interrupted
+        try:
+            if self._saver is not None:
+                self._saver.fitting = False
+                self._saver.finish()
+        except Exception as error:
+            if not interrupted:
+                raise
+            rank_zero_warn(str(error))  # it must not hide the error that ends the run
+        if self._started is not None:
+            self._started.end(interrupted)
+        if self._watchdog is not None:
+            self._watchdog.stop()
+        self._watchdog = self._signals = None
+        # A model that set-up refused for being on the meta device cannot move, which must not hide that error.
+        with self._until_teardown, suppress(NotImplementedError) if self._started is None else nullcontext():
+            super().teardown()
 
     # Training
 
     @override
     def on_train_start(self) -> None:
-        if self._by_replica:
-            refusals.check_replica_samplers(self._module.trainer, self._engine.groups.grid.dp)
-        super().on_train_start()
+        if self._run.by_replica:
+            refusals.check_replica_samplers(self._trainer, self._engine.groups.grid.dp)
+        with together(host_world(self._timeout)):
+            self._position.start(self._trainer)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if batch_idx % self._module.trainer.accumulate_grad_batches == 0 and self._training is not None:
-            self._training.abandon()  # an epoch that ended early left its last window unfinished
-        if batch_idx == 0 or self._profiler is None:
-            self._profiler = Profiler(self.root_device)
-        self._finished = None
+        self._run.start_batch(batch_idx)
 
     @contextmanager
     @override
     def block_backward_sync(self) -> Generator[None, None, None]:
         """Lightning enters this for every batch of an accumulation window but the last."""
-        self._accumulating = True
-        try:
+        with patched([(self, "_accumulating", True)]), super().block_backward_sync():
             yield
-        finally:
-            self._accumulating = False
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the step and its backward. Lightning then zeroes the gradients, so they wait until ``backward``."""
-        assert self._training is not None and self._profiler is not None and self._signals is not None
-        step = self._module.trainer.global_step
-        output = self._training.step(args, not self._accumulating, mix(self._seed, step), self._profiler, self._foresee)
-        if (outcome := self._training.outcome) is not None:
-            if not outcome.weighed:
-                rank_zero_warn(
-                    f"Optimizer step {step} has no supervised token (every batch has weight 0), so it changes nothing."
-                )
-            if outcome.signal:
-                self._signals.stop(outcome.signal)
-        return output
-
-    def _signal(self) -> int:
-        return 0 if self._signals is None else self._signals.received
-
-    def _foresee(self) -> list[Guess] | None:
-        """The next window's sizes, for a scheduler that searches."""
-        engine, trainer = self._engine, self._module.trainer
-        if not engine.scheduler.searches:
-            return None
-        if self._options.split is not None or (self._by_replica and engine.groups.seat):
-            return []
-        if (told := announced(trainer, engine.spec)) is not None:
-            return told
-        return [Guess.of(batch, engine.spec) for batch in self._lookahead.peek(trainer)]
+        return self._run.training_step(super().training_step, args, last=not self._accumulating)
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        if self._training is None or self._training.outcome is None:
-            return closure_loss
-        assert self._profiler is not None
-        self.precision_plugin.pre_backward(closure_loss, self._module)
-        self._engine.gradients.put_back()
-        self._backward_end = self._profiler.mark()
-        return self.precision_plugin.post_backward(closure_loss, self._module)
+        return self._run.backward(partial(super().backward, closure_loss, optimizer, *args, **kwargs), closure_loss)
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        result = super().optimizer_step(optimizer, closure, model, **kwargs)
-        assert self._profiler is not None and self._training is not None and self._training.outcome is not None
-        self._profiler.add("optimizer", self._backward_end, self._profiler.mark())
-        self._finished = FinishedStep(self._profiler, self._training.outcome.flops, self._training.outcome.simulation)
-        self._profiler = Profiler(self.root_device)
-        self._engine.overlap.share_weights(self._profiler)
+        result = self._run.optimizer_step(partial(super().optimizer_step, optimizer, closure, model, **kwargs))
+        self._position.note_step(self._trainer)
         return result
 
     @override
     def on_train_end(self) -> None:
-        self._engine.residency.share_buffers()
+        self._run.share_buffers()
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
@@ -316,3 +312,88 @@ class OptimusStrategy(Evaluating, Checkpointing, Updating):
         if isinstance(tensor, Tensor) and not tensor.is_floating_point() and reduce_op in ("mean", "avg"):
             tensor = tensor.to(torch.get_default_dtype())
         return super().reduce(tensor, group, reduce_op)
+
+    # Evaluation
+
+    def _start_evaluation(self) -> None:
+        self._run.start_evaluation()
+
+    def _end_evaluation(self) -> None:
+        self._run.end_evaluation()
+
+    on_validation_start = on_test_start = on_predict_start = _start_evaluation
+    on_validation_end = on_test_end = on_predict_end = _end_evaluation
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run.evaluate(partial(super().validation_step, *args, **kwargs), args[0])
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run.evaluate(partial(super().test_step, *args, **kwargs), args[0])
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run.evaluate(partial(super().predict_step, *args, **kwargs), args[0])
+
+    # Checkpoints
+
+    @property
+    @override
+    def checkpoint_io(self) -> Any:
+        # Lightning's own getter stores its default, which could then not be told from a user's plugin.
+        return self._checkpoint_io or pl.plugins.TorchCheckpointIO()
+
+    @checkpoint_io.setter
+    @override
+    def checkpoint_io(self, io: Any) -> None:
+        self._checkpoint_io = io
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return super().lightning_module_state_dict() if self._has_failed() else self._run.state_dict()
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        optimizer = getattr(optimizer, "_optimizer", optimizer)
+        if self._has_failed() or hasattr(optimizer, "consolidate_state_dict"):
+            return super().optimizer_state(optimizer)
+        return self._run.optimizer_state(optimizer)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        assert self._saver is not None
+        if self._has_failed():  # only a run as under DDP gets here, in which rank 0 has everything
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        else:
+            self._run.save(partial(self._saver.save, checkpoint, filepath, storage_options, self._position), checkpoint)
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero and self._saver is not None:
+            self._saver.remove(filepath)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        assert self._saver is not None
+        self._saver.finish()
+        return self._resumer.open(checkpoint_path, weights_only, self._saver.plugin)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        with nullcontext() if self._started is None else self._started.without_hooks():
+            self._resumer.load_weights(checkpoint, strict)
+            if self._started is not None:  # as when a tuner restores the model
+                self._resumer.finish(self._started.optimizers, self._started.stages)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in self.optimizers):
+            return super().load_optimizer_state_dict(checkpoint)
+        with self._run.without_hooks():
+            self._resumer.load_optimizers(checkpoint, self._run.optimizers)
+
+
+OptimusStrategy.register_strategies(StrategyRegistry)
+OptimusStrategy.register_strategies(packages.other.strategies.StrategyRegistry)
+packages.other.strategies.ParallelStrategy.register(OptimusStrategy)  # so that its Trainer takes the object too

@@ -1,6 +1,6 @@
 """Takes Lightning's training batches one by one, and runs their steps in order or a whole window at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
@@ -18,22 +18,13 @@ from optimus_lightning.model.trees import Function
 from optimus_lightning.parallel.consensus import Attempt, combine
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.engine import Engine, Outcome, Progress
-from optimus_lightning.runtime.loss import LossWeight
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.rounds import Rounds
 from optimus_lightning.runtime.step import Step
 from optimus_lightning.strategy.logs import Logs, merged
-from optimus_lightning.strategy.order import ModuleWatch, reads_outputs
-
-Coming = Callable[[], list[Guess] | None]  # tells the next window's sizes, if the scheduler has a use for them
-
-
-class Options(NamedTuple):
-    """``by_replica`` has the ranks of a replica load the same batches, of which only the first rank's count."""
-
-    loss_weight: LossWeight
-    split: Callable[[Any], Sequence[Any]] | None
-    by_replica: bool
+from optimus_lightning.strategy.lookahead import Lookahead, announced
+from optimus_lightning.strategy.order import ModuleWatch, needs_results
+from optimus_lightning.strategy.settings import Settings
 
 
 class _Batch(NamedTuple):
@@ -42,16 +33,16 @@ class _Batch(NamedTuple):
 
 
 class Training:
-    """Serves one fit. ``run_step`` calls the user's ``training_step``.
+    """Serves one fit.
 
     Attributes:
         outcome: That of the window whose last batch has just run, until the next batch starts.
     """
 
-    def __init__(self, engine: Engine, options: Options, run_step: Function, signal: Callable[[], int]) -> None:
+    def __init__(self, engine: Engine, settings: Settings, signal: Callable[[], int]) -> None:
         self._module: pl.LightningModule = engine.spec.root  # type: ignore[assignment]
-        self._engine, self._options, self._run_step, self._signal = engine, options, run_step, signal
-        self._logs = Logs(self._module)
+        self._engine, self._settings, self._signal = engine, settings, signal
+        self._logs, self._lookahead = Logs(self._module), Lookahead(engine.tools.seeder)
         self._rounds: Rounds | None = None
         self._open: list[_Batch] = []
         self._output: Any = None
@@ -64,7 +55,7 @@ class Training:
     @property
     def loads(self) -> bool:
         """Whether this rank's batches count."""
-        return not (self._options.by_replica and self._engine.groups.seat)
+        return not (self._settings.by_replica and self._engine.groups.seat)
 
     def abandon(self) -> None:
         """End a window that has broken off."""
@@ -73,11 +64,11 @@ class Training:
             step.abandon()
             self._logs.take(step)
 
-    def step(self, args: tuple[Any, ...], last: bool, seed: int, profiler: Profiler, coming: Coming) -> Any:
+    def step(self, run: Function, args: tuple[Any, ...], last: bool, seed: int, profiler: Profiler) -> Any:
         """Return the step's output. A batch that is left open for the window's ``last`` repeats the latest one."""
         try:
             with self._engine.active(training=True), self._logs.recording():
-                finished = self._advance(args, last, seed, profiler, coming)
+                finished = self._advance(run, args, last, seed, profiler)
         except BaseException:
             self.abandon()
             raise
@@ -85,9 +76,7 @@ class Training:
             self._publish(batch)
         return torch.zeros((), device=self._engine.tools.device) if self._output is None else self._output
 
-    def _advance(
-        self, args: tuple[Any, ...], last: bool, seed: int, profiler: Profiler, coming: Coming
-    ) -> list[_Batch]:
+    def _advance(self, run: Function, args: tuple[Any, ...], last: bool, seed: int, profiler: Profiler) -> list[_Batch]:
         """Start a batch, and return those that have ended."""
         engine, trainer, attempt = self._engine, self._module.trainer, Attempt()
         rounds = self._rounds or self._open_window(profiler)
@@ -95,7 +84,7 @@ class Training:
         batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         earlier, self._open = self._open, [*self._open, batch := _Batch(args[0], [])]
         with attempt.guard(), self._watching(by_hooks=True) as before:
-            self._start(batch, args[1:], mix(seed, trainer.global_rank, batches), rounds, last)
+            self._start(batch, lambda data: run(data, *args[1:]), mix(seed, trainer.global_rank, batches), rounds, last)
         progress = Progress(batches, trainer.is_last_batch or batches == trainer.num_training_batches)
         in_order = self._changed or not self._overlapping or any(isinstance(s.waiting, str) for s in batch.steps)
         agreed = engine.agree(attempt, progress, _steps(self._open), in_order)
@@ -108,7 +97,7 @@ class Training:
         self._overlapping &= not agreed.in_order
         with self._watching(by_hooks=False):
             if last:
-                self.outcome = engine.finish(rounds, _steps(running), calls, coming())
+                self.outcome = engine.finish(rounds, _steps(running), calls, self._foresee())
             else:
                 rounds.run(_steps(running), calls, reducing=False)
         if last:
@@ -118,16 +107,29 @@ class Training:
         finished, self._open = self._open, []
         return finished
 
+    def _foresee(self) -> list[Guess] | None:
+        """The next window's sizes, for a scheduler that searches."""
+        engine, trainer = self._engine, self._module.trainer
+        if not engine.scheduler.searches:
+            return None
+        if self._settings.split is not None or not self.loads:
+            return []
+        if (told := announced(trainer, engine.spec)) is not None:
+            return told
+        return [Guess.of(batch, engine.spec) for batch in self._lookahead.peek(trainer)]
+
     def _open_window(self, profiler: Profiler) -> Rounds:
         trainer = self._module.trainer
         self._rounds = self._engine.open_window(profiler, trainer.accumulate_grad_batches)
         self._rounds.signal = self._signal
-        reader = reads_outputs(trainer) if trainer.accumulate_grad_batches > 1 else None
+        if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+            self._rounds.loss_scale = scaler.get_scale()
+        reader = needs_results(trainer) if trainer.accumulate_grad_batches > 1 else None
         if reader is not None:
-            self._say(f"{reader}.on_train_batch_end reads its outputs")
+            self._say(reader)
         wanted = self._independent and not (reader or self._ordered or torch.are_deterministic_algorithms_enabled())
         self._overlapping, self._changed, self._batches, self._watch = wanted, False, 0, None
-        self._logs.deferring = wanted or self._options.by_replica or self._options.split is not None
+        self._logs.deferring = wanted or self._settings.by_replica or self._settings.split is not None
         return self._rounds
 
     def _close_window(self) -> None:
@@ -154,10 +156,10 @@ class Training:
         self._changed |= watch.changed(by_step=True)
         self._watch = ModuleWatch(self._module, self._engine.tools.modes)
 
-    def _start(self, batch: _Batch, rest: tuple[Any, ...], seed: int, rounds: Rounds, last: bool) -> None:
+    def _start(self, batch: _Batch, run: Function, seed: int, rounds: Rounds, last: bool) -> None:
         if not self.loads:
             return
-        data, (option, split, _) = batch.data, self._options
+        data, option, split = batch.data, self._settings.loss_weight, self._settings.split
         # The loader may refill a batch's tensors, for the next batch or when it is read ahead.
         if (self._overlapping and not last) or self._engine.scheduler.searches:
             data = deepcopy(data)
@@ -165,7 +167,7 @@ class Training:
         if not isinstance(pieces, list | tuple | Iterator):
             raise OptimusError(f"Layout(split=) must return a list of the batch's pieces, not {pieces!r:.80}.")
         for index, piece in enumerate(pieces):
-            function = partial(self._run_step, piece, *rest)
+            function = partial(run, piece)
             batch.steps.append(Step(self._engine.tools, function, piece, mix(seed, index), True, option))
             rounds.start(batch.steps[-1])
 
@@ -184,9 +186,9 @@ class Training:
         groups, output = self._engine.groups, _joined(batch.steps, self._engine.tools.device)
         pieces = [(_weight(step), self._logs.take(step)) for step in batch.steps]
         entries = pieces[0][1] if len(pieces) == 1 else merged(pieces)
-        if self._options.by_replica or self._options.split is not None:
+        if self._settings.by_replica or self._settings.split is not None:
             own = [([entry.for_others() for entry in entries], float(_loss(output)))] if batch.steps else []
-            if self._options.split is None:
+            if self._settings.split is None:
                 offered = self._engine.transport.exchange(own, "share its logs")[groups.mate - groups.seat]
             else:
                 offered = combine(own, lambda offers: next(filter(None, offers), []), groups.host_world)

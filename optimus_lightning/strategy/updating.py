@@ -1,99 +1,135 @@
-"""The optimizer step: sharded over each weight's replicas, and clipped by the whole model's gradient."""
+"""The optimizer step: sharded over each weight's replicas, and clipped and unscaled by the whole model's gradient."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
-from torch import Tensor, optim
+import torch.distributed as dist
+from torch import Tensor
 from torch.optim import Optimizer
-from typing_extensions import override
 
-from optimus_lightning.model.state import package_of
-from optimus_lightning.parallel.consensus import combine
-from optimus_lightning.strategy import refusals
-from optimus_lightning.strategy.base import EngineStrategy
+from optimus_lightning.model.patching import Patch
+from optimus_lightning.model.state import LIBRARIES, package_of
+from optimus_lightning.parallel.consensus import gather_objects, together
+from optimus_lightning.parallel.lending import Lender
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.runtime.engine import Engine
+from optimus_lightning.strategy import hooks, refusals
 from optimus_lightning.strategy.optimizers import LocalOptimizer
-
-# Their update of a value depends on no other, so any range of a parameter can be updated by itself.
-_ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam)
-_ELEMENTWISE += (optim.RMSprop, optim.Adagrad, optim.Adadelta)  # type: ignore[assignment]
-_GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step")
+from optimus_lightning.strategy.probing import Reach, probe
 
 
-class Updating(EngineStrategy):
-    _shard_optimizer = True
+class Update:
+    """Serves one fit. ``names`` are those of the hooks that the user has on any rank."""
 
-    def grad_norm(self) -> Tensor:
-        """The 2-norm of the whole model's gradient. All ranks must call it, as in ``on_before_optimizer_step``."""
-        return self._engine.gradients.norm(p for o in self.optimizers for g in o.param_groups for p in g["params"])
+    def __init__(self, engine: Engine, lender: Lender, trainer: Any, names: frozenset[str], shard: bool) -> None:
+        self._engine, self._gradients, self._lender, self._names = engine, engine.gradients, lender, names
+        self._plugin, self._during_update = trainer.precision_plugin, ExitStack()
+        self._scaler = getattr(self._plugin, "scaler", None)
+        self._is_cut, weights = bool(engine.residency.cut_weights), engine.residency.weights
+        parts = {weight.parameter: weight.part for weight in weights if weight.part.split}
+        absent = {weight.parameter for weight in weights if engine.groups.stage not in weight.stages}
+        with together(engine.groups.host_world):
+            reaches = [probe(each, engine.tools.device) for each in trainer.optimizers] if shard or self._is_cut else []
+            for optimizer, reach in zip(trainer.optimizers, reaches, strict=False):
+                self._check(optimizer, reach, split=bool(parts))
+        shard = shard and all(reach == Reach.VALUE for reach in reaches) and self._is_unwatched(trainer)
+        if all(gather_objects(shard, engine.groups.host_world)):
+            parts |= self._gradients.shard({p for each in trainer.optimizers for p in _parameters(each)})
+        parts = {parameter: part for parameter, part in parts.items() if parameter not in absent}
+        self.optimizers = [LocalOptimizer(optimizer, parts, absent) for optimizer in trainer.optimizers]
 
-    @override
-    def setup_optimizers(self, trainer: pl.Trainer) -> None:
-        super().setup_optimizers(trainer)
-        weights = self._engine.residency.weights
-        refusals.check_optimizers(self.optimizers, split=any(weight.part.split for weight in weights))
-        current = {id(weight.origin()): weight.parameter for weight in weights}
-        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
-            group["params"] = [current.get(id(parameter), parameter) for parameter in group["params"]]
+    def patches(self) -> Iterator[Patch]:
+        """Lightning clips and unscales in its precision plugin, which would see this rank's gradients only."""
+        yield self._plugin, "clip_grad_by_norm", self._clip_by_norm
+        yield self._plugin, "clip_grad_by_value", self._clip_by_value
+        yield self._plugin, "_after_closure", partial(self._after_closure, self._plugin._after_closure)
+        if self._scaler is not None:
+            yield self._scaler, "_unscale_grads_", partial(self._unscale, self._scaler._unscale_grads_)
 
-    def _shard_updates(self, trainer: pl.Trainer) -> None:
-        """Ranks may differ in their callbacks, so they agree first."""
-        own = self._shard_optimizer and all(map(_can_be_sharded, self.optimizers)), _may_read_gradients(trainer)
-        able, reading = combine(own, _merge_needs, self._engine.groups.host_world)
-        parts = {weight.parameter: weight.part for weight in self._engine.residency.weights if weight.part.split}
-        if able:
-            trained = {p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
-            parts |= self._engine.gradients.shard(trained, whole=reading)
-        self._local_optimizers = [LocalOptimizer(optimizer, parts) for optimizer in self.optimizers]
+    def prepare(self, ends_epoch: bool) -> None:
+        """Gradients are reduce-scattered, unless something could read them."""
+        read = self._names & hooks.GRADIENTS or (ends_epoch and self._names)
+        self._gradients.whole = bool(read) or self._scaler is not None
 
-    @override
-    def setup_precision_plugin(self) -> None:
-        super().setup_precision_plugin()
-        # Lightning clips in its precision plugin, which would see this rank's gradients only.
-        self.precision_plugin.clip_grad_by_norm = self._clip_grad_by_norm  # type: ignore[method-assign]
-        self.precision_plugin.clip_grad_by_value = self._clip_grad_by_value  # type: ignore[method-assign]
+    @contextmanager
+    def visible(self, names: frozenset[str], gradients: bool) -> Iterator[None]:
+        """Show the whole model to the hooks that run in here, if the user has any of these ``names``."""
+        with ExitStack() as stack:
+            if self._is_cut and self._names & names:
+                for local in self.optimizers:
+                    stack.enter_context(local.unpruned())
+                self._lender.open(listening=True, gradients=gradients)
+            yield
+            self._lender.close()
 
-    @override
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        with refusals.local_clipping(self._module, self._engine.groups.grid.seats), ExitStack() as stack:
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        with self._during_update:
+            yield
 
-            def narrow_after_closure(_: Optimizer, args: Any, options: dict[str, Any]) -> Any:
-                # The closure runs the step, the hooks and the clipping, all of which need whole parameters.
-                def narrowing() -> Any:
-                    loss = options["closure"]()
-                    stack.enter_context(self._engine.gradients.narrowed())
-                    return loss
+    def grad_norm(self, optimizers: list[Optimizer]) -> Tensor:
+        with self._lender.closed():
+            return self._gradients.norm(parameter for each in optimizers for parameter in _parameters(each))
 
-                return args, options | {"closure": narrowing}
+    def _after_closure(self, real: Callable[..., None], *args: Any) -> None:
+        """The step, the hooks and the clipping need whole parameters. What follows is the update itself."""
+        with self.visible(hooks.UPDATE, gradients=True):
+            real(*args)
+        self._during_update.enter_context(self._gradients.narrowed())
+        if self._is_cut:
+            self._during_update.enter_context(refusals.local_clipping())
 
-            if self._engine.gradients.buckets:
-                stack.enter_context(optimizer.register_step_pre_hook(narrow_after_closure))
-            return super().optimizer_step(optimizer, closure, model, **kwargs)
+    def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        with self._lender.closed():
+            parameters = list(self._plugin.main_params(optimizer))
+            scale = (clip_val / (self._gradients.norm(parameters) + 1e-6)).clamp(max=1.0)
+            if local := self._gradients.local(parameters):
+                torch._foreach_mul_(local, scale)
 
-    def _clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        gradients, parameters = self._engine.gradients, list(self.precision_plugin.main_params(optimizer))
-        scale = (clip_val / (gradients.norm(parameters) + 1e-6)).clamp(max=1.0)
-        if local := gradients.local(parameters):
-            torch._foreach_mul_(local, scale)
+    def _clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        with self._lender.closed():
+            for gradient in self._gradients.local(self._plugin.main_params(optimizer)):
+                gradient.clamp_(-clip_val, clip_val)
 
-    def _clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        for gradient in self._engine.gradients.local(self.precision_plugin.main_params(optimizer)):
-            gradient.clamp_(-clip_val, clip_val)
+    def _unscale(self, real: Callable[..., Any], *args: Any) -> dict[torch.device, Tensor]:
+        """All ranks skip the step and lower the scale if any has an overflow."""
+        device = self._engine.tools.device
+        found = sum(real(*args).values(), torch.zeros((), device=device))
+        dist.all_reduce(found, dist.ReduceOp.MAX)
+        return {device: found}
+
+    def _check(self, optimizer: Optimizer, reach: Reach, split: bool) -> None:
+        name = type(optimizer).__name__
+        if reach == Reach.MODEL and self._is_cut:
+            raise OptimusError(
+                f"{name} needs the whole model on one rank: on trial tensors, its update of one weight depended on "
+                "the others, or did not run. Use llm=Plan(pp=1), or an optimizer such as AdamW."
+            )
+        if reach == Reach.TENSOR and split:
+            raise OptimusError(
+                f"{name} needs whole matrices, of which each rank has a share under tensor parallelism. Use tp=1, or "
+                "an optimizer such as AdamW."
+            )
+
+    def _is_unwatched(self, trainer: Any) -> bool:
+        """Whether nothing else steps the optimizers, or is likely to read their state."""
+        if package_of(self._plugin.optimizer_step) not in LIBRARIES:
+            return False
+        if any(each._optimizer_step_pre_hooks or each._optimizer_step_post_hooks for each in trainer.optimizers):
+            return False
+        functions = dict.fromkeys([trainer.lightning_module.training_step], "") | {
+            hook: name for name, hook in hooks.user_hooks(trainer)
+        }
+        for function, name in functions.items():
+            for used in hooks.names_used([function]):
+                reaches = "optimizer" in name or not used.isdisjoint(("optimizers", "optimizer"))
+                if reaches and not used.isdisjoint(("state", "state_dict")):
+                    return False
+        return True
 
 
-def _merge_needs(needs: list[tuple[bool, bool]]) -> tuple[bool, bool]:
-    return all(able for able, _ in needs), any(reading for _, reading in needs)
-
-
-def _can_be_sharded(optimizer: Optimizer) -> bool:
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return type(optimizer) in _ELEMENTWISE and not hooked
-
-
-def _may_read_gradients(trainer: pl.Trainer) -> bool:
-    """Whether the module or a callback has a hook that runs while the parameters have their gradients."""
-    owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
-    blind = dict.fromkeys(_GRADIENT_HOOKS, ("lightning",)) | {"on_train_batch_end": ("lightning", "optimus_lightning")}
-    return any(package_of(getattr(o, name)) not in blind[name] for o in owners for name in blind if hasattr(o, name))
+def _parameters(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from optimus_lightning.data.processors import loading
+from optimus_lightning.parallel.checkpoint.saving import PORTABLE
 from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.plan.plan import check_count
 from optimus_lightning.runtime.loss import IGNORED_LABEL
-from optimus_lightning.strategy.provenance import PORTABLE, portable
+from optimus_lightning.strategy.provenance import portable
 from optimus_lightning.strategy.strategy import OptimusStrategy
 from optimus_lightning.zoo.reader import adamw_with_cosine_decay
 
@@ -71,7 +72,7 @@ class FineTune(LightningModule):
         if self.model is not None:
             return
         with loading("model", self.name):
-            model = self._load(by_shard=self._pipelined and self.trainer.strategy._weights is not None)  # type: ignore[attr-defined]
+            model = self._load(by_shard=self._pipelined and self.trainer.strategy._settings.weights is not None)  # type: ignore[attr-defined]
         if self.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if self.tune == "lora":

@@ -12,9 +12,9 @@ import posixpath
 import re
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from fsspec.core import url_to_fs
 
@@ -91,6 +91,16 @@ class Location:
         else:
             self.fs.mv(self.root, target.root)
 
+    def replace(self, target: "Location") -> None:
+        """Take the place of a local file or folder."""
+        # No rename replaces a folder, or a file with one. In between, it has a name that ckpt_path="last" finds.
+        stem, suffix = posixpath.splitext(target.root)
+        aside = Location(f"{stem}-{uuid.uuid4().hex[:8]}-is-replaced{suffix}")
+        if os.path.lexists(target.root) and (os.path.isdir(self.root) or os.path.isdir(target.root)):
+            target.move(aside)
+        self.move(target)
+        aside.delete()
+
     def delete(self) -> None:
         if self.is_link():
             os.remove(self.root)
@@ -109,6 +119,31 @@ def remove(path: str | os.PathLike[str]) -> None:
         location.hidden().delete()
         location.move(location.hidden())
         location.hidden().delete()
+
+
+def takes_a_file(path: str | os.PathLike[str]) -> bool:
+    """Whether a file can safely replace what is there. Of folders, that is only a local checkpoint."""
+    target = Location(path)
+    is_folder = target.fs.isdir(target.root) and not target.is_link()
+    return not is_folder or (target.local and os.path.isfile((target / MANIFEST).root))
+
+
+def write_file(path: str | os.PathLike[str], dump: Callable[[IO[bytes]], None]) -> None:
+    """The path holds the previous checkpoint until the new one is complete."""
+    target = Location(path)
+    draft = target.hidden()
+    target.fs.makedirs(posixpath.dirname(target.root), exist_ok=True)
+    try:
+        draft.delete()
+        with draft.fs.open(draft.root, "wb") as file:
+            dump(file)
+        draft.flush()
+        draft.replace(target) if target.local else draft.move(target)
+    except BaseException as error:
+        with suppress(OSError):
+            draft.delete()
+        # torch.save reports a full disk as an "unexpected pos".
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 class Draft:
@@ -145,20 +180,11 @@ class Draft:
         self._committed = True  # a move that reports an error may have happened all the same
         written.move(self._folder / MANIFEST)
         if self._folder is not self._target:
-            self._take_name()
+            self._folder.replace(self._target)
         with suppress(OSError):  # the next save tries again
             for name in map(posixpath.basename, self._target.fs.ls(self._target.root, detail=False)):
                 if _SHARDS.fullmatch(name) and name != self._name:
                     (self._target / name).delete()
-
-    def _take_name(self) -> None:
-        # No rename puts a folder in place of a file. In between, the file has a name that ckpt_path="last" finds.
-        stem, suffix = posixpath.splitext(self._target.root)
-        aside = Location(f"{stem}-{self._name}-replaces-this{suffix}")
-        if os.path.lexists(self._target.root):
-            self._target.move(aside)
-        self._folder.move(self._target)
-        aside.delete()
 
     def abandon(self) -> None:
         if not self._committed:

@@ -3,8 +3,10 @@
 import io
 import os
 import pickle
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +14,30 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, gather_object
 
 from optimus_lightning.model.parts import Part, assemble
+from optimus_lightning.model.watched import Absent
 from optimus_lightning.parallel.checkpoint import shards
-from optimus_lightning.parallel.checkpoint.folder import TRAINER, Draft, Location, describe
+from optimus_lightning.parallel.checkpoint.folder import (
+    FILE_FORMAT,
+    FORMAT_KEY,
+    TRAINER,
+    Draft,
+    Location,
+    describe,
+    takes_a_file,
+    write_file,
+)
 from optimus_lightning.parallel.checkpoint.skeleton import map_tensors
 from optimus_lightning.parallel.consensus import gather_objects, together
+from optimus_lightning.parallel.host import HOST, spare_bytes
 from optimus_lightning.plan.errors import OptimusError
 
 RANKS = "optimus_ranks"  # in a checkpoint: what differs between ranks, by rank
+PORTABLE = "optimus_export_1"  # in a single file: what an export needs, with its version
+PROCESSOR = "processor/"  # in a folder: the prefix of the processor's files
+_LARGEST_FILE = 64 << 30  # more than any model has that trains under DDP on a device of 80 GB
 _TAG = 7
+
+Writer = Callable[[dict[str, Any]], None]
 
 
 class Save:
@@ -29,8 +47,10 @@ class Save:
         checkpoint: Weights that this rank lacks are meta, and optimizer states that it lacks are left out.
             Everything else is taken from rank 0, as is the path.
         own: What this rank alone knows.
-        files: More files to store, by name.
+        processor: Its files, by name.
         unshared: Keys of ``state_dict`` whose values may differ between ranks. The first one that has any writes it.
+        sharded: Whether to write a folder or a single file. By default, a file if rank 0's host has room for it.
+        writer: Writes a single file in another way, as a plugin does.
     """
 
     def __init__(
@@ -38,38 +58,79 @@ class Save:
         path: str | os.PathLike[str],
         checkpoint: Mapping[str, Any],
         own: Any,
-        files: Mapping[str, bytes],
+        processor: Mapping[str, bytes],
         unshared: Collection[str],
         group: ProcessGroup,
+        sharded: bool | None,
+        writer: Writer | None,
     ) -> None:
-        self._path, self._first, self._files = path, group.rank() == 0, dict(files)
+        self._skeleton: dict[str, Any] = {}
+        self._path, self._first, self._writer = path, group.rank() == 0, writer
         tensors: dict[str, Tensor] = {}
 
         def take(key: str, tensor: Tensor) -> Tensor:
             if tensor.numel():
-                tensors[key] = tensor.detach()
+                tensors[key] = tensor if isinstance(tensor, Absent) else tensor.detach()
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
         with self._together(group):
             skeleton = map_tensors(checkpoint, take)
-            states = [optimizer["state"] for optimizer in skeleton.get("optimizer_states", ())]
+            states = [optimizer.get("state", {}) for optimizer in skeleton.get("optimizer_states", ())]
             held = {key: tensor.nbytes for key, tensor in tensors.items() if not tensor.is_meta}
             report = pickle.dumps((states, own))
-        writers = _choose_writers(gather_objects(held, group), {f"state_dict/{key}" for key in unshared})
-        self._tensors = {key: tensors[key] for key in held if writers[key] == group.rank()}
+            room = min(_LARGEST_FILE, spare_bytes(HOST))
+            fits_a_file = self._first and sharded is not True and takes_a_file(path)
+        helds, rooms, files = zip(*gather_objects((held, room, fits_a_file), group), strict=True)
+        size = sum({key: count for sizes in helds for key, count in sizes.items()}.values())
+        self.sharded = writer is None and not (files[0] and (sharded is False or size <= rooms[0]))
+        unshared = {f"state_dict/{key}" for key in unshared} if self.sharded else {key for one in helds for key in one}
+        self._writers = _choose_writers(helds, unshared)
+        self._tensors = {key: tensors[key] for key in held if self._writers[key] == group.rank()}
         reports = _gather(report, group)
         with self._together(group):
             if self._first:
-                if lacking := [key for key in tensors if key not in writers]:
+                if lacking := [key for key in tensors if key not in self._writers]:
                     raise OptimusError(f"no rank holds {lacking[0]}")
-                self._files[TRAINER] = _serialise(skeleton, [pickle.loads(report) for report in reports])
+                self._skeleton = _joined(skeleton, [pickle.loads(report) for report in reports])
+                self._files = {PROCESSOR + name: content for name, content in processor.items()}
+                if self.sharded:
+                    self._files[TRAINER] = _serialised(self._skeleton)
+                else:
+                    self._skeleton[FORMAT_KEY] = FILE_FORMAT
+                    self._skeleton |= {PORTABLE: {"processor": dict(processor)}} if processor else {}
 
     def detach(self, group: ProcessGroup) -> None:
         """Copy this rank's share to the host, so that training can go on."""
         with self._together(group):
             self._tensors = {key: tensor.to("cpu", copy=True) for key, tensor in self._tensors.items()}
+            if self._first and not self.sharded:
+                self._skeleton = deepcopy(self._skeleton)
 
     def write(self, group: ProcessGroup) -> None:
+        try:
+            (self._write_folder if self.sharded else self._write_file)(group)
+        finally:
+            self._tensors, self._skeleton = {}, {}
+
+    def _write_file(self, group: ProcessGroup) -> None:
+        tensors, metas = self._tensors, dict[str, Tensor]()
+        with self._together(group):
+            if self._first:
+                map_tensors(self._skeleton, metas.setdefault)
+                tensors |= {
+                    key: torch.empty_like(meta, device=HOST) for key, meta in metas.items() if key not in tensors
+                }
+        for key, rank in self._writers.items():
+            if rank and self._first:
+                group.recv([tensors[key].view(-1).view(torch.uint8)], rank, _TAG).wait()
+            elif rank and rank == group.rank():
+                group.send([tensors[key].cpu().reshape(-1).view(torch.uint8)], 0, _TAG).wait()
+        with self._together(group):
+            if self._first:
+                whole = map_tensors(self._skeleton, lambda key, _: _compact(tensors[key]))
+                self._writer(whole) if self._writer else write_file(self._path, partial(torch.save, whole))
+
+    def _write_folder(self, group: ProcessGroup) -> None:
         draft = None
         try:
             with self._together(group):
@@ -89,8 +150,6 @@ class Save:
             if draft is not None:
                 draft.abandon()
             raise
-        finally:
-            self._tensors = {}
 
     @contextmanager
     def _together(self, group: ProcessGroup) -> Iterator[None]:
@@ -139,7 +198,7 @@ def _gather(value: Any, group: ProcessGroup) -> list[Any]:
     return values or []
 
 
-def _choose_writers(held: list[dict[str, int]], unshared: set[str]) -> dict[str, int]:
+def _choose_writers(held: Sequence[dict[str, int]], unshared: Collection[str]) -> dict[str, int]:
     """One of each tensor's holders, so that replicas share the writing evenly."""
     holders: dict[str, list[int]] = {}
     for rank, sizes in enumerate(held):
@@ -152,10 +211,18 @@ def _choose_writers(held: list[dict[str, int]], unshared: set[str]) -> dict[str,
     return writers
 
 
-def _serialise(skeleton: dict[str, Any], reports: list[tuple[list[dict[Any, Any]], Any]]) -> bytes:
+def _compact(tensor: Tensor) -> Tensor:
+    """torch saves a view's whole memory, which may be a bucket of many weights."""
+    return tensor.to(HOST, copy=tensor.untyped_storage().nbytes() > tensor.nbytes)
+
+
+def _joined(skeleton: dict[str, Any], reports: list[tuple[list[dict[Any, Any]], Any]]) -> dict[str, Any]:
     for states, _ in reports:
         for optimizer, state in zip(skeleton.get("optimizer_states", ()), states, strict=False):
             optimizer["state"] = state | optimizer["state"]
-    buffer = io.BytesIO()
-    torch.save(skeleton | {RANKS: [own for _, own in reports]}, buffer)
+    return skeleton | {RANKS: [own for _, own in reports]}
+
+
+def _serialised(skeleton: dict[str, Any]) -> bytes:
+    torch.save(skeleton, buffer := io.BytesIO())
     return buffer.getvalue()

@@ -37,7 +37,7 @@ def map_tensors(checkpoint: Mapping[str, Any], function: Callable[[str, Tensor],
         mapped["optimizer_states"] = []
         for number, optimizer in enumerate(checkpoint["optimizer_states"]):
             names, state = optimizer.get(NAMES, {}), {}
-            for index, entry in optimizer["state"].items():
+            for index, entry in optimizer.get("state", {}).items():
                 seen.clear()  # what parameters share on this rank, they may not share on another
                 state[index] = visit(f"optimizer_states/{number}/{names.get(index, index)}", entry)
             mapped["optimizer_states"].append(optimizer | {"state": state})

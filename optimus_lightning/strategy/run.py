@@ -1,0 +1,382 @@
+"""One fit, validation, test or prediction: through the engine, or else as under DDP."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optimus_lightning.model.patching import patched
+from optimus_lightning.model.seeding import mix
+from optimus_lightning.model.trees import Function
+from optimus_lightning.model.watched import Absent, Watched
+from optimus_lightning.parallel.consensus import gather_objects, together
+from optimus_lightning.parallel.groups import host_world, retire_all
+from optimus_lightning.parallel.lending import Lender, copied
+from optimus_lightning.parallel.loading import has_unloaded
+from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.runtime.engine import Engine
+from optimus_lightning.runtime.profiler import Mark, Profiler
+from optimus_lightning.runtime.setup import build_engine
+from optimus_lightning.schedule.simulator import Simulation
+from optimus_lightning.strategy import checkpoints, hooks, plain
+from optimus_lightning.strategy.evaluation import Evaluation
+from optimus_lightning.strategy.optimizers import LocalOptimizer
+from optimus_lightning.strategy.packages import Averagers
+from optimus_lightning.strategy.resuming import parameter_names
+from optimus_lightning.strategy.settings import Settings
+from optimus_lightning.strategy.signals import Signals
+from optimus_lightning.strategy.training import Training
+from optimus_lightning.strategy.updating import Update
+
+SaveWith = Callable[[dict[str, Any], dict[str, Any]], None]  # takes what a run adds for all ranks, and for this one
+
+
+class FinishedStep(NamedTuple):
+    """This rank's side of the latest optimizer step, for the callbacks."""
+
+    profiler: Profiler
+    flops: float
+    simulation: Simulation
+
+
+def start_run(trainer: Any, settings: Settings, signals: Signals | None, stack: ExitStack, as_ddp: Function) -> "Run":
+    """``stack`` is closed at the teardown. ``as_ddp`` sets the model up as Lightning's DDP does."""
+    strategy, module, group = trainer.strategy, trainer.lightning_module, host_world(settings.timeout)
+    checkpoints.unguard_saving(module)
+    for _, parameter in module.named_parameters():
+        Watched.release(parameter, "cut")
+    needing, unloaded = settings.needing_the_engine(trainer.world_size), has_unloaded(module)
+    with together(group):
+        own = plain.why_plain(trainer, settings.layout is not None)
+        if unloaded and any(isinstance(callback, Averagers) for callback in trainer.callbacks):
+            raise OptimusError(
+                "Weight averaging has copied a model that has no values yet. Build it with real weights."
+            )
+    if found := next(filter(None, gather_objects(own, group)), None):
+        reason, fix = found
+        if needing is not None or any(parameter.is_meta for _, parameter in module.named_parameters()):
+            trainer.callbacks = [each for each in trainer.callbacks if not plain.saves_on_exception(each)]
+            without = f"Or leave {needing} out, to train" if needing else "Or give every rank all weights, to train"
+            raise OptimusError(f"The model cannot be cut, as {reason}. {fix} {without} as under DDP.")
+        return Run(trainer, settings, signals, reason, as_ddp)
+    with together(group):
+        strategy.accelerator.setup(trainer)
+        strategy.precision_plugin.convert_module(module)
+    if settings.weights is not None and not unloaded and not strategy._described:
+        rank_zero_warn(f"weights={settings.weights!r} is not read, as no parameter waits on the meta device.")
+    machine = (strategy.root_device, settings.timeout, strategy.num_processes, str(trainer.precision))
+    sources = settings.weights if unloaded else None
+    engine = build_engine(module, settings.layout, settings.request, settings.microbatch_size, sources, *machine)
+    whole = not (needing or engine.residency.cut_weights)
+    if whole and signals is not None and (reason := plain.why_calls_should_stay(module)):
+        return Run(trainer, settings, signals, reason, as_ddp)
+    return EngineRun(trainer, settings, signals, engine, stack)
+
+
+class Run:
+    """Every rank has the whole model and all of the optimizer's state, and torch's DDP sums the gradients.
+
+    Attributes:
+        stages: Names the cut, for state that callbacks keep by stage.
+    """
+
+    by_replica = False
+    optimizers: list[LocalOptimizer]
+
+    def __init__(
+        self, trainer: Any, settings: Settings, signals: Signals | None, reason: str, as_ddp: Function
+    ) -> None:
+        self._attach(trainer, settings, signals)
+        name, alike = type(self._module).__name__, signals is not None and plain.has_own_backward(self._module)
+        if alike and settings.loss_weight is not None:
+            raise OptimusError(f"loss_weight= cannot apply, as {reason}. Weigh the loss in the step instead.")
+        self.description = (
+            f"Optimus runs {name} on {trainer.world_size} devices as DDP does, as {reason}. No work moves between "
+            f"ranks, padding is not trimmed, {'batches count alike, ' * alike}and the update is not sharded"
+        )
+        trainer.strategy._ddp_kwargs = {"find_unused_parameters": True}
+        as_ddp(trainer)
+        if signals is not None:
+            self.optimizers = [LocalOptimizer(optimizer, {}) for optimizer in trainer.optimizers]
+            self._plain = plain.PlainTraining(self._module, settings.loss_weight, self._group, signals)
+
+    def _attach(self, trainer: Any, settings: Settings, signals: Signals | None) -> None:
+        self._trainer, self._module, self._settings, self._signals = (
+            trainer,
+            trainer.lightning_module,
+            settings,
+            signals,
+        )
+        self._group, self._seed = host_world(settings.timeout), 0
+        self.stages: dict[str, Any] = {"cut": 0}
+        # A save after a later validation still needs those of the fit.
+        self.optimizers = [] if signals is not None else trainer.strategy._fitted_optimizers
+
+    def begin(self, seed: int) -> None:
+        """The user's hooks may run from here on. With the step's number, ``seed`` seeds the draws inside the parts."""
+        self._seed = seed
+
+    def abandon(self) -> None:
+        """An error is ending the run."""
+
+    def end(self, interrupted: bool) -> None:
+        """Leave the model as the user's program expects it."""
+
+    def without_hooks(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def start_batch(self, index: int) -> None:
+        pass
+
+    def training_step(self, step: Function, args: tuple[Any, ...], last: bool) -> Any:
+        return self._plain.step(step, args, last)
+
+    def backward(self, backward: Callable[[], Tensor], loss: Tensor) -> Tensor:
+        self._plain.before_backward(loss)
+        return backward()
+
+    def optimizer_step(self, step: Callable[[], Any]) -> Any:
+        return step()
+
+    def grad_norm(self) -> Tensor:
+        parameters = (p for optimizer in self._trainer.optimizers for g in optimizer.param_groups for p in g["params"])
+        return torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+
+    def share_buffers(self) -> None:
+        pass
+
+    def start_evaluation(self) -> None:
+        pass
+
+    def end_evaluation(self) -> None:
+        pass
+
+    def evaluate(self, step: Callable[[], Any], batch: Any) -> Any:
+        return step()
+
+    def full_state_dict(self) -> dict[str, Any]:
+        return copied(self._module.state_dict()) if self._trainer.is_global_zero else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoints.spread_state_dict(self._module, self._group)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        local = next((each for each in self.optimizers if each.optimizer is optimizer), LocalOptimizer(optimizer, {}))
+        return local.state_dict(parameter_names(self._module), self._group)
+
+    def save(self, save: SaveWith, checkpoint: dict[str, Any]) -> None:
+        save({"seed": self._seed}, {})
+
+
+class EngineRun(Run):
+    """
+    Attributes:
+        profiler: It times the step under way. None restarts it at the next batch.
+        finished: The optimizer step that the latest batch has ended, if it has.
+    """
+
+    def __init__(
+        self, trainer: Any, settings: Settings, signals: Signals | None, engine: Engine, stack: ExitStack
+    ) -> None:
+        self._attach(trainer, settings, signals)
+        self.engine, self.by_replica, choice, groups = engine, settings.by_replica, engine.choice, engine.groups
+        self.description = (
+            f"Optimus runs {engine.spec.title} on {trainer.world_size} devices with {choice.arguments()}, as "
+            f"{choice.reason}"
+        )
+        cut = [(weight.name, sorted(weight.stages), weight.part.degree) for weight in engine.residency.cut_weights]
+        self.stages = {"cut": zlib.crc32(repr(cut).encode()), "ranks": len(groups.peers), "plan": choice.arguments()}
+        self._hooks = frozenset().union(*gather_objects({name for name, _ in hooks.user_hooks(trainer)}, self._group))
+        self._lender = Lender(engine.residency, engine.gradients, trainer.strategy.num_processes)
+        pipelined = settings.evaluation == "pipelined" or (settings.evaluation == "auto" and not choice.gathers)
+        self._evaluation = Evaluation(engine, self._lender, trainer, pipelined)
+        self.profiler: Profiler | None = None
+        self.finished: FinishedStep | None = None
+        self.training: Training | None = None
+        self._backward_end: Mark = None
+        self._has_gradients, self._loans, self._batches_with_loans = False, 0, 0
+        if signals is not None:
+            with together(self._group), Absent.tolerated():
+                trainer.strategy.setup_optimizers(trainer)
+            self._update = Update(engine, self._lender, trainer, self._hooks, settings.request.shard_optimizer)
+            self.optimizers, self.training = self._update.optimizers, Training(engine, settings, signals.pending)
+            stack.enter_context(patched(self._update.patches()))
+        trainer.strategy.setup_precision_plugin()
+        if engine.residency.cut_weights:
+            self._prepare_hooks(stack)
+
+    def _prepare_hooks(self, stack: ExitStack) -> None:
+        epochs = self._trainer.fit_loop.epoch_loop
+
+        def run_epoch(run: Function, *args: Any) -> None:
+            run(*args)
+            self._show_model(self._hooks)
+
+        def validate(run: Function) -> Any:
+            self._show_model(self._hooks)
+            return run()
+
+        loops = [(epochs, "run", partial(run_epoch, epochs.run))]
+        stack.enter_context(patched([*loops, (epochs.val_loop, "run", partial(validate, epochs.val_loop.run))]))
+        checkpoints.guard_saving(self._module)
+        stack.callback(self._lender.guard)
+        if self._module.example_input_array is not None:
+            rank_zero_warn("example_input_array is not run, as no rank holds the whole model.")
+            stack.enter_context(patched([(self._module, "_example_input_array", None)]))
+
+    def _show_model(self, names: frozenset[str]) -> None:
+        """Let the hooks that follow fetch the weights, if the user has any of these."""
+        self._lender.open(listening=bool(self._hooks & names), gradients=self._has_gradients)
+
+    def begin(self, seed: int) -> None:
+        super().begin(seed)
+        self._show_model(self._hooks)
+
+    def abandon(self) -> None:
+        self._evaluation.awaited = False
+        self._lender.abandon()
+        self.engine.scheduler.close()
+        if self.engine.groups.grid.tp > 1:
+            retire_all()
+
+    def end(self, interrupted: bool) -> None:
+        engine = self.engine
+        if interrupted:
+            self._lender.abandon()
+        else:
+            self._evaluation.join_if_awaited()
+            self._lender.end(whole=self._settings.used_afterwards or "on_fit_end" in self._hooks)
+        if self.training is not None:
+            self.training.abandon()
+        engine.gradients.reset()
+        engine.scheduler.close()
+        # The weights' last gather fails if a rank has, which must not hide that rank's error.
+        with suppress(RuntimeError) if interrupted else nullcontext():
+            engine.gradients.disband()
+        if self._settings.used_afterwards and not (interrupted or engine.residency.cut_weights):
+            for local in self.optimizers:
+                local.make_whole(self._group)
+        if self._lender.is_whole:
+            checkpoints.unguard_saving(self._module)
+
+    def without_hooks(self) -> AbstractContextManager[None]:
+        return self._lender.closed()
+
+    # Training
+
+    def start_batch(self, index: int) -> None:
+        assert self.training is not None
+        if index % self._trainer.accumulate_grad_batches == 0:
+            self.training.abandon()  # an epoch that ended early left its last window unfinished
+        if index == 0 or self.profiler is None:
+            self.profiler = Profiler(self.engine.tools.device)
+        self.finished = None
+        self._batches_with_loans += index > 0 and self._lender.loans > self._loans
+        self._loans = self._lender.loans
+        if self._batches_with_loans == 3:
+            self._batches_with_loans += 1
+            rank_zero_info("Optimus: A hook uses the whole model between batches, so each rank fetches it each time.")
+
+    def training_step(self, step: Function, args: tuple[Any, ...], last: bool) -> Any:
+        """Run the step and its backward. Lightning then zeroes the gradients, so they wait until ``backward``."""
+        assert self.training is not None and self.profiler is not None and self._signals is not None
+        number, self._has_gradients = self._trainer.global_step, False
+        self._lender.close()
+        self._update.prepare(ends_epoch=self._trainer.is_last_batch or number + 1 == self._trainer.max_steps)
+        output = self.training.step(step, args, last, mix(self._seed, number), self.profiler)
+        if (outcome := self.training.outcome) is not None:
+            if not outcome.weighed:
+                rank_zero_warn(
+                    f"Optimizer step {number} has no supervised token (every batch has weight 0), so it "
+                    "changes nothing."
+                )
+            if outcome.signal:
+                self._signals.stop(outcome.signal)
+        if self._hooks & hooks.BACKWARD:
+            self._show_model(hooks.BACKWARD)
+        return output
+
+    def backward(self, backward: Callable[[], Tensor], loss: Tensor) -> Tensor:
+        assert self.training is not None and self.profiler is not None
+        plugin, gradients, last = (
+            self._trainer.precision_plugin,
+            self.engine.gradients,
+            self.training.outcome is not None,
+        )
+        plugin.pre_backward(loss, self._module)
+        self._lender.close()
+        if shown := last or "on_after_backward" in self._hooks:
+            gradients.put_back()
+        self._backward_end = self.profiler.mark()
+        with self._update.visible(frozenset({"on_after_backward"}), gradients=True):
+            loss = plugin.post_backward(loss, self._module)
+        if not last:
+            if shown:
+                gradients.take_off()
+            self._show_model(hooks.BATCH)
+        return loss
+
+    def optimizer_step(self, step: Callable[[], Any]) -> Any:
+        self._lender.close()
+        with self._update.stepping():
+            result = step()
+        assert self.profiler is not None and self.training is not None and self.training.outcome is not None
+        self.profiler.add("optimizer", self._backward_end, self.profiler.mark())
+        self.finished = FinishedStep(self.profiler, self.training.outcome.flops, self.training.outcome.simulation)
+        self.profiler, self._has_gradients = Profiler(self.engine.tools.device), self.engine.gradients.whole
+        self.engine.overlap.share_weights(self.profiler)
+        self._show_model(hooks.BATCH)
+        return result
+
+    def grad_norm(self) -> Tensor:
+        return self._update.grad_norm(self._trainer.optimizers)
+
+    def share_buffers(self) -> None:
+        with self._lender.unobserved():
+            self.engine.residency.share_buffers()
+
+    # Evaluation
+
+    def start_evaluation(self) -> None:
+        self._evaluation.start()
+
+    def end_evaluation(self) -> None:
+        self._evaluation.end()
+        self.profiler = None  # an evaluation is no part of a training step
+
+    def evaluate(self, step: Callable[[], Any], batch: Any) -> Any:
+        return self._evaluation.step(step, batch, self._seed)
+
+    # Checkpoints
+
+    def full_state_dict(self) -> dict[str, Any]:
+        return self._lender.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._hooks & hooks.SAVING:
+            self._lender.lend()
+        self.share_buffers()
+        with self._lender.unobserved():
+            self.engine.gradients.await_weights()
+            return super().state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        with self._lender.unobserved():
+            return super().optimizer_state(optimizer)
+
+    def save(self, save: SaveWith, checkpoint: dict[str, Any]) -> None:
+        ours: dict[str, Any] = {"seed": self._seed}
+        own: dict[str, Any] = {}
+        with self._lender.unobserved():
+            states, asked = checkpoint.get("callbacks", {}), bool(self.engine.residency.cut_weights and self._hooks)
+            by_stage = asked and any(gather_objects(self._lender.by_stage, self._group))
+            if by_stage and checkpoints.differs_by_rank(states, self._group):
+                ours["stages"], own["callbacks"] = self.stages, None if self.engine.groups.replica else states
+            save(ours, own)
+        self.profiler = None
