@@ -93,7 +93,7 @@ def test_a_dead_rank_ends_all(rank, place):
 SCRIPT = """
 import signal
 import lightning.pytorch as pl
-from optimus_lightning import OptimusStrategy
+from optimus_lightning import OptimusStrategy, Plan
 from test_faults import LAYOUT, SAMPLES, Faulty, collate, loader
 
 class Doomed(Faulty):
@@ -101,7 +101,7 @@ class Doomed(Faulty):
         return loader(SAMPLES, collate, 2)
 
 options = {"limit_val_batches": 0, "use_distributed_sampler": False, "logger": False, "enable_checkpointing": False}
-trainer = pl.Trainer(strategy=OptimusStrategy(layout=LAYOUT), accelerator="cpu", devices=2, max_epochs=1, **options)
+trainer = pl.Trainer(strategy=OptimusStrategy(llm=Plan(pp=2), layout=LAYOUT), accelerator="cpu", devices=2, max_epochs=1, **options)
 trainer.fit(Doomed(0, "step", signal.SIGKILL))
 """
 

@@ -332,7 +332,7 @@ class Trust(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": 0.01})
         self.by = by
 
-    def step(self, closure):
+    def step(self, closure=lambda: None):
         loss = closure()
         found = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
         whole = torch.stack([p.grad.norm() for p in found]).norm()

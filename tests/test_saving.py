@@ -9,15 +9,18 @@ from contextlib import contextmanager
 
 import lightning.pytorch as pl
 import pytest
+import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from support.checkpoints import FIXTURES, SAMPLES, Warming, step_of, train, trainer_for
 from support.checkpoints import saved as saved  # a fixture
 from support.ranks import Ranks
 from support.toy import collate
-from support.training import assert_close, loader, one_process, windows
+from support.training import assert_close, loader, make_trainer, one_process, windows
 
-from optimus_lightning.parallel.checkpoint import shards
+from optimus_lightning import Plan
+from optimus_lightning.parallel.checkpoint import saving, shards
 from optimus_lightning.parallel.checkpoint.folder import Draft
 
 # ModelCheckpoint
@@ -28,14 +31,14 @@ class Scored(Warming):
         self.log("score", float([3, 1, 2, 4][self.current_epoch % 4]), batch_size=1)
 
 
-def top_k(folder, asynchronous, last):
+def top_k(folder, asynchronous, last, sharded):
     def fit(epochs, resume):
         savers = [
             ModelCheckpoint(folder, "{epoch}", "score", save_top_k=2, save_on_train_epoch_end=False),
             ModelCheckpoint(folder, "newest-{step}", save_last=last),
             ModelCheckpoint(folder, "weights", save_weights_only=True, every_n_epochs=2),
         ]
-        trainer = trainer_for(callbacks=savers, max_epochs=epochs, plugins=[AsyncCheckpointIO()] * asynchronous)
+        trainer = trainer_for(None, savers, sharded, max_epochs=epochs, plugins=[AsyncCheckpointIO()] * asynchronous)
         data = loader(SAMPLES, collate, 4)
         trainer.fit(Scored(), data, data, ckpt_path=resume)
         return trainer, data
@@ -44,6 +47,7 @@ def top_k(folder, asynchronous, last):
     trainer, data = fit(4, "last")
     names = {"epoch=1.ckpt", "epoch=2.ckpt", "newest-step=8.ckpt", "last.ckpt", "weights.ckpt"}
     assert set(os.listdir(folder)) == names
+    assert all((folder / name).is_dir() == bool(sharded) for name in names)
     for resume, epochs in (("best", 2), (folder / "weights.ckpt", 4), ("last", 4)):
         trainer.validate(Scored(seed=1), data, ckpt_path=resume, verbose=False)
         expected = one_process(Warming(), map(collate, windows(SAMPLES, 4) * epochs)).module.state_dict()
@@ -53,9 +57,48 @@ def top_k(folder, asynchronous, last):
         train(resume=folder / "weights.ckpt")
 
 
-@pytest.mark.parametrize(("asynchronous", "last"), [(False, True), (True, True), (False, "link")])
-def test_model_checkpoint(ranks, tmp_path, asynchronous, last):
-    ranks(2).run(top_k, folder=tmp_path, asynchronous=asynchronous, last=last)
+@pytest.mark.parametrize(
+    ("asynchronous", "last", "sharded"),
+    [(False, "link", None), (True, True, None), (True, True, True), (False, "link", True)],
+)
+def test_model_checkpoint(ranks, tmp_path, asynchronous, last, sharded):
+    ranks(2).run(top_k, folder=tmp_path, asynchronous=asynchronous, last=last, sharded=sharded)
+
+
+class Noting(TorchCheckpointIO):
+    def __init__(self):
+        self.calls = []
+
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        self.calls.append("save")
+        super().save_checkpoint(checkpoint, path, storage_options)
+
+    def load_checkpoint(self, path, **options):
+        self.calls.append("load")
+        return super().load_checkpoint(path, **options)
+
+
+def single_files(folder):
+    plugin = Noting()
+    train(Plan(pp=2), 1, callbacks=[ModelCheckpoint(folder, "plugin")], sharded=None, plugins=[plugin])
+    train(Plan(pp=1), resume=folder / "plugin.ckpt", sharded=None, plugins=[plugin])
+
+    trainer = trainer_for(sharded=None)
+    trainer.fit(module := Warming(), loader(SAMPLES, collate, 4))
+    with replaced(saving, "spare_bytes", lambda device: 1000):
+        trainer.save_checkpoint(path := folder / "sized.ckpt")
+    assert path.is_dir()
+    dist.barrier()
+    trainer.save_checkpoint(path)
+    torch.testing.assert_close(Warming.load_from_checkpoint(path).state_dict(), module.state_dict(), rtol=0, atol=0)
+    resumed = make_trainer("ddp_find_unused_parameters_true", max_epochs=2)
+    resumed.fit(Warming(seed=1), loader(SAMPLES, collate, 4), ckpt_path=path)
+    return plugin.calls, resumed.global_step, sorted(os.listdir(folder))
+
+
+def test_a_checkpoint_is_a_file_for_plugins_and_other_strategies_unless_it_is_too_large(ranks, tmp_path):
+    names = ["plugin.ckpt", "sized.ckpt"]
+    assert ranks(2).run(single_files, folder=tmp_path) == [(["save", "load"], 4, names), (["load"], 4, names)]
 
 
 @contextmanager
@@ -121,13 +164,13 @@ class Failing(pl.Callback):
                 self.fault()
 
 
-def on_a_full_disk(folder, rank, asynchronous, saver):
+def on_a_full_disk(folder, rank, asynchronous, saver, sharded=True):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     failing = Failing(rank, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1])))
     try:
         with pytest.raises(ValueError, match=r"Cannot save .*\.ckpt: OSError.*File too large"):
             callbacks = [failing, ModelCheckpoint(folder, every_n_train_steps=1, **saver)]
-            train(epochs=1, callbacks=callbacks, plugins=[AsyncCheckpointIO()] * asynchronous)
+            train(epochs=1, callbacks=callbacks, sharded=sharded, plugins=[AsyncCheckpointIO()] * asynchronous)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -139,6 +182,29 @@ def test_a_full_disk_leaves_the_previous_checkpoint_and_nothing_else(ranks, tmp_
     (previous,) = tmp_path.iterdir()
     assert len(list(previous.iterdir())) == 2
     assert step_of(previous, tmp_path) == 1
+
+
+def test_a_full_disk_leaves_the_previous_file_and_nothing_else(ranks, tmp_path):
+    saver = {"save_top_k": 0, "save_last": True}
+    ranks(2).run(on_a_full_disk, folder=tmp_path, rank=0, asynchronous=False, saver=saver, sharded=None)
+    assert [torch.load(path)["global_step"] for path in tmp_path.iterdir()] == [1]
+
+
+def terminate_a_second_run(folder):
+    def saver():
+        return ModelCheckpoint(folder, every_n_train_steps=1, save_top_k=0, save_last=True)
+
+    train(callbacks=[saver()], sharded=None)
+    stop = pl.callbacks.LambdaCallback(on_train_batch_start=lambda *_: signal.raise_signal(signal.SIGTERM))
+    for callback in (saver(), ModelCheckpoint(folder, save_top_k=0)):
+        with pytest.raises(SystemExit):
+            train(callbacks=[stop, callback], sharded=None)
+
+
+def test_sigterm_spares_the_checkpoint_of_another_run(ranks, tmp_path):
+    ranks(2).run(terminate_a_second_run, folder=tmp_path)
+    steps = {path.name: torch.load(path)["global_step"] for path in tmp_path.iterdir()}
+    assert steps == {"last.ckpt": 4, "last-v1.ckpt": 1, "last-v2.ckpt": 1}
 
 
 def killed_in_a_save(folder, rank, where, version_counter):

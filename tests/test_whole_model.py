@@ -257,7 +257,7 @@ def without_room(strategy):
         lambda: copy.deepcopy(weight),
         weight.clone,
     ):
-        with pytest.raises(OptimusError, match="is not whole on this rank.*optimus export"):
+        with pytest.raises(OptimusError, match=r"is not whole on this rank.*optimus export"):
             use()
     assert before == {name: os.stat(f"{folder}/{name}").st_mtime_ns for name in os.listdir(folder)}
     # Nothing is lost: the ranks can still put it together.

@@ -21,7 +21,7 @@ from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.state import LIBRARIES
 from optimus_lightning.model.trees import tensors_in
-from optimus_lightning.model.watched import METADATA, UNAVAILABLE, Intercepted, Watched
+from optimus_lightning.model.watched import METADATA, UNAVAILABLE, Absent, Intercepted, Watched
 from optimus_lightning.parallel.consensus import gather_objects
 from optimus_lightning.parallel.gradients import Gradients
 from optimus_lightning.parallel.groups import before_collectives
@@ -32,6 +32,7 @@ from optimus_lightning.parallel.residency import Residency, Weight
 from optimus_lightning.plan.errors import OptimusError
 
 _NOTHING, _NORMS, _WEIGHTS = range(3)  # what a rank asks for
+_SIZES = ("shape", "size", "numel", "nelement", "nbytes", "__len__")  # a share reports those of the whole weight
 
 
 class Lender:
@@ -216,13 +217,18 @@ class Lender:
     def _intercept(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._listener != (os.getpid(), threading.get_ident()):
             return NotImplemented
-        if name in METADATA and name not in ("is_meta", "grad", "device"):
+        if name in METADATA and name not in ("is_meta", "grad", "device", *_SIZES):
             return NotImplemented
         tensors = list(tensors_in((args, kwargs)))
         weight = next((self._by_id[id(t)] for t in tensors if id(t) in self._by_id), None)
         absent = any("path" in vars(tensor) for tensor in tensors)
         if name == "device":
             return self._residency.device if absent else NotImplemented
+        if name in _SIZES:
+            if weight is None or not weight.part.split or self.loan is not None or self._knows_stages:
+                return NotImplemented
+            size = getattr(Absent.meta(weight.parameter), name)
+            return size(*args[1:], **kwargs) if callable(size) else size
         if name == "is_meta" and _caller() not in LIBRARIES:
             self._knows_stages = self.by_stage = True
         elif name == "grad":

@@ -26,9 +26,9 @@ class Warming(Toy):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-def trainer_for(plan=None, callbacks=(), **options):
+def trainer_for(plan=None, callbacks=(), sharded=True, **options):
     saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
-    strategy = {"llm": plan or Plan(pp=2), "layout": LAYOUT}
+    strategy = {"llm": plan or Plan(pp=2), "layout": LAYOUT, "sharded_checkpoints": sharded}
     return make_trainer(strategy, callbacks=list(callbacks), enable_checkpointing=saves, **options)
 
 
