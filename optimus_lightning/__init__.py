@@ -2,9 +2,9 @@
 
 from optimus_lightning.callbacks.bubble_ratio import BubbleRatio
 from optimus_lightning.callbacks.mfu import MFU
-from optimus_lightning.export.checkpoint import export_checkpoint
+from optimus_lightning.checkpoint.export import export_checkpoint
 from optimus_lightning.model.layout import Encoder, Layout
-from optimus_lightning.plan.plan import Plan
+from optimus_lightning.planner.plan import Plan
 from optimus_lightning.report.callback import Timeline
 from optimus_lightning.strategy.strategy import OptimusStrategy
 

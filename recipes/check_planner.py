@@ -37,20 +37,20 @@ from optimus_lightning.bench.profiling import measure
 from optimus_lightning.bench.trainers import StartedRanks
 from optimus_lightning.bench.workload import SKEWED_COUNTS, SKEWED_WEIGHTS, Dimensions, Workload, collate
 from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.shapes import shapes_of
 from optimus_lightning.model.spec import ModelSpec
-from optimus_lightning.plan.cluster import Cluster
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.fields import parse
-from optimus_lightning.plan.mix import Mix, Size
-from optimus_lightning.plan.profile import Profile
 from optimus_lightning.planner.candidates import candidates, grids
-from optimus_lightning.planner.choice import SCHEDULES
+from optimus_lightning.planner.cluster import Cluster
+from optimus_lightning.planner.fields import parse
 from optimus_lightning.planner.job import Fixed, Job
-from optimus_lightning.planner.prices import Prices
+from optimus_lightning.planner.layer_costs import LayerCosts
+from optimus_lightning.planner.mix import Mix, Size
+from optimus_lightning.planner.profile import Profile
 from optimus_lightning.planner.ranking import describe, rank
 from optimus_lightning.planner.saved import SavedPlan
-from optimus_lightning.planner.trial import Estimate, Trial, play
+from optimus_lightning.planner.trial import ProfiledCostModel, Trial, play
+from optimus_lightning.schedule.presets import PRESETS
 
 WARMUP, TIMED = 2, 3
 FIXED = Fixed(free_tp=False, microbatch_size=1)
@@ -92,7 +92,7 @@ def profile(rank: int, settings: Settings, folder: Path) -> None:
 
 
 class Clock(Callback):
-    def __init__(self, estimate: Estimate, memory: PeakMemory | None) -> None:
+    def __init__(self, estimate: ProfiledCostModel, memory: PeakMemory | None) -> None:
         self.ends: list[float] = []
         self.memory, self.measured, self.predicted = memory, 0.0, 0.0
         self.estimate = estimate
@@ -122,13 +122,13 @@ def fit(settings: Settings, job: Job, trial: Trial, memory: PeakMemory | None = 
 
 def run(own: int, settings: Settings, folder: Path, every: int) -> None:
     job = replace(describe_job(settings), profile=Profile.load(folder / "profile-0.json"))
-    prices, trials = Prices(job), []
-    for schedule in SCHEDULES:
+    layer_costs, trials = LayerCosts(job), []
+    for schedule in PRESETS:
         for grid in grids(job, FIXED, schedule):
-            for candidate in candidates(prices, FIXED, schedule, grid):
+            for candidate in candidates(layer_costs, FIXED, schedule, grid):
                 with suppress(OptimusError):
-                    trials.append(play(prices, candidate.choice(job), 1))
-    pick = rank(job, dict.fromkeys(SCHEDULES, FIXED)).best.trial.choice
+                    trials.append(play(layer_costs, candidate.choice(job), 1))
+    pick = rank(job, dict.fromkeys(PRESETS, FIXED)).best.trial.choice
     trials = [trial for index, trial in enumerate(trials) if index % every == 0 or trial.choice == pick]
     errors: dict[str, list[float]] = {}
     measured = []

@@ -9,14 +9,14 @@ simulation, and one rank's transfers.
 import random
 import time
 
-from optimus_lightning.plan.costs import GPU, Costs
-from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.workload import BatchSize, CallSize, ModuleShape, Work
 from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.choose import choose
-from optimus_lightning.schedule.contest import fastest
-from optimus_lightning.schedule.graph import Graph
-from optimus_lightning.schedule.transfers import add_transfers
+from optimus_lightning.planner.costs import GPU, CostModel
+from optimus_lightning.planner.plan import Plan
+from optimus_lightning.planner.workload import ModuleShape, Work
+from optimus_lightning.schedule.graph import BatchSize, CallSize, Graph
+from optimus_lightning.schedule.lowering import lower
+from optimus_lightning.schedule.selection import fastest
 
 STAGES = 16
 SHAPES = {"llm": ModuleShape((Work(2e9, 4e9),) * 64), "vision": ModuleShape((Work(1e8, 2e8),) * 32)}
@@ -30,8 +30,8 @@ def seconds(count: int) -> float:
         encoding = [CallSize("vision", (1024,) * items)] if items else []
         batches.append(BatchSize(index % STAGES, (*encoding, CallSize("llm", (2048,))), 2048))
     began = time.perf_counter()
-    graph = Graph(choice.placement, batches, Costs(SHAPES, choice.placement, GPU))
-    add_transfers(fastest(graph, choice.presets), only=1)
+    graph = Graph(choice.placement, batches, CostModel(SHAPES, choice.placement, GPU))
+    lower(fastest(graph, choice.presets), only=1)
     spent = time.perf_counter() - began
     print(f"{STAGES} stages, {count} microbatches, {sum(images)} images: {spent:.2f} s")
     return spent

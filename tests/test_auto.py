@@ -25,12 +25,13 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from optimus_lightning import OptimusStrategy, Plan
 from optimus_lightning.bench.memory import PeakMemory
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import patched
-from optimus_lightning.plan.costs import CPU
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.planner.costs import CPU
 from optimus_lightning.runtime import setup
 from optimus_lightning.runtime.split_backward import Postponed
-from optimus_lightning.schedule.policies.thrift import peak
+from optimus_lightning.schedule.policies.recompute import peak
+from optimus_lightning.schedule.presets import PRESETS
 
 
 class Schedules(pl.Callback):
@@ -42,7 +43,7 @@ class Schedules(pl.Callback):
     def on_train_start(self, trainer, module):
         scheduler = trainer.strategy._engine.scheduler
         if self.only:
-            scheduler.presets = (self.only,)
+            scheduler.presets = (PRESETS[self.only],)
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.steps.append(trainer.strategy._engine_run.training.outcome.simulation)
@@ -68,7 +69,7 @@ def split_backwards():
     try:
         for llm in (Plan(v_shape=True), Plan(interleave=1), Plan(interleave=2)):
             computed.clear()
-            assert run(edited_in_place, only="auto", llm=llm)[0].schedule.weights
+            assert run(edited_in_place, only="auto", llm=llm)[0].schedule.slices()
             assert computed
         run(only="auto", llm=Plan(v_shape=True), encoders=Plan(pp=2), layout=LAYOUT)
         run(only="auto", options={"precision": "bf16-mixed", "tolerance": 0.1})
@@ -107,14 +108,14 @@ def moved(schedule):
     images = [30, 4, 0, 0, 4, 4, 0, 0, 4, 0, 0, 0]
     samples = [sample(index, count, text=400 if count else 5) for index, count in enumerate(images * 2)]
     steps = run(samples=samples, only=schedule, schedule=schedule, llm=Plan(pp=2))
-    graph, seat = steps[-1].graph, steps[-1].seat
+    graph, seat = steps[-1].graph, steps[-1].rank
 
     def any_abroad(calls):
         return any(
             seat[task] // 2 != graph.batches[index].owner // 2 for index in range(4) for task, *_ in calls[index]
         )
 
-    return any_abroad(graph.llm), any_abroad(graph.pieces)
+    return any_abroad(graph.llm), any_abroad(graph.encoders)
 
 
 @pytest.mark.parametrize("schedule", ["auto", "optimus", "dip"])
@@ -192,7 +193,7 @@ def limited(schedule):
     for limit in (least, 3 * least, 100 * least):
         last = run(samples=samples, schedule=schedule, memory_limit=limit)[-1]
         assert peak(last.graph, last.schedule) <= limit * (1 + 1e-5)
-        layers.append(sum(thrift.layers for thrift in last.schedule.thrift.values()))
+        layers.append(sum(thrift.layers for thrift in last.schedule.recomputed_layers.values()))
     assert layers[0] > layers[1] >= layers[2] == 0
 
 
@@ -222,7 +223,9 @@ def other_ways_to_save_memory():
         compare(Toy, samples, collate, strategy, 3, callbacks=[callback])
     assert peaks[0].memory.bytes < 0.7 * peaks[1].memory.bytes
     with patched([(setup, "CPU", replace(CPU, offload_bytes=1e15))]):
-        assert any(each.offloaded for each in run(samples=samples, memory_limit=5e5)[-1].schedule.thrift.values())
+        assert any(
+            each.offloaded for each in run(samples=samples, memory_limit=5e5)[-1].schedule.recomputed_layers.values()
+        )
     run(samples=samples, memory_limit=5e5, llm=Plan(tp=2), layout=LAYOUT)
 
 

@@ -29,7 +29,7 @@ from optimus_lightning.bench.torch_pipelines import ChainStage
 from optimus_lightning.bench.workload import SKEWED_COUNTS, SKEWED_WEIGHTS, Dimensions, Workload, collate, draw_counts
 from optimus_lightning.cli import CONF_DIR
 from optimus_lightning.cli import bench as command
-from optimus_lightning.parallel.collectives import Team
+from optimus_lightning.distributed.collectives import Communicator
 from optimus_lightning.report import print_standings
 
 pytestmark = pytest.mark.timeout(60)
@@ -304,8 +304,8 @@ def test_a_generator_a_slow_rank_and_the_ablations(forked):
 def test_a_paced_link_charges_latency_and_bytes():
     links = PacedLinks({"tp": Link(1.0, 1.0), "dp": Link(2.0, 0.1)})
     with links.installed():
-        Team.link(SimpleNamespace(size=8, neighbours=2), mock.Mock(), 8000)
-    assert links.busy == pytest.approx({"tp": 0.001 + 0.004, "dp": 0.002 + 0.03}) and Team.link is None
+        Communicator.link(SimpleNamespace(size=8, neighbours=2), mock.Mock(), 8000)
+    assert links.busy == pytest.approx({"tp": 0.001 + 0.004, "dp": 0.002 + 0.03}) and Communicator.link is None
 
 
 @pytest.mark.timeout(180)

@@ -12,8 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from optimus_lightning import MFU, BubbleRatio, Plan
-from optimus_lightning.plan.costs import Kind
-from optimus_lightning.schedule.graph import Task
+from optimus_lightning.schedule.actions import Kind, Task
 from optimus_lightning.schedule.timeline import CAUSES, Span, Timeline
 
 PEAK = 1e9

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from optimus_lightning import Plan
 from optimus_lightning.runtime.executor import Executor
 
-SCHEDULES = ("auto", "first_stage", "balanced", "phases", "optimus", "disttrain", "dip")
+PRESETS = ("auto", "first_stage", "balanced", "phases", "optimus", "disttrain", "dip")
 PLACES = ("step", "model", "inner model", "embedding", "head", "end of step")
 CALLS = []  # A list on the module would make its batches run one by one.
 
@@ -56,7 +56,7 @@ def count(strategy, accumulate=1):
 
 
 def under_every_schedule(llm, accumulate=1, **strategy):
-    for schedule in SCHEDULES:
+    for schedule in PRESETS:
         count({"llm": llm, "schedule": schedule} | strategy, accumulate)
 
 

@@ -19,7 +19,7 @@ from optimus_lightning.data.batches import Order
 from optimus_lightning.data.processors import load_processor
 from optimus_lightning.data.rows import parse_row
 from optimus_lightning.data.sizes import Sizer
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 pytestmark = [pytest.mark.timeout(60), pytest.mark.filterwarnings("ignore:Skipped")]
 

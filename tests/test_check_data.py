@@ -9,8 +9,8 @@ from PIL import Image
 from support import chats
 
 from optimus_lightning.cli import check_data as command
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.mix import Mix
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.mix import Mix
 from optimus_lightning.report.spread import plot_spread
 
 pytestmark = pytest.mark.timeout(100)

@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from optimus_lightning.plan.cluster import Cluster
-from optimus_lightning.plan.costs import GPU
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.grid import Grid
-from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.transformer import Transformer, shapes_from
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner import choose as choosing
 from optimus_lightning.planner.choice import Request
+from optimus_lightning.planner.cluster import Cluster
+from optimus_lightning.planner.costs import GPU
+from optimus_lightning.planner.plan import Plan
+from optimus_lightning.planner.transformer import Transformer, shapes_from
 from optimus_lightning.runtime.setup import _device_memory
+from optimus_lightning.schedule.grid import Grid
 
 VISION = Transformer(layers=32, width=1280, heads=16)
 SMALL = Transformer(layers=8, width=1024, heads=16, vocabulary=32000)

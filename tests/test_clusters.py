@@ -18,7 +18,7 @@ from support.training import assert_close, one_process
 
 from optimus_lightning import OptimusStrategy, Plan
 from optimus_lightning.cli import main
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.zoo import TinyLlava
 
 TESTS = Path(__file__).parent

@@ -21,7 +21,7 @@ from support.training import assert_close, loader, make_trainer, one_process, wi
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from optimus_lightning import Plan
-from optimus_lightning.parallel import watchdog
+from optimus_lightning.distributed import watchdog
 
 SAMPLES = toy.mixed_samples(48)
 
@@ -101,7 +101,8 @@ class Doomed(Faulty):
         return loader(SAMPLES, collate, 2)
 
 options = {"limit_val_batches": 0, "use_distributed_sampler": False, "logger": False, "enable_checkpointing": False}
-trainer = pl.Trainer(strategy=OptimusStrategy(llm=Plan(pp=2), layout=LAYOUT), accelerator="cpu", devices=2, max_epochs=1, **options)
+strategy = OptimusStrategy(llm=Plan(pp=2), layout=LAYOUT)
+trainer = pl.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, **options)
 trainer.fit(Doomed(0, "step", signal.SIGKILL))
 """
 

@@ -32,7 +32,7 @@ from optimus_lightning.cli.arguments import rewritten
 from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.data.batches import Order
 from optimus_lightning.data.processors import load_processor
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.runtime.scheduler import Scheduler
 from optimus_lightning.strategy.lookahead import Lookahead
 from optimus_lightning.zoo import FineTune

@@ -17,7 +17,7 @@ from support.training import (
 )
 
 from optimus_lightning import MFU, Layout, Plan
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 
 def drawn(**arguments):

@@ -9,7 +9,7 @@ from support import families, toy
 from support.training import compare, loader, make_trainer
 
 from optimus_lightning import MFU, BubbleRatio, Plan
-from optimus_lightning.plan.costs import Costs
+from optimus_lightning.planner.costs import CostModel
 
 pytestmark = pytest.mark.gpu
 
@@ -62,7 +62,7 @@ def test_split_backward_recomputation_and_units(on_gpus, world, strategy):
 
 def sliced(encoders):
     """Gaps are made long, so that encoder kernels run on the second stream."""
-    with mock.patch.object(Costs, "gap", lambda costs, *task: costs.seconds(*task) / 2):
+    with mock.patch.object(CostModel, "tp_comm_time", lambda costs, *task: costs.seconds(*task) / 2):
         train(None, {"llm": Plan(tp=2), "encoders": encoders, "schedule": "optimus"})
 
 

@@ -14,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from optimus_lightning import MFU, BubbleRatio, OptimusStrategy
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.strategy.probing import Reach, probe
 
 FITS = "the whole model fits on each device"

@@ -23,7 +23,7 @@ from PIL import Image
 from optimus_lightning.data import Sample, json_files, limits, load_audio, load_image, manifest, read_manifest
 from optimus_lightning.data.fields import FIELDS
 from optimus_lightning.data.rows import parse_row
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 pytestmark = pytest.mark.timeout(60)
 

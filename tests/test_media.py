@@ -21,7 +21,7 @@ from optimus_lightning.data import limits, load_audio, load_image, read_manifest
 from optimus_lightning.data.locations import Embedded
 from optimus_lightning.data.media import audio_seconds, image_size
 from optimus_lightning.data.rows import parse_row
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -14,8 +14,8 @@ from support.toy import ENDS_IN_STEP, Toy, collate
 from support.training import Observer, compare, loader, make_trainer
 
 from optimus_lightning import Plan
-from optimus_lightning.parallel import wire
-from optimus_lightning.parallel.transport import Transport
+from optimus_lightning.distributed import wire
+from optimus_lightning.distributed.transport import Transport
 
 SKEWED = [0, 1, 2, 4, 8, 1, 0, 1]
 

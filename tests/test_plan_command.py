@@ -20,16 +20,16 @@ from optimus_lightning.cli.subject import build_job
 from optimus_lightning.model.shapes import shapes_of
 from optimus_lightning.model.sizes import sizes_in
 from optimus_lightning.model.spec import ModelSpec
-from optimus_lightning.plan.cluster import Cluster
-from optimus_lightning.plan.costs import CPU
-from optimus_lightning.plan.mix import Mix, Size
-from optimus_lightning.plan.profile import Profile
-from optimus_lightning.planner.choice import SCHEDULES
+from optimus_lightning.planner.cluster import Cluster
+from optimus_lightning.planner.costs import CPU
 from optimus_lightning.planner.job import Fixed, Job
-from optimus_lightning.planner.prices import Prices
+from optimus_lightning.planner.layer_costs import LayerCosts
+from optimus_lightning.planner.mix import Mix, Size
+from optimus_lightning.planner.profile import Profile
 from optimus_lightning.planner.ranking import rank
 from optimus_lightning.planner.saved import SavedPlan
 from optimus_lightning.planner.search import search
+from optimus_lightning.schedule.presets import PRESETS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SHAPES = "shapes={llm:{layers:8,width:4096,heads:32},vision:{layers:4,width:1024,heads:8}}"
@@ -49,7 +49,7 @@ def test_the_command_ranks_draws_and_saves_what_training_takes(tmp_path):
     arguments = ("cluster=cpu", "data.batch_size=4", "effort=500", "measure=profile.json", "save=plan.json")
     printed = run(OPTIMUS, "plan", *arguments, "output=all.json", "chart=step.svg", cwd=tmp_path)
     found = json.loads((tmp_path / "all.json").read_text())
-    assert set(found["step_seconds"]) == {*SCHEDULES, "ddp", "fsdp"} and found["verdict"] in printed
+    assert set(found["step_seconds"]) == {*PRESETS, "ddp", "fsdp"} and found["verdict"] in printed
     for name, seconds in found["step_seconds"].items():
         assert seconds == min(row["step_seconds"] for row in found["rows"] if row["schedule"] == name)
     assert "balanced" in (tmp_path / "step.svg").read_text()
@@ -129,8 +129,8 @@ def test_the_large_recipes_fit_their_devices(tmp_path, size, layers, width, head
 
     strategy = config("train", *arguments, "data.path=a.jsonl").strategy
     llm, vision = (instantiate(strategy[key], _convert_="all") for key in ("llm", "encoders"))
-    fixed = Fixed(llm=llm, free_tp=False, encoders={"vision": vision}, microbatch_size=1, thrifty=False)
-    (trial,) = search(Prices(job), fixed, strategy.schedule, effort=1).trials
+    fixed = Fixed(llm=llm, free_tp=False, encoders={"vision": vision}, microbatch_size=1, may_recompute=False)
+    (trial,) = search(LayerCosts(job), fixed, strategy.schedule, effort=1).trials
     assert trial.peak_bytes <= job.cluster.usable_bytes
 
 
@@ -173,7 +173,7 @@ def job_of(module, layout, batch):
 def train_as_planned():
     samples, trained = toy.mixed_samples(16), set()
     job = job_of(toy.Toy(), toy.LAYOUT, toy.collate(samples))
-    rows = rank(job, dict.fromkeys(SCHEDULES, Fixed(microbatch_size=1)), effort=300).rows
+    rows = rank(job, dict.fromkeys(PRESETS, Fixed(microbatch_size=1)), effort=300).rows
     for trial in {row.schedule: row.trial for row in reversed(rows) if row.trial}.values():
         plan = SavedPlan.of(job, trial)
         strategy, window = {"layout": toy.LAYOUT, **plan.arguments()}, plan.accumulate_grad_batches
@@ -185,7 +185,7 @@ def train_as_planned():
 
 
 def test_each_schedules_best_plan_matches_one_process(ranks):
-    assert ranks(4).run(train_as_planned)[0] == set(SCHEDULES)
+    assert ranks(4).run(train_as_planned)[0] == set(PRESETS)
 
 
 def profiles():

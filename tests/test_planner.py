@@ -9,23 +9,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimus_lightning.plan.cluster import Cluster, Link
-from optimus_lightning.plan.costs import GPU
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.mix import Mix, Size
-from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.profile import Profile
-from optimus_lightning.plan.transformer import Transformer, shapes_from
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.candidates import candidates, grids
-from optimus_lightning.planner.choice import SCHEDULES, Request
+from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.choose import choose
+from optimus_lightning.planner.cluster import Cluster, Link
+from optimus_lightning.planner.costs import GPU
 from optimus_lightning.planner.job import Fixed, Job
-from optimus_lightning.planner.prices import Prices
+from optimus_lightning.planner.layer_costs import LayerCosts
+from optimus_lightning.planner.mix import Mix, Size
+from optimus_lightning.planner.plan import Plan
+from optimus_lightning.planner.profile import Profile
 from optimus_lightning.planner.ranking import rank
 from optimus_lightning.planner.saved import SavedPlan
 from optimus_lightning.planner.search import search
+from optimus_lightning.planner.transformer import Transformer, shapes_from
 from optimus_lightning.planner.trial import play
-from optimus_lightning.schedule.transfers import add_transfers
+from optimus_lightning.schedule.lowering import lower
+from optimus_lightning.schedule.presets import PRESETS
 from optimus_lightning.schedule.validator import validate
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -82,13 +83,13 @@ def test_every_row_fits_runs_and_can_be_pasted(devices, per_device, layers, memo
     more = {} if other is None else {"other": replace(VISION, layers=2, generator=other)}
     modules = replace(LLM, layers=layers, width=2048, frozen=frozen[0]), replace(VISION, width=1024, frozen=frozen[1])
     job = make_job(*modules, SKEWED, devices, devices * per_device, recompute, more, memory_gib=memory)
-    ranking = ranked(job, SCHEDULES, effort=300)
+    ranking = ranked(job, PRESETS, effort=300)
     assert [row.seconds for row in ranking.rows] == sorted(row.seconds for row in ranking.rows)
-    assert {*ranking.step_seconds(), *ranking.rejected} >= {*SCHEDULES, "ddp", "fsdp"}
+    assert {*ranking.step_seconds(), *ranking.rejected} >= {*PRESETS, "ddp", "fsdp"}
     for row in ranking.rows:
         assert row.peak_bytes <= job.cluster.usable_bytes and 0 <= sum(row.bubbles.values()) < 1
         if row.trial is not None:
-            validate(row.trial.simulations[0].graph, add_transfers(row.trial.simulations[0]))
+            validate(row.trial.simulations[0].graph, lower(row.trial.simulations[0]))
             saved = SavedPlan.of(job, row.trial)
             request = Request(saved.llm, saved.encoders, saved.schedule)
             assert choose(request, job.shapes, devices, GPU, Cluster.around(GPU, 4, memory * 2**29)) == row.trial.choice
@@ -99,10 +100,17 @@ def test_every_row_fits_runs_and_can_be_pasted(devices, per_device, layers, memo
 
 @pytest.mark.parametrize("schedule", ["auto", "optimus", "balanced"])
 def test_a_short_search_comes_close_to_simulating_every_candidate(schedule):
-    prices, fixed = Prices(make_job(mix=Mix((Size(2048, {"vision": 2}, {"vision": 2048}),)))), Fixed(microbatch_size=1)
-    listed = [one for grid in grids(prices.job, fixed, schedule) for one in candidates(prices, fixed, schedule, grid)]
-    best = min(play(prices, candidate.choice(prices.job), 1).seconds for candidate in listed)
-    trials = search(prices, fixed, schedule, effort=1200).trials
+    layer_costs, fixed = (
+        LayerCosts(make_job(mix=Mix((Size(2048, {"vision": 2}, {"vision": 2048}),)))),
+        Fixed(microbatch_size=1),
+    )
+    listed = [
+        one
+        for grid in grids(layer_costs.job, fixed, schedule)
+        for one in candidates(layer_costs, fixed, schedule, grid)
+    ]
+    best = min(play(layer_costs, candidate.choice(layer_costs.job), 1).seconds for candidate in listed)
+    trials = search(layer_costs, fixed, schedule, effort=1200).trials
     assert len(trials) < len(listed) and min(trial.seconds for trial in trials) <= 1.03 * best
 
 
@@ -132,7 +140,7 @@ def test_every_rank_pays_for_the_embedding_the_head_and_the_logits():
         assert state < needed - without <= state + logits
     simulation = large.simulations[0]
     losses = [steps[-1] for steps in simulation.graph.steps]
-    assert sorted(simulation.seat[task] for task in losses) == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert sorted(simulation.rank[task] for task in losses) == [0, 0, 1, 1, 2, 2, 3, 3]
     assert simulation.graph.cost[losses[0]] == pytest.approx(2 * 4096 * 100_000 * 2048 / 500e12, rel=0.01)
 
 
@@ -161,8 +169,8 @@ def test_set_up_splits_only_as_far_as_memory_asks():
         return choose(Request(llm, None, "optimus"), shapes, 8, GPU, cluster, "bf16-true").placement
 
     roomy, tight = placement(200), placement(19)
-    assert roomy.grid.pp > 1 and (len(roomy.chunks["vision"]), roomy.width("vision")) == (1, 1)
-    assert len(tight.chunks["vision"]) * tight.width("vision") > 1
+    assert roomy.grid.pp > 1 and (len(roomy.chunks["vision"]), roomy.tp_size("vision")) == (1, 1)
+    assert len(tight.chunks["vision"]) * tight.tp_size("vision") > 1
     with pytest.warns(UserWarning, match="even the leanest plan"):  # the sizes are a guess, so it is tried all the same
         assert len(placement(0.01, Plan(pp=2)).chunks["vision"]) == 2
 

@@ -25,8 +25,8 @@ from optimus_lightning.data import wire
 from optimus_lightning.data.batches import Batches, Made, Order
 from optimus_lightning.data.producer import Producer
 from optimus_lightning.data.sources import digest
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.mix import Size
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.mix import Size
 from optimus_lightning.zoo import FineTune
 
 pytestmark = pytest.mark.timeout(100)

@@ -20,8 +20,8 @@ from support.toy import collate
 from support.training import assert_close, loader, make_trainer, one_process, windows
 
 from optimus_lightning import Plan
-from optimus_lightning.parallel.checkpoint import saving, shards
-from optimus_lightning.parallel.checkpoint.folder import Draft
+from optimus_lightning.checkpoint import saving, shards
+from optimus_lightning.checkpoint.folder import Draft
 
 # ModelCheckpoint
 

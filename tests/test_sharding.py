@@ -25,14 +25,14 @@ from support.training import (
 from torch.utils.data import DataLoader, DistributedSampler
 
 from optimus_lightning import Plan
+from optimus_lightning.checkpoint.loading import Saved
+from optimus_lightning.distributed import wire
+from optimus_lightning.distributed.buckets import Bucket
+from optimus_lightning.distributed.collectives import Communicator
+from optimus_lightning.distributed.consensus import combine
+from optimus_lightning.distributed.groups import host_world
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import Part, Split, assemble
-from optimus_lightning.parallel import wire
-from optimus_lightning.parallel.buckets import Bucket
-from optimus_lightning.parallel.checkpoint.loading import Saved
-from optimus_lightning.parallel.collectives import Team
-from optimus_lightning.parallel.consensus import combine
-from optimus_lightning.parallel.groups import host_world
-from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.engine import Engine
 
 PLANS = [
@@ -58,7 +58,9 @@ class Tuned(Toy):
 
 
 def state_and_traffic(optimizer, strategy):
-    with mock.patch.object(Team, "all_reduce", autospec=True, side_effect=Team.all_reduce) as all_reduce:
+    with mock.patch.object(
+        Communicator, "all_reduce", autospec=True, side_effect=Communicator.all_reduce
+    ) as all_reduce:
         run = compare_unobserved(
             lambda: Tuned(optimizer),
             toy.mixed_samples(24),
@@ -345,10 +347,10 @@ def test_reports_merge_in_rank_order(ranks, world):
 
 
 @given(st.integers(0, 1), st.integers(1, 3), st.integers(1, 4), st.integers(4, 9), st.integers(1, 5))
-def test_parts_assemble_to_the_whole(dim, fused, degree, size, replicas):
+def test_parts_assemble_to_the_whole(dim, fused, tp_size, size, replicas):
     whole, pieces = torch.arange(float(fused * size * 3)).view(fused * size, 3).transpose(0, dim), []
-    for lane in range(degree):
-        part = Part(tuple(whole.shape), Split(dim, fused), lane, degree)
+    for tp_rank in range(tp_size):
+        part = Part(tuple(whole.shape), Split(dim, fused), tp_rank, tp_size)
         count = part.take(whole).numel()
         for span in itertools.pairwise(count * index // replicas for index in range(replicas + 1)):
             pieces.append((part._replace(span=span), part._replace(span=span).take(whole)))

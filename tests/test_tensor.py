@@ -18,10 +18,10 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from optimus_lightning import Plan
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import part_of
-from optimus_lightning.plan.costs import Costs
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.runtime.guests import Guest
+from optimus_lightning.planner.costs import CostModel
+from optimus_lightning.runtime.overlapped import OverlappedTask
 
 BOTH = {"layout": LAYOUT, "llm": Plan(pp=2, tp=2), "encoders": {"vision": Plan(tp=2)}}
 FLAT = BOTH | {"llm": Plan(pp=1, tp=2)}
@@ -162,7 +162,7 @@ def long_gaps(costs, kind, tokens):
 
 def with_guests(encoders):
     """Gaps are made long, so that the schedule has guests on any machine."""
-    pauses, pause, samples = [], Guest._pause, toy.mixed_samples(48)
+    pauses, pause, samples = [], OverlappedTask._pause, toy.mixed_samples(48)
 
     def spy(guest):
         pauses.append(guest.task.kind.backward)
@@ -174,10 +174,10 @@ def with_guests(encoders):
         return trainer.strategy.full_state_dict()
 
     strategy = BOTH | {"encoders": encoders, "schedule": "optimus"}
-    with mock.patch.object(Costs, "gap", long_gaps), mock.patch.object(Guest, "_pause", spy):
+    with mock.patch.object(CostModel, "tp_comm_time", long_gaps), mock.patch.object(OverlappedTask, "_pause", spy):
         compare(lambda: Toy(depth=4), samples, collate, strategy, batch_size=4)
         sliced = weights_with_dropout()
-    with mock.patch.object(Costs, "gap", lambda *_: 0.0):
+    with mock.patch.object(CostModel, "tp_comm_time", lambda *_: 0.0):
         for name, value in weights_with_dropout().items():
             assert_close(sliced[name], value, 1e-5, name)
     assert dist.all_reduce.__module__.startswith("torch")

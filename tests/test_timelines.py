@@ -24,19 +24,20 @@ from support import toy
 from support.training import OWN_SCHEDULE, compare, loader, make_trainer
 
 import optimus_lightning as ol
-from optimus_lightning.plan.costs import GPU, Costs, Kind
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.grid import Grid
-from optimus_lightning.plan.placement import Placement
-from optimus_lightning.plan.workload import BatchSize, CallSize, ModuleShape, Work
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.choose import choose
+from optimus_lightning.planner.costs import GPU, CostModel
+from optimus_lightning.planner.workload import ModuleShape, Work
 from optimus_lightning.report import check_path, write_timelines
 from optimus_lightning.report.callback import default_ranks
 from optimus_lightning.report.chart import HUES
 from optimus_lightning.runtime import profiler
-from optimus_lightning.schedule.contest import fastest
-from optimus_lightning.schedule.graph import Graph, Task
+from optimus_lightning.schedule.actions import Kind, Task
+from optimus_lightning.schedule.graph import BatchSize, CallSize, Graph
+from optimus_lightning.schedule.grid import Grid
+from optimus_lightning.schedule.placement import Placement
+from optimus_lightning.schedule.selection import fastest
 from optimus_lightning.schedule.timeline import Span, Timeline
 
 
@@ -65,7 +66,7 @@ def test_the_trace_of_a_simulation_accounts_for_all_its_time(tmp_path):
     choice = choose(Request(ol.Plan(pp=4), None, "auto"), shapes, 4, GPU)
     calls = [(CallSize("vision", (1024 * (1 + n % 3),)), CallSize("llm", (2048,))) for n in range(8)]
     batches = [BatchSize(n % 4, each, 2048) for n, each in enumerate(calls)]
-    graph = Graph(choice.placement, batches, Costs(shapes, choice.placement, GPU))
+    graph = Graph(choice.placement, batches, CostModel(shapes, choice.placement, GPU))
     simulation = fastest(graph, choice.presets)
     write_timelines({"auto": simulation.timeline()}, tmp_path / "new" / "step.json")
     rows, seconds = read_trace((tmp_path / "new" / "step.json").read_text())["auto"], Counter()
@@ -74,7 +75,7 @@ def test_the_trace_of_a_simulation_accounts_for_all_its_time(tmp_path):
         assert sum(event["dur"] for event in row) == round(simulation.seconds * 1e6)
         for event in row:
             seconds[event["name"]] += event["dur"] / 1e6
-    put_off = sum(graph.weighing[number] for number in simulation.schedule.slices() if graph.is_llm(number))
+    put_off = sum(graph.weight_time[number] for number in simulation.schedule.slices() if graph.is_llm(number))
     assert 0 < put_off == pytest.approx(seconds["LLM weight gradients"], abs=1e-4)
     for rank, row in enumerate(rows.values()):
         assert {event["args"]["batch"] for event in row if event["name"] == "step backward"} == {rank, rank + 4}
@@ -89,7 +90,7 @@ def test_work_on_two_streams_gets_two_rows_of_a_trace():
 
 def test_bars_have_their_colours_and_lengths_on_one_axis(tmp_path):
     backward = task("llm", backward=True)
-    long = one_row(Span(task("llm"), 0, 4), Span(backward, 5, 7), Span(backward, 7, 8, weighing=True))
+    long = one_row(Span(task("llm"), 0, 4), Span(backward, 5, 7), Span(backward, 7, 8, backward_weight=True))
     write_timelines({"long": long, "short": one_row(Span(task("vision"), 0, 4))}, tmp_path / "step.png")
     pixels = np.asarray(Image.open(tmp_path / "step.png").convert("RGB"))
     widths = [(pixels == ImageColor.getrgb(colour)).all(axis=2).sum(axis=1).max() for colour in (*HUES[0], HUES[1][0])]
@@ -243,7 +244,7 @@ def test_bad_places_stop_all_ranks_early_but_a_failed_write_stops_none(ranks, tm
 
 def test_the_default_ranks_are_bounded():
     for grid, expected in {(4, 8, 2): range(32), (8, 48, 8): range(64), (16, 8, 8): range(0, 128, 8)}.items():
-        assert default_ranks(Placement(Grid(*grid), 1, {}, pod=4)) == expected
+        assert default_ranks(Placement(Grid(*grid), 1, {}, balance_replicas=4)) == expected
 
 
 def test_bad_arguments_and_other_strategies_are_refused():

@@ -15,9 +15,9 @@ from support.habits import BARE, SPLIT, STAGES, Module, as_under_ddp, assert_ali
 from support.training import make_trainer
 from torch import nn
 
-from optimus_lightning.parallel import lending
-from optimus_lightning.parallel.host import OnHost
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.distributed import lending
+from optimus_lightning.distributed.host import OnHost
+from optimus_lightning.errors import OptimusError
 
 
 def total(state):

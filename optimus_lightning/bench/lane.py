@@ -8,7 +8,7 @@ from torch import Tensor
 
 from optimus_lightning.bench.memory import PeakMemory
 from optimus_lightning.bench.settings import WARMUP_STEPS
-from optimus_lightning.parallel.coroutine import Coroutine
+from optimus_lightning.distributed.coroutine import Coroutine
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optimus_lightning.parallel.collectives import Team
+from optimus_lightning.distributed.collectives import Communicator
 
 
 class PacedDevice:
@@ -103,15 +103,15 @@ class PacedLinks:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        Team.link = self._carry
+        Communicator.link = self._carry
         try:
             yield
         finally:
-            Team.link = None
+            Communicator.link = None
 
-    def _carry(self, team: Team, work: Any, size: int) -> Any:
+    def _carry(self, communicator: Communicator, work: Any, size: int) -> Any:
         """As on a cluster, the lanes of a stage exchange their shares, and each takes only its own to other stages."""
-        near, stages = team.neighbours, team.size // team.neighbours
+        near, stages = communicator.neighbours, communicator.size // communicator.neighbours
         sizes = {"tp": size * (1 - 1 / near), "dp": size / near * (1 - 1 / stages)}
         times = {name: link.seconds(sizes[name]) for name, link in self._links.items() if sizes[name]}
         if not times:

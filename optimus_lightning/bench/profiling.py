@@ -16,15 +16,16 @@ from torch.utils.data import DataLoader
 from optimus_lightning import Layout, OptimusStrategy, Plan
 from optimus_lightning.bench.model import HEAD_SIZE, BenchModule, layout_of
 from optimus_lightning.bench.workload import IMAGE_TOKEN, Dimensions
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.shapes import shapes_of
 from optimus_lightning.model.spec import ModelSpec
-from optimus_lightning.plan.costs import Footprint, Kind
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.mix import Mix, Size
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.plan.profile import Pass, Profile, Rates
+from optimus_lightning.planner.costs import Footprint
 from optimus_lightning.planner.job import Job
-from optimus_lightning.planner.prices import Prices, Run
+from optimus_lightning.planner.layer_costs import LayerCosts, Run
+from optimus_lightning.planner.mix import Mix, Size
+from optimus_lightning.planner.profile import Pass, Profile, Rates
+from optimus_lightning.schedule.actions import Kind
+from optimus_lightning.schedule.placement import LLM
 
 STEPS, _WARMUP = 8, 2
 _NO_LIMIT = 2.0**60  # under a limit, the strategy weighs what each task keeps
@@ -71,9 +72,9 @@ def measure(job: Job, module: LightningModule, data: Any, layout: Layout | None,
         ).fit(module, data)
     if not timed.seconds:
         raise OptimusError("No task was timed. Measuring needs batches with supervised tokens, and deterministic off.")
-    prices = Prices(replace(job, recompute=False))
+    layer_costs = LayerCosts(replace(job, recompute=False))
     trained = sum(bulk.trained for shape in job.shapes.values() for bulk in (*shape.bulk, shape.shared))
-    rates = {name: _rates(prices, name, timed, weighed.graph.costs.footprints) for name in job.shapes}
+    rates = {name: _rates(layer_costs, name, timed, weighed.graph.costs.footprints) for name in job.shapes}
     device, update = torch.cuda.get_device_name() if cuda else "CPU", median(timed.updates) / max(1.0, trained)
     return Profile(device, job.profile.precision, rates, median(timed.outside), update)
 
@@ -99,21 +100,26 @@ def _measure_stand_in(job: Job, name: str) -> Profile:
     return measure(small, module, DataLoader(batches, batch_size=None), layout)  # type: ignore[arg-type]
 
 
-def _rates(prices: Prices, name: str, timed: _Collector, footprints: Mapping[Kind, Footprint]) -> Rates:
+def _rates(layer_costs: LayerCosts, name: str, timed: _Collector, footprints: Mapping[Kind, Footprint]) -> Rates:
     """What no sample reached keeps its analytic rate, and so do the logits, which only the step sees."""
-    rates = prices.job.profile.modules[name]
+    rates = layer_costs.job.profile.modules[name]
     runs = [Run(name, chunk.start, chunk.stop) for chunk in timed.graph.placement.chunks[name]]
     passes = [rates.forward, rates.backward]
     for backward in (False, True):
         rows = [
-            (1.0, prices.layers(runs[chunk], backward), prices.flops(runs[chunk], backward) * tokens, median(seconds))
+            (
+                1.0,
+                layer_costs.layers(runs[chunk], backward),
+                layer_costs.flops(runs[chunk], backward) * tokens,
+                median(seconds),
+            )
             for ((module, chunk, back), tokens), seconds in timed.seconds.items()
             if (module, back) == (name, backward)
         ]
         # Where tasks are of one length, nothing tells a layer's fixed time from its rate. The rate then takes it all.
         passes[backward] = Pass(*found) if (found := _fit(rows, shunned=1)) else passes[backward]
     sizes = [
-        (prices.bulk(run).kept, one.kept / one.tokens)
+        (layer_costs.bulk(run).kept, one.kept / one.tokens)
         for chunk, run in enumerate(runs)
         if (one := footprints.get(Kind(name, chunk, False)))
     ]

@@ -17,7 +17,7 @@ from optimus_lightning.bench.settings import OURS, TORCH_PIPELINES, WARMUP_STEPS
 from optimus_lightning.bench.torch_pipelines import interleaved_order, train_pipeline
 from optimus_lightning.bench.trainers import train_alone, train_ddp, train_fsdp2, train_preset
 from optimus_lightning.bench.workload import Workload
-from optimus_lightning.parallel.consensus import gather_objects
+from optimus_lightning.distributed.consensus import gather_objects
 
 ONE_PROCESS = "one process"
 

@@ -9,7 +9,7 @@ import torch
 
 from optimus_lightning.bench.pacing import Link
 from optimus_lightning.data.loader import usable_cores
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 MODES = ("paced", "real", "gpu")
 COUNTS = ("uniform", "skewed")

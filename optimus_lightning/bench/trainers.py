@@ -25,7 +25,7 @@ from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies import POLICIES
 from optimus_lightning.schedule.policies.dip import interleave
 from optimus_lightning.schedule.policies.greedy import Rules, play
-from optimus_lightning.schedule.policies.memory import deep_room
+from optimus_lightning.schedule.policies.memory import deep_budget
 from optimus_lightning.schedule.policies.one_f_one_b import chained
 from optimus_lightning.schedule.policies.ordering import as_given
 
@@ -130,7 +130,7 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
         timeout=timedelta(seconds=settings.timeout),
     )
     if name in GAPS:
-        strategy._settings.request = replace(strategy._settings.request, gaps=GAPS[name])
+        strategy._settings.request = replace(strategy._settings.request, overlaps=GAPS[name])
     if name == LLM_ONLY:
         workload = workload.without_images()
     _fit(BenchModule, strategy, [BubbleRatio(), _ReportStep(step_done, name)], workload)
@@ -181,7 +181,7 @@ def _dip_unordered(graph: Graph) -> Iterator[Schedule]:
 
 
 def _disttrain_unordered(graph: Graph) -> Iterator[Schedule]:
-    yield play(graph, Rules(as_given(graph), deep_room(graph)))
+    yield play(graph, Rules(as_given(graph), deep_budget(graph)))
 
 
 _POLICIES = {"dip_segments": chained, "dip_unordered": _dip_unordered, "disttrain_unordered": _disttrain_unordered}

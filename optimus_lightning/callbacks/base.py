@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from typing_extensions import override
 
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.strategy.packages import EitherCallback
 from optimus_lightning.strategy.run import FinishedStep
 from optimus_lightning.strategy.strategy import OptimusStrategy

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from optimus_lightning.parallel.groups import Groups
+from optimus_lightning.distributed.groups import Groups
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.schedule.timeline import Timeline
 from optimus_lightning.strategy.run import FinishedStep
@@ -23,8 +23,8 @@ def gather_step(step: FinishedStep, ranks: Sequence[int], groups: Groups, predic
     rank, world = dist.get_rank(), groups.host_world
     own = [step.profiler.timeline(rank)] if rank in ranks else []
     if own and predicted:
-        pod = step.simulation.timeline()
-        own.append(Timeline({rank: pod.spans[groups.mate]}, pod.seconds))
+        simulated = step.simulation.timeline()
+        own.append(Timeline({rank: simulated.spans[groups.balance_rank]}, simulated.seconds))
     if rank:
         if own:
             _tell_time(step.profiler, world)

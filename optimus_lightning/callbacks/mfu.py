@@ -8,7 +8,7 @@ import torch
 from typing_extensions import override
 
 from optimus_lightning.callbacks.base import StepCallback
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.runtime.profiler import product_rate
 from optimus_lightning.strategy.run import FinishedStep
 

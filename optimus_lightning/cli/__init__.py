@@ -8,7 +8,7 @@ from pathlib import Path
 from optimus_lightning.cli.arguments import rewritten
 from optimus_lightning.cli.summary import RunSummary
 from optimus_lightning.cli.sweep import hydra_main
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 __all__ = ["RunSummary", "hydra_main"]
 

@@ -16,7 +16,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.saved import SavedPlan
 
 _FINE_TUNING = ("model.name", "data.path")

@@ -23,7 +23,7 @@ from optimus_lightning.cli.inputs import exit_on_bad_input
 from optimus_lightning.cli.recording import Record, Recorder
 from optimus_lightning.cli.reference import Errors, Reference, measure
 from optimus_lightning.cli.train import _check, _join_ranks, _restore_command_line
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 _FLOAT32, _TF32, _HALF = 1e-4, 2e-3, 5e-2  # tolerances
 _PARAMETER_ALLOWANCE = 10  # times the tolerance, as rounding hits some parameters harder than the whole

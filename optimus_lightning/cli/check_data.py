@@ -19,8 +19,8 @@ from optimus_lightning.data.module import ChatDataModule
 from optimus_lightning.data.options import check_options, checked_weights
 from optimus_lightning.data.processors import load_processor
 from optimus_lightning.data.sources import listed
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.mix import Mix
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.mix import Mix
 from optimus_lightning.report.spread import plot_spread, quantile
 from optimus_lightning.report.sweep_table import one_line
 from optimus_lightning.zoo.smolvlm import PRETRAINED

@@ -9,7 +9,7 @@ from pathlib import Path
 from hydra.errors import InstantiationException
 from omegaconf import DictConfig
 
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 
 @contextmanager

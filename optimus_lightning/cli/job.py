@@ -27,7 +27,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from optimus_lightning.cli.summary import SUMMARY
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import JobResult, one_line
 from optimus_lightning.strategy.cluster import in_batch_script
 

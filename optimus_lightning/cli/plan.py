@@ -15,16 +15,16 @@ from rich.progress import Progress
 from optimus_lightning.cli import CONF_DIR
 from optimus_lightning.cli.inputs import exit_on_bad_input, writable
 from optimus_lightning.cli.subject import build_job, option
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.plan.plan import Plan, check_count
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.candidates import CHAINED
-from optimus_lightning.planner.choice import SCHEDULES
 from optimus_lightning.planner.job import Fixed, Job
+from optimus_lightning.planner.plan import Plan, check_count
 from optimus_lightning.planner.ranking import Ranking, rank
 from optimus_lightning.planner.saved import SavedPlan
 from optimus_lightning.report.plan_table import as_json, print_plans, timelines
 from optimus_lightning.report.timelines import check_path, write_timelines
+from optimus_lightning.schedule.placement import LLM
+from optimus_lightning.schedule.presets import PRESETS
 
 _JOB = ("cluster", "cluster_file", "shapes", "devices", "batch", "precision", "recompute", "mix", "profile", "measure")
 _SEARCH = ("schedules", "llm", "encoders", "microbatch_size", "unfixed", "effort", "save", "output", "chart")
@@ -103,14 +103,14 @@ def _fixed(cfg: DictConfig, job: Job) -> dict[str, Fixed]:
         fixed = Fixed(llm=own.plan(), free_tp=llm.tp is None, encoders=plans, microbatch_size=size)
         found[name] = Fixed() if name in unfixed else fixed
     if not found:
-        raise OptimusError(f"schedules= is empty. Name some of {', '.join(SCHEDULES)}.")
+        raise OptimusError(f"schedules= is empty. Name some of {', '.join(PRESETS)}.")
     return found
 
 
 def _schedules(cfg: DictConfig, key: str) -> tuple[str, ...]:
     names = (cfg[key],) if isinstance(cfg[key], str) else option(cfg, key, tuple[str, ...])
-    if unknown := [name for name in names if name not in SCHEDULES]:
-        raise OptimusError(f"{key}= names {unknown[0]!r}, which is unknown. Use {', '.join(SCHEDULES)}.")
+    if unknown := [name for name in names if name not in PRESETS]:
+        raise OptimusError(f"{key}= names {unknown[0]!r}, which is unknown. Use {', '.join(PRESETS)}.")
     return names
 
 

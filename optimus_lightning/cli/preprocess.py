@@ -12,7 +12,7 @@ from optimus_lightning.cli.inputs import exit_on_bad_input
 from optimus_lightning.data.loader import usable_cores
 from optimus_lightning.data.module import ChatDataModule
 from optimus_lightning.data.producer import Producer
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 
 @hydra.main(config_path=CONF_DIR, config_name="preprocess", version_base="1.3")

@@ -78,7 +78,9 @@ class Recorder(pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         strategy = trainer.strategy
-        unheard = isinstance(strategy, OptimusStrategy) and strategy._run.by_replica and strategy._engine.groups.seat
+        unheard = (
+            isinstance(strategy, OptimusStrategy) and strategy._run.by_replica and strategy._engine.groups.replica_rank
+        )
         if not (self._done or unheard):
             self._own.batches.append((move_data_to_device(copy.deepcopy(batch), _HOST), batch_idx))
 

@@ -49,12 +49,12 @@ class Reference:
         indexed = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
         for batch, index in (entry for record in self._records for entry in record.batches):
             on_device = move_data_to_device(copy.deepcopy(batch), module.device)
-            for piece in [on_device] if self._split is None else self._split(on_device):
-                given, rows = given_weight(self._loss_weight, piece), len(Guess.of(piece).lengths)
+            for sub_batch in [on_device] if self._split is None else self._split(on_device):
+                given, rows = given_weight(self._loss_weight, sub_batch), len(Guess.of(sub_batch).lengths)
                 with self._trainer.precision_plugin.train_step_context(), LossWatch() as watch:
-                    output: Any = module.training_step(piece, *[index] * indexed)
+                    output: Any = module.training_step(sub_batch, *[index] * indexed)
                 loss = output["loss"] if isinstance(output, Mapping) else output
-                weight = watch.weight(loss, piece, rows, self._loss_weight) if given is None else given
+                weight = watch.weight(loss, sub_batch, rows, self._loss_weight) if given is None else given
                 weight = 1.0 if weight is None else weight
                 if weight and loss.requires_grad:
                     (weight * loss).backward()

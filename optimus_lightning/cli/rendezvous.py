@@ -19,7 +19,7 @@ from lightning.pytorch.plugins import environments
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from optimus_lightning.cli.job import slurm_tasks
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 _VARIABLE = "_OPTIMUS_RUN"  # what was agreed, for the ranks that Lightning starts from this process
 _LAUNCHERS = (

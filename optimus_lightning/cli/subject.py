@@ -15,18 +15,18 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from optimus_lightning import OptimusStrategy
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.shapes import checkpoints_layers, precision_of, shapes_of
 from optimus_lightning.model.sizes import sizes_in
 from optimus_lightning.model.spec import ModelSpec
-from optimus_lightning.plan.cluster import Cluster
-from optimus_lightning.plan.costs import GPU
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.fields import parse
-from optimus_lightning.plan.mix import Mix
-from optimus_lightning.plan.plan import check_count
-from optimus_lightning.plan.profile import Precision, Profile
-from optimus_lightning.plan.transformer import Transformer, shapes_from
+from optimus_lightning.planner.cluster import Cluster
+from optimus_lightning.planner.costs import GPU
+from optimus_lightning.planner.fields import parse
 from optimus_lightning.planner.job import Job, nominal_mix
+from optimus_lightning.planner.mix import Mix
+from optimus_lightning.planner.plan import check_count
+from optimus_lightning.planner.profile import Precision, Profile
+from optimus_lightning.planner.transformer import Transformer, shapes_from
 
 _NODE = 8  # devices, where the config takes all that there are
 _SAMPLES = 256  # that are read for the mix

@@ -25,7 +25,7 @@ from optimus_lightning.cli.inputs import check_keys, exit_on_bad_input
 from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.cli.summary import RunSummary
 from optimus_lightning.cli.sweep import hydra_main
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.strategy.cluster import check_launch
 
 _GROUPS = ("model", "data", "strategy", "trainer", "callbacks", "logger")

@@ -13,8 +13,8 @@ import numpy as np
 from optimus_lightning.data.encoding import Encoded, SampleEncoder, fill_rows, packed, padded
 from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.data.sources import Sources, draw_epoch
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.mix import Size
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.mix import Size
 from optimus_lightning.report.sweep_table import one_line
 
 COUNTS = ("samples", "bad", "too_long", "truncated", "dropped_items")

@@ -15,7 +15,7 @@ from optimus_lightning.data import limits
 from optimus_lightning.data.fields import CHATS, FIELDS, LAYOUTS, NOT_TEXT, asks_and_answers, field_name, is_chat
 from optimus_lightning.data.json_files import TOO_DEEP, check_nesting, parse_json
 from optimus_lightning.data.text_files import BLANK, Rows, TextRows, row_name, too_long
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES, _HEADER_CHARACTERS = 100, 2**20  # how far down the header may be

@@ -14,7 +14,7 @@ from optimus_lightning.data.processors import is_gridded
 from optimus_lightning.data.rows import naming
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.templates import Template
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.runtime.loss import IGNORED_LABEL
 
 # The processors of models that are known to keep a row's documents apart by their positions.

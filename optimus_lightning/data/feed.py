@@ -22,8 +22,8 @@ import torch.distributed as dist
 from optimus_lightning.data import wire
 from optimus_lightning.data.batches import Batches, Made, Order
 from optimus_lightning.data.sources import digest
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.plan import check_count
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.plan import check_count
 from optimus_lightning.report.sweep_table import one_line
 
 _RETRY = 10.0  # seconds between attempts to reach a producer that was lost

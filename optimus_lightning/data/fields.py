@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 # The names of each field. Prompts are joined. Of the others, a row's first one that has a value is used.
 CHATS = ("messages", "conversations", "conversation")

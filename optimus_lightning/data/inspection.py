@@ -12,8 +12,8 @@ from optimus_lightning.data.media import load_audio, load_image
 from optimus_lightning.data.rows import naming
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.sizes import Sizer
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.mix import Size
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.mix import Size
 
 _CHUNK = 16  # rows that a worker takes at a time
 

@@ -10,7 +10,7 @@ from typing import Any
 from optimus_lightning.data import limits
 from optimus_lightning.data.fields import CHATS, FIELDS, field_name
 from optimus_lightning.data.text_files import BLANK, Rows, TextRows, row_name, too_long
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 TOO_DEEP = f"It is nested deeper than the limit of {limits.NESTING} levels."
 

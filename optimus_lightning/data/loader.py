@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from optimus_lightning.data.batches import Batches, Made, Order
-from optimus_lightning.plan.mix import Size
+from optimus_lightning.planner.mix import Size
 
 Supply = Callable[[Iterable[Order]], Generator[Made, None, None]]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from optimus_lightning.data import limits
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,20})://", re.IGNORECASE)
 _LONGEST_PATH = 4096

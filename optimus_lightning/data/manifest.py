@@ -21,7 +21,7 @@ from optimus_lightning.data.rows import parse_row
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.shards import open_pairs, open_shard
 from optimus_lightning.data.text_files import Rows, encoding_of
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import one_line
 
 _CHECKED_ON_OPENING = 10_000  # rows

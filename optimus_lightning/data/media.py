@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from optimus_lightning.data import limits
 from optimus_lightning.data.locations import cause, open_media
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import one_line
 
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations

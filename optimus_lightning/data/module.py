@@ -24,9 +24,9 @@ from optimus_lightning.data.options import check_options, checked_weights
 from optimus_lightning.data.processors import IMAGE_SIZE, describe_processor, load_processor
 from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.data.sources import Sources, digest, hold_out, listed
-from optimus_lightning.parallel.consensus import Attempt
-from optimus_lightning.parallel.groups import host_world
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.distributed.consensus import Attempt
+from optimus_lightning.distributed.groups import host_world
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.strategy.resuming import KeepPlace
 
 _SHOWN = 5  # skipped samples that a rank warns of

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from optimus_lightning.data.batches import Settings
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.plan import check_count
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.plan import check_count
 
 
 def _is_number(value: Any) -> bool:

@@ -9,8 +9,8 @@ from math import isqrt
 from typing import Any
 
 from optimus_lightning.data.sources import digest
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.plan import check_count
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.plan import check_count
 
 IMAGE_SIZE = 512
 

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from optimus_lightning.data import wire
 from optimus_lightning.data.batches import Batches, Order
 from optimus_lightning.data.sources import digest
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.plan import check_count
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.plan import check_count
 
 _PATIENCE = 10.0  # seconds for which a batch waits for a trainer that does not read it
 _IDLE = timedelta(days=7)

@@ -15,7 +15,7 @@ from optimus_lightning.data.fields import as_text, first, listed_media, named, t
 from optimus_lightning.data.locations import Embedded, Member, Url, locate
 from optimus_lightning.data.media import Waveform
 from optimus_lightning.data.sample import Sample
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import one_line
 
 _PART_KINDS = {

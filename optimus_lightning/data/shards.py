@@ -14,7 +14,7 @@ from optimus_lightning.data.fields import ANSWERS, AUDIO_SUFFIXES, AUDIOS, IMAGE
 from optimus_lightning.data.json_files import parse_json
 from optimus_lightning.data.locations import Member, cause, open_file
 from optimus_lightning.data.text_files import BLANK, decode, encoding_of, row_name
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 _MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES, ".mp4", ".webm", ".mov", ".mkv", ".avi")
 _TEXT_SUFFIXES = (".txt", ".json")

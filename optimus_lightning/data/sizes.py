@@ -13,7 +13,7 @@ from optimus_lightning.data.processors import IMAGE_SIZE, is_gridded, is_tiled
 from optimus_lightning.data.rows import naming
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.templates import Template
-from optimus_lightning.plan.mix import Size
+from optimus_lightning.planner.mix import Size
 
 # Guesses, for a processor that comes without its model's config.
 _PATCH, _ENCODER_SHARE = 14, 0.25

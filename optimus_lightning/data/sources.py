@@ -15,7 +15,7 @@ import numpy as np
 from optimus_lightning.data.manifest import read_manifest
 from optimus_lightning.data.rows import parse_row
 from optimus_lightning.data.sample import Sample
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 256
 _PROBED_ROWS, _HASHED_BYTES = 64, 2**30

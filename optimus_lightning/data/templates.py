@@ -8,7 +8,7 @@ from bisect import bisect_right
 from typing import Any, NamedTuple
 
 from optimus_lightning.data.sample import Sample
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 _PROMPT, _ANSWER, _TEXT_END, _ANSWER_END = "\ufdd0\ufdd1\ufdd2\ufdd3"
 _MARK = re.compile("([\ufdd0-\ufdd3])")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 from optimus_lightning.data import limits
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.errors import OptimusError
 
 BLANK = " \t\r\n\ufeff\xa0\x1a"  # with the byte-order mark, and the mark with which Windows' `copy` ends a file
 

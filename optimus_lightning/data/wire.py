@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from optimus_lightning.data.batches import Made
-from optimus_lightning.parallel.wire import Described, flat_size, flatten, unflatten
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.mix import Size
+from optimus_lightning.distributed.wire import Described, flat_size, flatten, unflatten
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.mix import Size
 
 VERSION = {"protocol": 2}
 SETTINGS, ORDERS = "settings", "orders"

@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import nn
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.layout import Encoder, Layout
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.pretrained import is_pretrained
-from optimus_lightning.plan.errors import OptimusError
 
 _FEATURES = re.compile(r"get_\w+_features")  # how Hugging Face models name the methods that run a tower
 _AUDIO = re.compile("audio|speech|whisper|wav|sound", re.IGNORECASE)

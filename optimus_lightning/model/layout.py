@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import FIRST, LAST, LLM, STEP
-from optimus_lightning.plan.plan import check_count
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.plan import check_count
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM, STEP
 
 
 def _as_tuple(value: Sequence[Any]) -> tuple[Any, ...]:

@@ -9,10 +9,10 @@ from torch import Tensor
 _MARK = "optimus_part"
 
 
-def bounds(length: int, lane: int, degree: int) -> tuple[int, int]:
+def bounds(length: int, tp_rank: int, tp_size: int) -> tuple[int, int]:
     """A lane's share of a length. Shares differ by at most one, and the longer ones come first."""
-    size, extra = divmod(length, degree)
-    return lane * size + min(lane, extra), (lane + 1) * size + min(lane + 1, extra)
+    size, extra = divmod(length, tp_size)
+    return tp_rank * size + min(tp_rank, extra), (tp_rank + 1) * size + min(tp_rank + 1, extra)
 
 
 class Split(NamedTuple):
@@ -27,8 +27,8 @@ class Part(NamedTuple):
 
     shape: tuple[int, ...]
     split: Split | None = None
-    lane: int = 0
-    degree: int = 1
+    tp_rank: int = 0
+    tp_size: int = 1
     span: tuple[int, int] | None = None
 
     @property
@@ -36,7 +36,7 @@ class Part(NamedTuple):
         if self.split is None:
             return self.shape
         dim, fused = self.split
-        start, stop = bounds(self.shape[dim] // fused, self.lane, self.degree)
+        start, stop = bounds(self.shape[dim] // fused, self.tp_rank, self.tp_size)
         return (*self.shape[:dim], fused * (stop - start), *self.shape[dim + 1 :])
 
     @property
@@ -47,19 +47,20 @@ class Part(NamedTuple):
         """A copy, which keeps nothing else of ``whole`` alive."""
         if self.split is not None:
             dim, fused = self.split
-            start, stop = bounds(self.shape[dim] // fused, self.lane, self.degree)
+            start, stop = bounds(self.shape[dim] // fused, self.tp_rank, self.tp_size)
             whole = whole.unflatten(dim, (fused, -1)).narrow(dim + 1, start, stop - start).flatten(dim, dim + 1)
         if self.span is not None:
             whole = whole.reshape(-1)[slice(*self.span)]
         return whole.clone(memory_format=torch.contiguous_format)
 
 
-def assemble(pieces: Sequence[tuple[Part, Tensor]]) -> Tensor:
+def assemble(fragments: Sequence[tuple[Part, Tensor]]) -> Tensor:
     """The whole tensor, from parts that cover it once."""
-    first, shares = pieces[0][0], []
-    for lane in range(first.degree):
+    first, shares = fragments[0][0], []
+    for tp_rank in range(first.tp_size):
         own = sorted(
-            ((part, tensor) for part, tensor in pieces if part.lane == lane), key=lambda piece: piece[0].span or ()
+            ((part, tensor) for part, tensor in fragments if part.tp_rank == tp_rank),
+            key=lambda fragment: fragment[0].span or (),
         )
         shares.append(torch.cat([tensor.reshape(-1) for _, tensor in own]).view(own[0][0].share_shape))
     if first.split is None:

@@ -11,8 +11,8 @@ from optimus_lightning.model.finding import FoundEncoder
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.model.splitting import Splitting
-from optimus_lightning.plan.placement import FIRST, LAST, LLM
-from optimus_lightning.plan.workload import Bulk, ModuleShape, Work
+from optimus_lightning.planner.workload import Bulk, ModuleShape, Work
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM
 
 _ATTENDING = 4  # a layer with fewer matrices cannot hold both attention and an MLP
 

@@ -18,11 +18,11 @@ _OF_THE_PART = frozenset(
 )
 
 
-class Lanes(Protocol):
+class TensorGroupLike(Protocol):
     """The ranks that share a module's work."""
 
-    lane: int
-    degree: int
+    tp_rank: int
+    tp_size: int
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """All lanes' parts in a row, with a gradient."""
@@ -35,20 +35,20 @@ class Shard(Tensor):
     so code between the layers and after them runs unchanged.
     """
 
-    _lanes: Lanes
+    _tp_group: TensorGroupLike
     _length: int
     _whole: Tensor | None
 
     @classmethod
-    def of(cls, part: Tensor, lanes: Lanes, length: int) -> "Shard":
+    def of(cls, part: Tensor, tp_group: TensorGroupLike, length: int) -> "Shard":
         shard = part.as_subclass(cls)
-        shard._lanes, shard._length, shard._whole = lanes, length, None
+        shard._tp_group, shard._length, shard._whole = tp_group, length, None
         return shard
 
     def whole(self) -> Tensor:
         if self._whole is None:
             with torch.set_grad_enabled(self.requires_grad or torch.is_grad_enabled()):
-                self._whole = self._lanes.gather(self._part(), SEQUENCE, self._length)
+                self._whole = self._tp_group.gather(self._part(), SEQUENCE, self._length)
         return self._whole
 
     def _part(self) -> Tensor:
@@ -75,7 +75,7 @@ class Shard(Tensor):
                 return func(torch.empty(shard._shape(), device="meta"), *args[1:], **kwargs)
             if name in ELEMENTWISE and not shard._edited() and not list(tensors_in((args[1:], kwargs))):
                 result = func(part := shard._part(), *args[1:], **kwargs)
-                return shard if result is part else cls.of(result, shard._lanes, shard._length)
+                return shard if result is part else cls.of(result, shard._tp_group, shard._length)
         args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -85,13 +85,13 @@ def within(ids: Tensor, start: int, stop: int, length: int) -> Tensor:
     return ((ids >= start) | (start == 0)) & ((ids < stop) | (stop == length))
 
 
-def own_part(tensor: Tensor, lanes: Lanes) -> Tensor:
+def own_part(tensor: Tensor, tp_group: TensorGroupLike) -> Tensor:
     """This lane's tokens of a shard, or of a tensor that is whole on every lane."""
     if isinstance(tensor, Shard):
-        if tensor._lanes is lanes and not tensor._edited():
+        if tensor._tp_group is tp_group and not tensor._edited():
             return tensor._part()
         tensor = tensor.whole()
-    start, stop = bounds(tensor.shape[SEQUENCE], lanes.lane, lanes.degree)
+    start, stop = bounds(tensor.shape[SEQUENCE], tp_group.tp_rank, tp_group.tp_size)
     return tensor.narrow(SEQUENCE, start, stop - start).clone(memory_format=torch.contiguous_format)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from optimus_lightning.model.dividing import divisions
 from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.model.trees import Arguments, children, leaves
-from optimus_lightning.plan.mix import Size
+from optimus_lightning.planner.mix import Size
 
 _TOKEN_KEYS = ("input_ids", "labels", "attention_mask")
 # The keys under which Hugging Face processors return what each kind of encoder gets.

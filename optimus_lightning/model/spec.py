@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.finding import FoundEncoder, find_layout
 from optimus_lightning.model.layout import Encoder, Layout
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.pretrained import is_pretrained
 from optimus_lightning.model.splitting import Splitting
 from optimus_lightning.model.state import package_of
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import FIRST, LAST, LLM, Chunk, Placement
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM, Chunk, Placement
 
 
 class Entry(NamedTuple):
@@ -102,7 +102,7 @@ class ModelSpec:
     def chunks(self, placement: Placement, part: str) -> tuple[Chunk, ...]:
         """Those of a part. The first and last modules have one without layers, where the decoder starts or ends."""
         if part in (FIRST, LAST):
-            return (Chunk(0, 0, placement.chunks[LLM][-(part == LAST)].position),)
+            return (Chunk(0, 0, placement.chunks[LLM][-(part == LAST)].virtual_stage),)
         return placement.chunks[part]
 
     def holders(self, placement: Placement) -> dict[nn.Module, frozenset[int]]:

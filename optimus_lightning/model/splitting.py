@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import Split, part_of
-from optimus_lightning.plan.errors import OptimusError
 
 Slot = tuple[nn.Module, str]
 
@@ -82,7 +82,7 @@ class Splitting:
         for module in (*self.embeddings, *self.outputs):
             self._split(module, Split(0))
 
-    def settle(self, root: nn.Module, degree: int) -> None:
+    def settle(self, root: nn.Module, tp_size: int) -> None:
         """Leave whole a vocabulary that is too small, or whose weight some other module reads too."""
         slots: dict[int, list[Slot]] = {}
         for module in root.modules():
@@ -93,7 +93,7 @@ class Splitting:
             parameter = module._parameters[name]
             assert parameter is not None
             shared = any(self.splits.get(slot) != split for slot in slots[id(parameter)])
-            if module in ends and (shared or part_of(parameter).shape[0] < degree):
+            if module in ends and (shared or part_of(parameter).shape[0] < tp_size):
                 self.splits = {slot: how for slot, how in self.splits.items() if slot[0] is not module}
             elif shared:
                 raise OptimusError(f"A weight of {self._path} is also used by a module that is not split. Use tp=1.")

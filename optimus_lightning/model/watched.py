@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.trees import Function, function_name, tensors_in
-from optimus_lightning.plan.errors import OptimusError
 
 METADATA = frozenset(
     {"dtype", "shape", "ndim", "size", "dim", "numel", "stride", "layout", "is_floating_point", "is_meta", "is_leaf"}
@@ -73,7 +73,7 @@ class Intercepted(nn.Parameter):
         )
 
 
-class Absent(Intercepted):
+class RemoteParameter(Intercepted):
     """A meta parameter that refuses to take part in a computation, which a plain one would silently spoil."""
 
     path: str
@@ -122,16 +122,16 @@ class Absent(Intercepted):
         if cls.intercept is not None and (result := cls.intercept(name, args, kwargs)) is not NotImplemented:
             return result
         tensors = list(tensors_in((args, kwargs)))
-        if (absent := next((tensor for tensor in tensors if isinstance(tensor, cls)), None)) is None:
+        if (remote := next((tensor for tensor in tensors if isinstance(tensor, cls)), None)) is None:
             return func(*args, **kwargs)
-        if not stepping and (name in MOVES or (name == "data" and args[1:] and args[1] is absent)):
-            return absent  # Module.to() leaves it as it is
+        if not stepping and (name in MOVES or (name == "data" and args[1:] and args[1] is remote)):
+            return remote  # Module.to() leaves it as it is
         with torch._C.DisableTorchFunctionSubclass():
             if name not in METADATA and not (cls._tolerant and all(tensor.is_meta for tensor in tensors)):
-                raise OptimusError((_IN_STEP if stepping else UNAVAILABLE).format(absent.path))
+                raise OptimusError((_IN_STEP if stepping else UNAVAILABLE).format(remote.path))
             result = func(*args, **kwargs)
         if name in ("detach", "data") and result is not None:
-            cls.replace(result, absent.path)
+            cls.replace(result, remote.path)
         return result
 
 

@@ -4,21 +4,22 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from math import gcd
+from math import gcd, inf
 from typing import NamedTuple
 
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.grid import Grid
-from optimus_lightning.plan.partition import partition
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.plan.plan import Plan
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.choice import Choice
 from optimus_lightning.planner.cuts import place
-from optimus_lightning.planner.degrees import legal_plans, legal_widths, llm_grids
+from optimus_lightning.planner.grids import legal_plans, legal_tp_sizes, llm_grids
 from optimus_lightning.planner.job import Fixed, Job
-from optimus_lightning.planner.prices import Prices
+from optimus_lightning.planner.layer_costs import LayerCosts
+from optimus_lightning.planner.partition import partition
+from optimus_lightning.planner.plan import Plan
+from optimus_lightning.schedule.grid import Grid
+from optimus_lightning.schedule.placement import LLM
+from optimus_lightning.schedule.preset import Encoders
+from optimus_lightning.schedule.presets import PRESETS
 
-CHAINED = ("first_stage", "balanced", "dip")  # their encoders have no grid of their own
 _MICROBATCH_SIZES = (1, 2, 4, 8, 16)
 _ENCODER_PLANS = 3  # of each encoder on each grid, beside its leanest
 
@@ -40,20 +41,20 @@ def grids(job: Job, fixed: Fixed, schedule: str) -> list[Grid]:
     """A schedule is a pipeline, unless no deeper grid is possible."""
     shape, found = job.shapes[LLM], []
     per_node = job.cluster.devices_per_node
-    widths = legal_widths(shape, job.devices if job.devices <= per_node else gcd(job.devices, per_node))
+    tp_sizes = legal_tp_sizes(shape, job.devices if job.devices <= per_node else gcd(job.devices, per_node))
     searched = fixed.free_tp and not any(shape.follows for shape in job.shapes.values())
-    for tp in widths if searched else ():
+    for tp in tp_sizes if searched else ():
         with suppress(OptimusError):
             found += llm_grids(replace(fixed.llm, tp=tp), job.devices, shape)
     found = found or llm_grids(fixed.llm, job.devices, shape)
     deep = [grid for grid in found if grid.pp > 1]
-    return found if not deep or (fixed.flat and schedule == "auto") else deep
+    return found if not deep or (fixed.flat and not PRESETS[schedule].needs_pipeline) else deep
 
 
-def candidates(prices: Prices, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[Candidate]:
-    job, share = prices.job, prices.job.batch // grid.dp
+def candidates(layer_costs: LayerCosts, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[Candidate]:
+    job, share = layer_costs.job, layer_costs.job.batch // grid.dp
     sizes = [size for size in _MICROBATCH_SIZES if share % size == 0]
-    options = {name: _encoder_plans(prices, fixed, schedule, grid, name) for name in job.shapes if name != LLM}
+    options = {name: _encoder_plans(layer_costs, fixed, schedule, grid, name) for name in job.shapes if name != LLM}
     for size, (interleave, llm), plans in product(
         [fixed.microbatch_size] if fixed.microbatch_size else sizes,
         list(_llm_plans(job, fixed, schedule, grid)),
@@ -64,27 +65,25 @@ def candidates(prices: Prices, fixed: Fixed, schedule: str, grid: Grid) -> Itera
 
 
 def _llm_plans(job: Job, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[tuple[int, Plan]]:
-    plan, layers = fixed.llm, len(job.shapes[LLM].layers)
-    if plan.layers is not None or plan.laps is not None:
-        yield plan.laps or len(plan.layers or ()) // grid.pp, plan
+    preset, plan, layers = PRESETS[schedule], fixed.llm, len(job.shapes[LLM].layers)
+    if plan.layers is not None or plan.rounds is not None:
+        yield plan.rounds or len(plan.layers or ()) // grid.pp, plan
         return
     # Interleaving keeps more activations than 1F1B. A V does not, and with split backwards it has hardly a bubble.
-    v_shapes = [(2, replace(plan, v_shape=True))] * (grid.tp == 1 < grid.pp <= layers // 2)
-    if schedule == "auto":
-        yield from v_shapes
-    yield 1, plan
-    if schedule == "optimus" and grid.pp > 2:  # of two stages, the one with both ends takes a tenth more memory
-        yield from v_shapes
-    if schedule == "first_stage" and fixed.uneven and 1 < grid.pp <= layers:
+    v_shapes = [(2, replace(plan, v_shape=True))] * (
+        grid.tp == 1 and (preset.v_shape_from or inf) <= grid.pp <= layers // 2
+    )
+    yield from [*v_shapes, (1, plan)] if preset.splits_backward else [(1, plan), *v_shapes]
+    if preset.encoders is Encoders.FIRST_STAGE and fixed.uneven and 1 < grid.pp <= layers:
         yield 1, replace(plan, layers=_behind_the_encoders(job, grid.pp))
-    splits = schedule == "auto" and grid.tp == 1 and not job.recompute
-    if splits or schedule in ("first_stage", "dip", "disttrain") or grid.pp == 1:
+    splits = preset.splits_backward and grid.tp == 1 and not job.recompute
+    if splits or not preset.interleaves or grid.pp == 1:
         return
-    if schedule == "balanced":
+    if preset.encoders is Encoders.CHAIN:
         layers = sum(len(shape.layers) for shape in job.shapes.values())
-    for laps in range(2, min(fixed.most_laps, layers // grid.pp) + 1):
-        if laps in (2, 4) or layers % (laps * grid.pp) == 0:
-            yield laps, plan
+    for rounds in range(2, min(fixed.most_rounds, layers // grid.pp) + 1):
+        if rounds in (2, 4) or layers % (rounds * grid.pp) == 0:
+            yield rounds, plan
 
 
 def _behind_the_encoders(job: Job, stages: int) -> tuple[int, ...]:
@@ -94,18 +93,19 @@ def _behind_the_encoders(job: Job, stages: int) -> tuple[int, ...]:
     return (first - 1, *rest)
 
 
-def _encoder_plans(prices: Prices, fixed: Fixed, schedule: str, grid: Grid, name: str) -> list[Plan | None]:
+def _encoder_plans(layer_costs: LayerCosts, fixed: Fixed, schedule: str, grid: Grid, name: str) -> list[Plan | None]:
     """The few that cost a rank the fewest seconds, and the one that costs it the fewest bytes."""
-    job = prices.job
-    if name in fixed.encoders or schedule in CHAINED or fixed.whole_encoders:
+    job = layer_costs.job
+    if name in fixed.encoders or PRESETS[schedule].chained or fixed.whole_encoders:
         return [fixed.encoders.get(name)]
     legal = [Plan(pp=plan.pp, tp=plan.tp) for plan in legal_plans(grid, job.shapes[name])]
-    legal = [plan for plan in legal if schedule != "disttrain" or plan.pp == 1 or (plan.pp or 1) < grid.pp // 2]
+    everywhere = PRESETS[schedule].encoders is Encoders.EVERY_STAGE
+    legal = [plan for plan in legal if everywhere or plan.pp == 1 or (plan.pp or 1) < grid.pp // 2]
 
     def seconds(plan: Plan) -> float:
-        run, parts = prices.whole(name, plan.tp), plan.pp or 1
-        state = prices.state(prices.bulk(run), plan.tp * parts, job.devices // (plan.tp * parts))
-        work = prices.round_trip(run, job.mean_tokens[name]) + (parts - 1) * prices.overhead(name)
+        run, parts = layer_costs.whole(name, plan.tp), plan.pp or 1
+        state = layer_costs.state(layer_costs.bulk(run), plan.tp * parts, job.devices // (plan.tp * parts))
+        work = layer_costs.round_trip(run, job.mean_tokens[name]) + (parts - 1) * layer_costs.overhead(name)
         too_large = state.size > job.cluster.usable_bytes / 2
         return state.gather + state.reduce + work * plan.tp * job.batch / job.devices + 1e9 * too_large
 

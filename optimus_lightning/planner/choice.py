@@ -4,41 +4,41 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import ceil, inf
 
-from optimus_lightning.plan.costs import Costs
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import LLM, Placement
-from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.workload import ModuleShape
-from optimus_lightning.schedule.graph import GAPS
-from optimus_lightning.schedule.policies import POLICIES
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.costs import CostModel
+from optimus_lightning.planner.plan import Plan
+from optimus_lightning.planner.workload import ModuleShape
+from optimus_lightning.schedule.graph import OVERLAPS
+from optimus_lightning.schedule.placement import LLM, Placement
+from optimus_lightning.schedule.preset import Encoders, Preset
+from optimus_lightning.schedule.presets import PRESETS
 
-SCHEDULES = tuple(POLICIES)
-THRIFTY = ("auto", "dip")  # those that follow a memory limit
-_SLICED = 3  # pieces to an LLM task under tensor parallelism, where single kernels must fit the gaps
+_SLICED = 3  # encoder microbatches to an LLM task under tensor parallelism, as a kernel must fit a collective
 
 
 @dataclass(frozen=True)
 class Request:
-    """With no ``llm``, the planner picks every degree."""
+    """With no ``llm``, the planner picks every size."""
 
     llm: Plan | None
     encoders: Plan | Mapping[str, Plan] | None
     schedule: str
-    gaps: tuple[str, ...] = GAPS  # the benchmark's ablation takes some away
+    overlaps: tuple[str, ...] = OVERLAPS  # the benchmark's ablation takes some away
     memory_limit: float | None = None
     shard_optimizer: bool = True
     pipeline: bool = False  # whether it must have one, even if the model fits without
 
     def __post_init__(self) -> None:
-        if self.schedule not in SCHEDULES:
-            raise OptimusError(f"schedule={self.schedule!r} is not available. Use one of {', '.join(SCHEDULES)}.")
+        if self.schedule not in PRESETS:
+            raise OptimusError(f"schedule={self.schedule!r} is not available. Use one of {', '.join(PRESETS)}.")
         if not isinstance(self.shard_optimizer, bool):
             raise OptimusError(f"shard_optimizer= takes True or False, not {self.shard_optimizer!r}.")
         if (limit := self.memory_limit) is not None:
             if isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit < inf:
                 raise OptimusError(f"memory_limit= takes a positive number of bytes, such as 8 * 2**30, not {limit!r}.")
-            if self.schedule not in THRIFTY:
-                raise OptimusError(f"schedule={self.schedule!r} cannot follow a memory_limit=. Use 'auto' or 'dip'.")
+            if not self.preset.follows_memory_limit:
+                able = " or ".join(repr(name) for name, preset in PRESETS.items() if preset.follows_memory_limit)
+                raise OptimusError(f"schedule={self.schedule!r} cannot follow a memory_limit=. Use {able}.")
         plans = {} if self.llm is None else {"llm": self.llm}
         if isinstance(self.encoders, Mapping):
             plans |= {f"encoders[{name!r}]": plan for name, plan in self.encoders.items()}
@@ -47,6 +47,10 @@ class Request:
         for option, plan in plans.items():
             if not isinstance(plan, Plan):
                 raise OptimusError(f"{option}= takes a Plan, such as Plan(pp=2), not {plan!r}.")
+
+    @property
+    def preset(self) -> Preset:
+        return PRESETS[self.schedule]
 
     def encoder_plans(self, names: list[str]) -> dict[str, Plan]:
         """The plans that were given, by encoder."""
@@ -72,54 +76,63 @@ class Choice:
     gathers: bool = field(default=True, compare=False)
 
     @property
-    def presets(self) -> tuple[str, ...]:
-        """The first stage can take all encoder work only if it holds whole encoders."""
+    def preset(self) -> Preset:
+        return PRESETS[self.schedule]
+
+    @property
+    def presets(self) -> list[Preset]:
+        """Its own, and the rivals that can run on this placement. The first stage needs whole encoders for that."""
         placement = self.placement
         whole = all(len(placement.chunks[name]) == 1 for name in placement.encoders) and not placement.generators
-        return (
-            ("auto", "optimus", "phases", "first_stage")[: 3 + whole] if self.schedule == "auto" else (self.schedule,)
-        )
+        possible = (self.preset.encoders, Encoders.FIRST_STAGE)[: 1 + whole]
+        return [self.preset, *(rival for rival in self.preset.rivals if rival.encoders in possible)]
 
-    def pieces(
+    def count_microbatches(
         self,
         shapes: Mapping[str, ModuleShape],
-        costs: Costs,
+        costs: CostModel,
         encoder: str,
         llm_tokens: float,
         tokens: float,
         most: float,
     ) -> int:
-        """Into how many pieces to divide an encoder call of ``tokens``, where the largest calls have ``most``.
+        """Into how many microbatches to divide an encoder call of ``tokens``, where the largest calls have ``most``.
 
-        Pieces are about as long as an LLM task: short enough to fit a bubble, and no less efficient. Except under
+        They are about as long as an LLM task: short enough to fit a bubble, and no less efficient. Except under
         ``dip``, the count never depends on measurements, so neither do the results of a rerun.
         """
         placement, grid = self.placement, self.placement.grid
-        chunks, width = placement.chunks[encoder], placement.width(encoder)
-        pipelines = grid.tp // width * len(placement.stages(chunks[0]))
-        if self.schedule == "dip" and grid.pp > 1:
+        chunks, tp_size = placement.chunks[encoder], placement.tp_size(encoder)
+        pipelines = grid.tp // tp_size * len(placement.stages(chunks[0]))
+        if self.preset.encoders is Encoders.SEGMENTS and grid.pp > 1:
             return max(pipelines, ceil(tokens / max(1.0, costs.efficient_tokens(encoder, most))))
         llm, own = (shapes[name].work(0, None).forward for name in (LLM, encoder))
-        if chunks[0].position is not None or grid.seats * placement.pod == 1 or not (llm and own and llm_tokens):
+        if (
+            chunks[0].virtual_stage is not None
+            or grid.replica_size * placement.balance_replicas == 1
+            or not (llm and own and llm_tokens)
+        ):
             return pipelines
-        parts = max(placement.pod, len(placement.chunks[LLM]))  # a shallow pod needs small pieces to even out
+        parts = max(
+            placement.balance_replicas, len(placement.chunks[LLM])
+        )  # a shallow pipeline needs small ones to even out
         task = llm * llm_tokens / (parts * grid.tp) / (_SLICED if grid.tp > 1 else 1)
-        return max(1, round(own * tokens / (len(chunks) * width) / task))
+        return max(1, round(own * tokens / (len(chunks) * tp_size) / task))
 
     def plans(self) -> tuple[Plan, dict[str, Plan]]:
         """The ``llm=`` and ``encoders=`` that give this choice again."""
         placement, plans = self.placement, {}
         grid, counts = placement.grid, self._counts(LLM)
-        laps = len(counts) // grid.pp
-        interleave = laps if laps > 1 and not placement.v_shape else None
+        rounds = len(counts) // grid.pp
+        interleave = rounds if rounds > 1 and not placement.v_shape else None
         llm = Plan(pp=grid.pp, tp=grid.tp, dp=grid.dp, layers=counts, interleave=interleave, v_shape=placement.v_shape)
         for name in (*placement.encoders, *placement.generators):
-            counts, width, span = self._counts(name), placement.width(name), placement.chunks[name][0].span
-            if self.schedule in ("balanced", "dip"):
+            counts, tp_size, span = self._counts(name), placement.tp_size(name), placement.chunks[name][0].span
+            if self.preset.encoders in (Encoders.CHAIN, Encoders.SEGMENTS):
                 plans[name] = Plan(layers=counts)
-            elif self.schedule != "first_stage" and (len(counts) * width > 1 or span):
-                copies = len(span) // len(counts) * grid.tp // width * grid.dp if span else None
-                plans[name] = Plan(pp=len(counts), tp=width, dp=copies, layers=counts if len(counts) > 1 else None)
+            elif not self.preset.chained and (len(counts) * tp_size > 1 or span):
+                copies = len(span) // len(counts) * grid.tp // tp_size * grid.dp if span else None
+                plans[name] = Plan(pp=len(counts), tp=tp_size, dp=copies, layers=counts if len(counts) > 1 else None)
         return llm, plans
 
     def arguments(self) -> str:
@@ -127,12 +140,12 @@ class Choice:
         return f"llm={llm}{f', encoders={plans!r}' if plans else ''}, schedule={self.schedule!r}"
 
     def _counts(self, module: str) -> tuple[int, ...]:
-        """The module's layers at each position, or at each stage of its own pipeline."""
+        """The module's layers at each virtual stage, or at each stage of its own pipeline."""
         chunks, stages = self.placement.chunks[module], self.placement.grid.pp
-        if chunks[0].position is None:
+        if chunks[0].virtual_stage is None:
             return tuple(chunk.stop - chunk.start for chunk in chunks)
-        sizes = {chunk.position or 0: chunk.stop - chunk.start for chunk in chunks}
-        positions = range(self.placement.positions)
-        if self.schedule == "dip":  # a plan describes only the module's own laps
-            positions = range(min(sizes) // stages * stages, (max(sizes) // stages + 1) * stages)
-        return tuple(sizes.get(position, 0) for position in positions)
+        sizes = {chunk.virtual_stage or 0: chunk.stop - chunk.start for chunk in chunks}
+        virtual_stages = range(self.placement.virtual_stages)
+        if self.preset.encoders is Encoders.SEGMENTS:  # a plan describes only the module's own rounds
+            virtual_stages = range(min(sizes) // stages * stages, (max(sizes) // stages + 1) * stages)
+        return tuple(sizes.get(virtual_stage, 0) for virtual_stage in virtual_stages)

@@ -5,27 +5,27 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 
-from optimus_lightning.plan.cluster import Cluster
-from optimus_lightning.plan.costs import Device
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.grid import Grid
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.profile import Profile
-from optimus_lightning.plan.workload import ModuleShape
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.candidates import Candidate
 from optimus_lightning.planner.choice import Choice, Request
-from optimus_lightning.planner.degrees import llm_grids
+from optimus_lightning.planner.closed_form import estimate_roughly
+from optimus_lightning.planner.cluster import Cluster
+from optimus_lightning.planner.costs import Device
+from optimus_lightning.planner.grids import llm_grids
 from optimus_lightning.planner.job import Fixed, Job, nominal_mix
-from optimus_lightning.planner.prices import Prices, Run
+from optimus_lightning.planner.layer_costs import LayerCosts, Run
+from optimus_lightning.planner.plan import Plan
+from optimus_lightning.planner.profile import Profile
 from optimus_lightning.planner.search import GIB, search
-from optimus_lightning.planner.sketch import sketch
 from optimus_lightning.planner.trial import Trial, play
+from optimus_lightning.planner.workload import ModuleShape
+from optimus_lightning.schedule.grid import Grid
+from optimus_lightning.schedule.placement import LLM
 
 _MARGIN = 0.98  # a later candidate has to win clearly, as the workload is a guess
 _BASELINE_MARGIN = 0.8  # its cut suits only the guessed share of encoder work, and cannot follow another
 _MEMORY = 1.03  # real batches and the encoders' copies add to that, up to the 12% which the Optimus paper reports
-_GATHERING = 1.05  # times the best step, which a plan may take if it leaves room to evaluate the whole model
+_GATHERING = 1.05  # times the best step, which a plan may take if it leaves memory to evaluate the whole model
 _WORTH_SAYING = 1.3  # how much faster a pipeline that was not chosen has to be
 _MICROBATCHES = 2  # of each rank
 _EFFORT = 1000
@@ -47,7 +47,7 @@ def choose(
     cluster = cluster or Cluster.around(device, world, None)
     given = request.encoder_plans([name for name in shapes if name != LLM])
     fixed = Fixed(llm=request.llm or Plan(), free_tp=request.llm is None, encoders=given, microbatch_size=1)
-    fixed = replace(fixed, flat=False, uneven=False, thrifty=False, most_laps=4)
+    fixed = replace(fixed, flat=False, uneven=False, may_recompute=False, most_rounds=4)
     job = Job(
         shapes=shapes,
         mix=nominal_mix(shapes, device.typical_tokens),
@@ -68,7 +68,7 @@ def choose(
             if fixed.llm.pp is None:
                 reason = f"{subject} fits on each device ({needed / GIB:.1f} of {usable / GIB:.1f} GiB)"
                 reason += _faster_pipeline(job, fixed, request, choice)
-            return replace(choice, reason=reason, gathers=tp == 1 or _gathers(job, play(Prices(job), choice, 1)))
+            return replace(choice, reason=reason, gathers=tp == 1 or _gathers(job, play(LayerCosts(job), choice, 1)))
         if fixed.llm.pp is None:
             reason = f"{subject} would need {needed / GIB:.1f} of a device's {usable / GIB:.1f} GiB"
     best = _fastest(job, fixed, request)
@@ -86,18 +86,18 @@ def choose(
 def _without_pipeline(job: Job, fixed: Fixed, request: Request) -> tuple[Choice, float] | None:
     """The choice with pp=1 and the bytes that it needs on a rank, unless the request asks for a pipeline."""
     plan = fixed.llm
-    asked = request.schedule != "auto" or (request.pipeline and plan.pp is None)
-    if asked or plan.laps is not None or len(plan.layers or ()) > 1:
+    asked = request.preset.needs_pipeline or (request.pipeline and plan.pp is None)
+    if asked or plan.rounds is not None or len(plan.layers or ()) > 1:
         return None
     grid = llm_grids(plan, job.devices, job.shapes[LLM])[-1]
     if grid.pp > 1:
         return None
-    candidate = Candidate("auto", grid, 1, 1, {LLM: plan, **fixed.encoders})
+    candidate = Candidate(request.schedule, grid, 1, 1, {LLM: plan, **fixed.encoders})
     try:
         choice = candidate.choice(job)
     except OptimusError:  # an encoder's plan needs stages. If it is wrong on every grid, the search says so
         return None
-    drawn = sketch(Prices(job), candidate, thrifty=False)
+    drawn = estimate_roughly(LayerCosts(job), candidate, may_recompute=False)
     return choice, min(drawn.peak, drawn.resident + (request.memory_limit or inf))
 
 
@@ -105,10 +105,10 @@ def _faster_pipeline(job: Job, fixed: Fixed, request: Request, choice: Choice) -
     """A remark on a pipeline that would be much faster, as it sends less between the nodes."""
     if job.devices <= job.cluster.devices_per_node:
         return ""
-    flat = play(Prices(job), choice, 1)
+    flat = play(LayerCosts(job), choice, 1)
     if (1 - sum(flat.bubbles().values())) * _WORTH_SAYING >= 1:  # a pipeline can win only the idle time
         return ""
-    trials = search(Prices(job), replace(fixed, whole_encoders=True), request.schedule, _EFFORT).trials
+    trials = search(LayerCosts(job), replace(fixed, whole_encoders=True), request.schedule, _EFFORT).trials
     if not trials or (gain := flat.seconds / (best := _best(trials, request.schedule)).seconds) <= _WORTH_SAYING:
         return ""
     grid = best.choice.placement.grid
@@ -117,12 +117,12 @@ def _faster_pipeline(job: Job, fixed: Fixed, request: Request, choice: Choice) -
 
 def _fastest(job: Job, fixed: Fixed, request: Request) -> Trial:
     """Encoders stay whole if that fits. If nothing seems to, the leanest plan is taken, as the sizes are a guess."""
-    roomy = job
+    larger = job
     trials, least = _trials(job, replace(fixed, whole_encoders=True), request)
     while not trials:
-        trials, least = _trials(roomy, fixed, request)
-        memory = roomy.cluster.memory_gib * max(1.0, least / roomy.cluster.usable_bytes) * 1.02
-        roomy = replace(job, cluster=replace(job.cluster, memory_gib=memory))
+        trials, least = _trials(larger, fixed, request)
+        memory = larger.cluster.memory_gib * max(1.0, least / larger.cluster.usable_bytes) * 1.02
+        larger = replace(job, cluster=replace(job.cluster, memory_gib=memory))
     best = _best(trials, request.schedule)
     close = (t for t in trials if t.choice.schedule == best.choice.schedule and t.seconds <= best.seconds * _GATHERING)
     gathering = [trial for trial in close if _gathers(job, trial)]
@@ -130,14 +130,14 @@ def _fastest(job: Job, fixed: Fixed, request: Request) -> Trial:
 
 
 def _gathers(job: Job, trial: Trial) -> bool:
-    """Whether each rank has room for the weights that it lacks. What is resident includes a microbatch's logits."""
-    placement, prices = trial.choice.placement, Prices(job)
+    """Whether each rank has memory for the weights that it lacks. What is resident includes a microbatch's logits."""
+    placement, layer_costs = trial.choice.placement, LayerCosts(job)
     for stage, resident in enumerate(trial.estimate.resident):
         lacking = sum(
-            prices.bulk(Run(name, chunk.start, chunk.stop)).parameters
+            layer_costs.bulk(Run(name, chunk.start, chunk.stop)).parameters
             for name, chunks in placement.chunks.items()
             for chunk in chunks
-            if placement.width(name) > 1 or not placement.holds(stage, chunk)
+            if placement.tp_size(name) > 1 or not placement.holds(stage, chunk)
         )
         if lacking and resident + lacking * job.precision.weight > job.cluster.usable_bytes:
             return False
@@ -157,10 +157,12 @@ def _best(trials: list[Trial], schedule: str) -> Trial:
 
 def _trials(job: Job, fixed: Fixed, request: Request) -> tuple[list[Trial], float]:
     """Those that fit, and the bytes that the leanest needs. ``auto`` may settle on a baseline's placement."""
-    prices = Prices(job)
-    found = [own := search(prices, fixed, request.schedule, _EFFORT)]
-    if request.schedule == "auto" and request.memory_limit is None and len(job.shapes) > 1:
-        found += [search(prices, fixed, name, _EFFORT // 4) for name in ("balanced", "first_stage")]
+    layer_costs = LayerCosts(job)
+    found = [own := search(layer_costs, fixed, request.schedule, _EFFORT)]
+    if request.memory_limit is None and len(job.shapes) > 1:
+        found += [
+            search(layer_costs, fixed, rival.name, _EFFORT // 4) for rival in request.preset.rivals if rival.chained
+        ]
     trials = list(own.trials)
     for trial in (trial for other in found[1:] for trial in other.trials):
         placement = trial.choice.placement

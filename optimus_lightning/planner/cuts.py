@@ -4,90 +4,91 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.grid import Grid
-from optimus_lightning.plan.partition import partition
-from optimus_lightning.plan.placement import LLM, Chunk, Placement, chunks_of
-from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.workload import ModuleShape, in_turn
-from optimus_lightning.planner.degrees import divisors, encoder_grid, legal_widths, option
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.grids import divisors, encoder_grid, legal_tp_sizes, option
+from optimus_lightning.planner.partition import partition
+from optimus_lightning.planner.plan import Plan
+from optimus_lightning.planner.workload import ModuleShape, in_turn
+from optimus_lightning.schedule.grid import Grid
+from optimus_lightning.schedule.placement import LLM, Chunk, Placement, chunks_of
+from optimus_lightning.schedule.preset import Encoders, Preset
+from optimus_lightning.schedule.presets import PRESETS
 
 Shapes = Mapping[str, ModuleShape]
 Chunks = dict[str, tuple[Chunk, ...]]
 
-_BASELINES = ("balanced", "first_stage")
-_POD = 4  # replicas, at most. Each rank plays the whole schedule of its pod
+_BALANCED_REPLICAS = 4  # replicas, at most. Each rank plays the whole schedule of its balance group
 _MOST_SEGMENTS = 4  # of a module. More cost more in transfers than they gain
 
 
-def place(preset: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan]) -> Placement:
+def place(schedule: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan]) -> Placement:
     """``plans`` holds the LLM's plan, and those that the user gave for encoders and generators."""
-    generators = tuple(name for name in shapes if shapes[name].follows)
-    widths = {name: legal_widths(shape, grid.tp)[-1] for name, shape in shapes.items()}
+    preset, generators = PRESETS[schedule], tuple(name for name in shapes if shapes[name].follows)
+    tp_sizes = {name: legal_tp_sizes(shape, grid.tp)[-1] for name, shape in shapes.items()}
     if generators and grid.tp > 1:
         raise OptimusError(f"Layout(generators=) cannot follow a tensor-parallel LLM. Set tp=1 in llm={plans[LLM]}.")
     _check_contradictions(preset, plans)
-    if preset == "dip":
+    if preset.encoders is Encoders.SEGMENTS:
         chunks, interleave = _in_segments(grid, shapes, plans)
-    elif preset == "disttrain":
-        chunks = _in_units(grid, shapes, plans, widths)
+    elif preset.encoders is Encoders.UNITS:
+        chunks = _in_units(grid, shapes, plans, tp_sizes)
     else:
-        chunks = _along_the_llm(preset, grid, interleave, shapes, plans, widths)
-    pod = 1 if preset in _BASELINES else max(size for size in divisors(grid.dp) if size <= _POD)
-    widths = {name: width for name, width in widths.items() if width > 1}
+        chunks = _along_the_llm(preset, grid, interleave, shapes, plans, tp_sizes)
+    balance_replicas = max(size for size in divisors(grid.dp) if size <= _BALANCED_REPLICAS) if preset.balances else 1
+    tp_sizes = {name: tp_size for name, tp_size in tp_sizes.items() if tp_size > 1}
     ordered = {name: chunks[name] for name in shapes}
-    return Placement(grid, interleave, ordered, widths, plans[LLM].v_shape, generators, pod)
+    return Placement(grid, interleave, ordered, tp_sizes, plans[LLM].v_shape, generators, balance_replicas)
 
 
 def _along_the_llm(
-    preset: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan], widths: dict[str, int]
+    preset: Preset, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan], tp_sizes: dict[str, int]
 ) -> Chunks:
-    positions, chained = grid.pp * interleave, preset in _BASELINES
+    virtual_stages, chained = grid.pp * interleave, preset.chained
     given = {name: plan.layers for name, plan in plans.items() if plan.layers and (chained or name == LLM)}
     for name, counts in given.items():
-        _check_counts(name, counts, shapes[name], positions)
-    if preset == "balanced":
-        chunks = _balanced(shapes, given, positions)
+        _check_counts(name, counts, shapes[name], virtual_stages)
+    if preset.encoders is Encoders.CHAIN:
+        chunks = _balanced(shapes, given, virtual_stages)
     else:
-        chunks = {name: (Chunk(0, len(s.layers), (positions - 1) * s.follows),) for name, s in shapes.items()}
-        chunks[LLM] = chunks_of(given.get(LLM) or _cut_chain({LLM: shapes[LLM]}, positions)[LLM])
+        chunks = {name: (Chunk(0, len(s.layers), (virtual_stages - 1) * s.follows),) for name, s in shapes.items()}
+        chunks[LLM] = chunks_of(given.get(LLM) or _cut_chain({LLM: shapes[LLM]}, virtual_stages)[LLM])
         for name in (name for name in shapes if name != LLM and not chained):
-            chunks[name], widths[name] = _own_pipeline(name, plans.get(name, Plan()), grid, shapes[name])
-    empty = set(range(positions)) - {chunk.position for part in chunks.values() for chunk in part}
+            chunks[name], tp_sizes[name] = _own_pipeline(name, plans.get(name, Plan()), grid, shapes[name])
+    empty = set(range(virtual_stages)) - {chunk.virtual_stage for part in chunks.values() for chunk in part}
     if empty:
         raise OptimusError(
-            f"llm={plans[LLM]} leaves position {min(empty)} without layers under schedule={preset!r}. "
+            f"llm={plans[LLM]} leaves virtual stage {min(empty)} without layers under schedule={preset.name!r}. "
             "Give it at least one in Plan(layers=)."
         )
     return chunks
 
 
 def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple[Chunks, int]:
-    """DIP's partitioning: each module gets whole laps of the pipeline, as many as make them about equally long.
+    """DIP's partitioning: each module gets whole interleave rounds, as many as make them about equally long.
 
-    A module with fewer layers than a lap has stages takes its first ones.
+    A module with fewer layers than there are stages takes its first ones.
     """
     work = {name: sum(shape.work(0, None)) for name, shape in shapes.items()}
     least = min(filter(None, work.values()), default=1.0)
-    chunks, laps, stages = {}, 0, grid.pp
+    chunks, rounds, stages = {}, 0, grid.pp
     for name in in_turn(shapes):
         plan, layers = plans.get(name, Plan()), len(shapes[name].layers)
         if plan.v_shape or len(plan.layers or ()) % stages:
             raise OptimusError(
-                f"schedule='dip' gives each module whole laps down the {stages} stages, which contradicts "
+                f"schedule='dip' gives each module whole rounds down the {stages} stages, which contradicts "
                 f"{option(name)}={plan}. Leave v_shape= out, and give layers= a multiple of {stages} entries."
             )
         most = min(_MOST_SEGMENTS, layers // stages) if stages > 1 else 1
         count = len(plan.layers or ()) // stages or plan.interleave or max(1, int(min(most, work[name] / least)))
-        positions = count * stages
-        used = positions if name == LLM or plan.interleave else min(positions, layers)
-        counts = plan.layers or [*_cut_chain({name: shapes[name]}, used)[name], *[0] * (positions - used)]
-        _check_counts(name, counts, shapes[name], positions)
-        chunks[name], laps = chunks_of([*[0] * (laps * stages), *counts]), laps + count
-    return chunks, laps
+        virtual_stages = count * stages
+        used = virtual_stages if name == LLM or plan.interleave else min(virtual_stages, layers)
+        counts = plan.layers or [*_cut_chain({name: shapes[name]}, used)[name], *[0] * (virtual_stages - used)]
+        _check_counts(name, counts, shapes[name], virtual_stages)
+        chunks[name], rounds = chunks_of([*[0] * (rounds * stages), *counts]), rounds + count
+    return chunks, rounds
 
 
-def _in_units(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan], widths: dict[str, int]) -> Chunks:
+def _in_units(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan], tp_sizes: dict[str, int]) -> Chunks:
     chunks = {}
     if plans[LLM].layers is not None:
         _check_counts(LLM, plans[LLM].layers or (), shapes[LLM], len(plans[LLM].layers or ()))
@@ -96,7 +97,9 @@ def _in_units(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan], widths: dic
             cut = plans[LLM].layers or [*[0] * span.start, *_cut_chain({LLM: shapes[LLM]}, len(span))[LLM]]
             chunks[LLM] = chunks_of(cut)
         else:
-            own, widths[name] = _own_pipeline(name, plans.get(name, Plan()), replace(grid, pp=len(span)), shapes[name])
+            own, tp_sizes[name] = _own_pipeline(
+                name, plans.get(name, Plan()), replace(grid, pp=len(span)), shapes[name]
+            )
             chunks[name] = tuple(replace(chunk, span=span) for chunk in own)
     return chunks
 
@@ -107,13 +110,13 @@ def spans(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> dict[str, ra
     The slowest unit sets the beat. So giving the next stage to it, again and again, is the best there is.
     """
     names, llm = in_turn(shapes), plans[LLM]
-    if llm.laps not in (None, 1) or len(llm.layers or ()) > grid.pp:
-        raise OptimusError(f"schedule='disttrain' gives each stage one position, which contradicts llm={llm}.")
+    if llm.rounds not in (None, 1) or len(llm.layers or ()) > grid.pp:
+        raise OptimusError(f"schedule='disttrain' gives each stage one virtual stage, which contradicts llm={llm}.")
     given = {name: _stages(name, plan, grid) for name, plan in plans.items() if name != LLM and plan.dp is not None}
     steps = {name: 1 if name == LLM else plans.get(name, Plan()).pp or 1 for name in names}
     pools = [(names, grid.pp)]
     if llm.layers is not None:
-        used, at = [position for position, count in enumerate(llm.layers) if count], names.index(LLM)
+        used, at = [virtual_stage for virtual_stage, count in enumerate(llm.layers) if count], names.index(LLM)
         given[LLM] = used[-1] + 1 - used[0]
         pools = [(names[:at], used[0]), (names[at + 1 :], grid.pp - 1 - used[-1])]
     counts = steps | given
@@ -144,17 +147,19 @@ def _stages(name: str, plan: Plan, grid: Grid) -> int:
     return copies * (plan.pp or 1)
 
 
-def _check_counts(name: str, counts: Sequence[int], shape: ModuleShape, positions: int) -> None:
+def _check_counts(name: str, counts: Sequence[int], shape: ModuleShape, virtual_stages: int) -> None:
     subject = f"{option(name)}=Plan(layers={counts})"
-    if len(counts) != positions:
-        raise OptimusError(f"{subject} has {len(counts)} entries, but pp x interleave makes {positions} positions.")
+    if len(counts) != virtual_stages:
+        raise OptimusError(
+            f"{subject} has {len(counts)} entries, but pp x interleave makes {virtual_stages} virtual stages."
+        )
     if sum(counts) != len(shape.layers):
         hint = "" if len(shape.layers) > 1 or name == LLM else " (an Encoder without layers= counts as one)"
         raise OptimusError(f"{subject} adds up to {sum(counts)}, but there are {len(shape.layers)} layers{hint}.")
 
 
 def _own_pipeline(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> tuple[tuple[Chunk, ...], int]:
-    """An encoder's chunks and width under a plan of its own."""
+    """An encoder's chunks and tensor-parallel size under a plan of its own."""
     legal = encoder_grid(name, plan, grid, shape)
     parts = legal.pp or 1
     counts = plan.layers or _cut_chain({name: shape}, parts)[name]
@@ -164,53 +169,56 @@ def _own_pipeline(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> tupl
     return tuple(Chunk(c.start, c.stop, None, part, parts) for part, c in enumerate(chunks_of(counts))), legal.tp
 
 
-def _check_contradictions(preset: str, plans: Mapping[str, Plan]) -> None:
+def _check_contradictions(preset: Preset, plans: Mapping[str, Plan]) -> None:
     for name, plan in ((name, plan) for name, plan in plans.items() if name != LLM):
-        allowed = {"balanced": Plan(layers=plan.layers), "first_stage": Plan()}
-        allowed["dip"] = Plan(layers=plan.layers, interleave=plan.interleave)
-        if plan != allowed.get(preset, plan):
+        allowed = {Encoders.CHAIN: Plan(layers=plan.layers), Encoders.FIRST_STAGE: Plan()}
+        allowed[Encoders.SEGMENTS] = Plan(layers=plan.layers, interleave=plan.interleave)
+        if plan != allowed.get(preset.encoders, plan):
             raise OptimusError(
-                f"schedule={preset!r} contradicts {option(name)}={plan}, which asks for a grid of the encoder's own. "
+                f"schedule={preset.name!r} contradicts {option(name)}={plan}, which gives the encoder its own grid. "
                 "Leave encoders= out, or use schedule='optimus'."
             )
-        if preset not in allowed and plan.layers is not None and plan.pp is None:
+        if not preset.chained and plan.layers is not None and plan.pp is None:
             raise OptimusError(
-                f"schedule={preset!r} contradicts {option(name)}={plan}, which asks for a cut along the LLM's "
+                f"schedule={preset.name!r} contradicts {option(name)}={plan}, which asks for a cut along the LLM's "
                 "pipeline. Add pp= for a pipeline of the encoder's own, or use schedule='balanced'."
             )
 
 
-def _balanced(shapes: Shapes, given: Mapping[str, Sequence[int]], positions: int) -> Chunks:
+def _balanced(shapes: Shapes, given: Mapping[str, Sequence[int]], virtual_stages: int) -> Chunks:
     """The encoders' layers, the LLM's and the generators', as one chain."""
     if not given:
-        counts = _cut_chain({name: shapes[name] for name in in_turn(shapes)}, positions)
+        counts = _cut_chain({name: shapes[name] for name in in_turn(shapes)}, virtual_stages)
         return {name: chunks_of(counts[name]) for name in shapes}
     if LLM not in given:
         raise OptimusError("encoders=Plan(layers=) cuts only a part of the chain. Give llm=Plan(layers=) too.")
     chunks = {name: chunks_of(counts) for name, counts in given.items()}
-    entry, end = (chunks[LLM][index].position or 0 for index in (0, -1))
-    # The modules that have no cut of their own share the positions that the LLM leaves free.
-    for follows, free in ((False, range(max(1, entry))), (True, range(min(end + 1, positions - 1), positions))):
+    entry, end = (chunks[LLM][index].virtual_stage or 0 for index in (0, -1))
+    # The modules that have no cut of their own share the virtual stages that the LLM leaves free.
+    for follows, free in (
+        (False, range(max(1, entry))),
+        (True, range(min(end + 1, virtual_stages - 1), virtual_stages)),
+    ):
         if rest := {name: s for name, s in shapes.items() if name not in given and s.follows == follows}:
             cut = _cut_chain(rest, len(free))
             chunks |= {name: chunks_of([*[0] * free.start, *counts]) for name, counts in cut.items()}
     for name in (name for name in shapes if name != LLM and not shapes[name].follows):
-        if (chunks[name][-1].position or 0) > entry:
+        if (chunks[name][-1].virtual_stage or 0) > entry:
             raise OptimusError(
-                f"{option(name)}=Plan(layers={given[name]}) ends after the LLM starts, at position {entry}. "
+                f"{option(name)}=Plan(layers={given[name]}) ends after the LLM starts, at virtual stage {entry}. "
                 "Move the encoder's layers ahead of the LLM's."
             )
     return chunks
 
 
-def _cut_chain(chain: Shapes, positions: int) -> dict[str, Sequence[int]]:
-    """Each module's layer count per position, for the modules in a row."""
+def _cut_chain(chain: Shapes, virtual_stages: int) -> dict[str, Sequence[int]]:
+    """Each module's layer count for each virtual stage, for the modules in a row."""
     links = [(name, sum(work)) for name, shape in chain.items() for work in shape.layers]
-    if len(links) < positions:
+    if len(links) < virtual_stages:
         raise OptimusError(
-            f"There are {len(links)} layers to spread over {positions} pipeline positions. "
+            f"There are {len(links)} layers to spread over {virtual_stages} virtual stages. "
             "Lower Plan(pp=) or Plan(interleave=)."
         )
     names, costs = zip(*links, strict=True)
-    runs = [names[start:stop] for start, stop in pairwise((0, *accumulate(partition(costs, positions))))]
+    runs = [names[start:stop] for start, stop in pairwise((0, *accumulate(partition(costs, virtual_stages))))]
     return {name: [run.count(name) for run in runs] for name in chain}

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, pstdev
 
-from optimus_lightning.plan.cluster import Cluster
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.mix import Mix, Size
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.profile import Precision, Profile
-from optimus_lightning.plan.workload import ModuleShape
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.cluster import Cluster
+from optimus_lightning.planner.mix import Mix, Size
+from optimus_lightning.planner.plan import Plan
+from optimus_lightning.planner.profile import Precision, Profile
+from optimus_lightning.planner.workload import ModuleShape
+from optimus_lightning.schedule.placement import LLM
 
 _SAMPLES = 512  # over the steps that are drawn from the mix, unless one has more
 _NOMINAL_ITEMS = (0, 2, 6, 8)
@@ -37,8 +37,8 @@ class Fixed:
     flat: bool = True
     uneven: bool = True
     microbatch_size: int | None = None
-    thrifty: bool = True
-    most_laps: int = 12
+    may_recompute: bool = True
+    most_rounds: int = 12
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,16 +5,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import inf, lcm
 
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.mix import Mix
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.plan.profile import Profile
-from optimus_lightning.plan.workload import Work
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.data_parallel import DATA_PARALLEL, data_parallel
 from optimus_lightning.planner.job import Fixed, Job
-from optimus_lightning.planner.peers import PEERS, peer
-from optimus_lightning.planner.prices import Prices
+from optimus_lightning.planner.layer_costs import LayerCosts
+from optimus_lightning.planner.mix import Mix
+from optimus_lightning.planner.profile import Profile
 from optimus_lightning.planner.search import GIB, Findings, search
 from optimus_lightning.planner.trial import Row, Trial, play
+from optimus_lightning.planner.workload import Work
+from optimus_lightning.schedule.placement import LLM
+from optimus_lightning.schedule.preset import Encoders, Preset
+from optimus_lightning.schedule.presets import PRESETS
 
 EFFORT = 40_000  # simulated tasks for each schedule
 _RUNNERS_UP = 3
@@ -49,8 +51,8 @@ class Ranking:
         return found
 
     def verdict(self) -> str:
-        ours, peers = self.best, [row for row in self.rows if row.trial is None]
-        rival = min(peers, key=lambda row: row.seconds * (_DDP_FIRST if row.schedule == "ddp" else 1), default=None)
+        ours, others = self.best, [row for row in self.rows if row.trial is None]
+        rival = min(others, key=lambda row: row.seconds * (_DDP_FIRST if row.schedule == "ddp" else 1), default=None)
         if rival is not None and (ours is None or rival.seconds <= ours.seconds):
             margin = f"{ours.seconds / rival.seconds:.2f}x as fast as our best plan" if ours else "all that fits"
             return f"{rival.schedule.upper()} is the better choice here ({rival.plan}). It is {margin}."
@@ -63,23 +65,23 @@ def rank(
     job: Job, fixed: Mapping[str, Fixed], effort: int = EFFORT, progress: Callable[[str, float], None] = lambda *_: None
 ) -> Ranking:
     """``fixed`` names the schedules to search. ``progress`` gets the present one, and the share of all that is done."""
-    prices, found = Prices(job), dict[str, Findings]()
+    layer_costs, found = LayerCosts(job), dict[str, Findings]()
 
     def report(name: str, share: float) -> None:
         progress(name, (len(found) + share) / len(fixed))
 
     for name, given in fixed.items():
         report(name, 0.0)
-        found[name] = search(prices, given, name, effort, partial(report, name))
-    if "auto" in found:
-        found["auto"].trials += _adopted(prices, found)
+        found[name] = search(layer_costs, given, name, effort, partial(report, name))
+    for name, each in found.items():
+        each.trials += _adopted(layer_costs, found, PRESETS[name])
     rejected = {name: _why(each) for name, each in found.items() if not each.trials}
     trials = sorted((trial for each in found.values() for trial in each.trials), key=lambda trial: trial.seconds)
     bests = {trial.choice.schedule: trial for trial in reversed(trials)}.values()
     others = [trial for trial in trials if all(trial is not best for best in bests)]
-    rows = [_row(prices, trial) for trial in (*reversed(bests), *others[:_RUNNERS_UP])]
-    for name in PEERS:
-        if isinstance(row := peer(prices, name), str):
+    rows = [_row(layer_costs, trial) for trial in (*reversed(bests), *others[:_RUNNERS_UP])]
+    for name in DATA_PARALLEL:
+        if isinstance(row := data_parallel(layer_costs, name), str):
             rejected[name] = row
         else:
             rows.append(row)
@@ -93,14 +95,17 @@ def rank(
     return Ranking(job, rows, rejected, sum(each.listed for each in found.values()), len(trials))
 
 
-def _adopted(prices: Prices, found: Mapping[str, Findings]) -> list[Trial]:
-    """``auto`` runs the policies of ``optimus`` and ``phases`` too, so it tries a placement on which they beat it."""
-    rivals = [trial for name in ("optimus", "phases") if name in found for trial in found[name].trials]
-    best = min(rivals, key=lambda trial: trial.seconds, default=None)
-    if best is None or any(trial.seconds <= best.seconds for trial in found["auto"].trials):
+def _adopted(layer_costs: LayerCosts, found: Mapping[str, Findings], preset: Preset) -> list[Trial]:
+    """A preset runs its rivals' schedules too, so it tries a placement on which one of them beats it."""
+    rivals = (rival.name for rival in preset.rivals if rival.encoders is preset.encoders and rival.name in found)
+    best = min(
+        (trial for name in rivals for trial in found[name].trials), key=lambda trial: trial.seconds, default=None
+    )
+    if best is None or any(trial.seconds <= best.seconds for trial in found[preset.name].trials):
         return []
-    trial = play(prices, replace(best.choice, schedule="auto"), best.microbatch_size, thrifty=True)
-    return [trial] if trial.peak_bytes <= prices.job.cluster.usable_bytes else []
+    choice = replace(best.choice, schedule=preset.name)
+    trial = play(layer_costs, choice, best.microbatch_size, preset.follows_memory_limit)
+    return [trial] if trial.peak_bytes <= layer_costs.job.cluster.usable_bytes else []
 
 
 def _why(found: Findings) -> str:
@@ -111,17 +116,19 @@ def _why(found: Findings) -> str:
 
 def describe(trial: Trial) -> str:
     placement, (llm, plans) = trial.choice.placement, trial.choice.plans()
-    laps = " V" if llm.v_shape else f" x{llm.interleave}" if llm.interleave else ""
-    words = [f"pp={llm.pp}{laps} tp={llm.tp} dp={llm.dp}"]
+    rounds = " V" if llm.v_shape else f" x{llm.interleave}" if llm.interleave else ""
+    words = [f"pp={llm.pp}{rounds} tp={llm.tp} dp={llm.dp}"]
     words += [f"{name} pp={plan.pp} tp={plan.tp}" for name, plan in plans.items() if plan.pp]
-    words += [f"LLM from stage {placement.chunks[LLM][0].position}"] * (trial.choice.schedule == "disttrain")
-    words += [f"{(llm.layers or (0,))[0]} LLM layers first"] * (trial.choice.schedule == "first_stage")
+    words += [f"LLM from stage {placement.chunks[LLM][0].virtual_stage}"] * (
+        trial.choice.preset.encoders is Encoders.UNITS
+    )
+    words += [f"{(llm.layers or (0,))[0]} LLM layers first"] * (trial.choice.preset.encoders is Encoders.FIRST_STAGE)
     words += [f"microbatch {trial.microbatch_size}", *["recomputing"] * (trial.memory_limit is not None)]
     return ", ".join(words)
 
 
-def _row(prices: Prices, trial: Trial) -> Row:
-    mfu = prices.mfu(trial.seconds)
+def _row(layer_costs: LayerCosts, trial: Trial) -> Row:
+    mfu = layer_costs.mfu(trial.seconds)
     return Row(trial.choice.schedule, describe(trial), trial.seconds, trial.bubbles(), mfu, trial.peak_bytes, trial)
 
 
@@ -145,7 +152,7 @@ def no_fit(job: Job, fixed: Mapping[str, Fixed], found: Mapping[str, Findings], 
 
 def _fits(job: Job, fixed: Fixed, schedule: str) -> bool:
     try:
-        return bool(search(Prices(job), fixed, schedule, 1).trials)
+        return bool(search(LayerCosts(job), fixed, schedule, 1).trials)
     except OptimusError:  # the fixed degrees do not suit so many devices
         return False
 

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from optimus_lightning.plan.fields import Stored, require_positive
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.plan.plan import Plan
-from optimus_lightning.plan.profile import Precision
-from optimus_lightning.planner.candidates import CHAINED
 from optimus_lightning.planner.choice import Request
+from optimus_lightning.planner.fields import Stored, require_positive
 from optimus_lightning.planner.job import Job
+from optimus_lightning.planner.plan import Plan
+from optimus_lightning.planner.profile import Precision
 from optimus_lightning.planner.trial import Trial
+from optimus_lightning.schedule.placement import LLM
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +38,7 @@ class SavedPlan(Stored):
     @classmethod
     def of(cls, job: Job, trial: Trial, precision: str | None = None) -> "SavedPlan":
         (llm, encoders), per_node = trial.choice.plans(), min(job.devices, job.cluster.devices_per_node)
-        if trial.choice.schedule not in CHAINED:  # or set-up would search for the whole encoders' plans again
+        if not trial.choice.preset.chained:  # or set-up would search for the whole encoders' plans again
             encoders = {name: encoders.get(name, Plan(pp=1)) for name in job.shapes if name != LLM}
         by_rank = job.batch % (job.devices * trial.microbatch_size) == 0
         share = job.batch // (job.devices if by_rank else trial.choice.placement.grid.dp)

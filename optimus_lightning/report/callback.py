@@ -16,12 +16,12 @@ from typing_extensions import override
 
 from optimus_lightning.callbacks.base import StrategyCallback
 from optimus_lightning.callbacks.gathering import gather_step
-from optimus_lightning.parallel.consensus import together
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import Placement
-from optimus_lightning.plan.plan import check_count
+from optimus_lightning.distributed.consensus import together
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.plan import check_count
 from optimus_lightning.report.timelines import PICTURES, check_path, render, write_timelines
 from optimus_lightning.schedule import timeline
+from optimus_lightning.schedule.placement import Placement
 from optimus_lightning.strategy.run import FinishedStep
 
 _DEFAULT_STEP = 10  # by then the costs are measured, and FLOP counting has mostly ended
@@ -142,8 +142,12 @@ class Timeline(StrategyCallback):
 def default_ranks(placement: Placement) -> Sequence[int]:
     """The first pod, or else its first replica, or else one lane of each of that replica's stages."""
     grid = placement.grid
-    whole = (range(count) for count in (grid.seats * placement.pod, grid.seats) if count <= _MOST_RANKS)
-    return next(whole, range(0, grid.seats, grid.tp))
+    whole = (
+        range(count)
+        for count in (grid.replica_size * placement.balance_replicas, grid.replica_size)
+        if count <= _MOST_RANKS
+    )
+    return next(whole, range(0, grid.replica_size, grid.tp))
 
 
 @contextmanager

@@ -22,9 +22,9 @@ from matplotlib.textpath import TextPath
 from matplotlib.ticker import FuncFormatter
 from matplotlib.transforms import Affine2D
 
-from optimus_lightning.plan.placement import LLM, STEP
 from optimus_lightning.report.naming import PASSES, Activity, activity_name, activity_of, rank_name
-from optimus_lightning.schedule.graph import Task
+from optimus_lightning.schedule.actions import Task
+from optimus_lightning.schedule.placement import LLM, STEP
 from optimus_lightning.schedule.timeline import CAUSES, Span, Timeline
 
 # Lengths are in points.
@@ -144,7 +144,7 @@ def _add_rows(axes: Axes, panel: _Panel) -> None:
     axes.set_yticks(rows, [rank_name(ranks[row], grid) for row in rows], fontsize=min(9, max(7, panel.row_height - 3)))
     axes.tick_params(axis="y", length=0)
     for row, (above, below) in enumerate(pairwise(ranks)):
-        if grid is not None and grid.seats > 1 and grid.replica(above) != grid.replica(below):
+        if grid is not None and grid.replica_size > 1 and grid.replica(above) != grid.replica(below):
             axes.axhline(row + 0.5, color="black", linewidth=0.6)
     axes.axvline(panel.timeline.seconds, color="black", linewidth=0.8, clip_on=False)
 

@@ -1,8 +1,8 @@
 """The words that pictures and traces share."""
 
-from optimus_lightning.plan.grid import Grid
-from optimus_lightning.plan.placement import FIRST, LAST, LLM
-from optimus_lightning.schedule.graph import Task
+from optimus_lightning.schedule.actions import Task
+from optimus_lightning.schedule.grid import Grid
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM
 from optimus_lightning.schedule.timeline import Span
 
 PASSES = ("forward", "backward", "weight gradients")
@@ -13,7 +13,7 @@ Activity = tuple[str, int] | str  # a module with the index of a pass, or else t
 def activity_of(span: Span) -> Activity:
     if isinstance(span.what, Task):
         module = span.what.kind.module
-        return LLM if module in (FIRST, LAST) else module, 2 if span.weighing else int(span.what.kind.backward)
+        return LLM if module in (FIRST, LAST) else module, 2 if span.backward_weight else int(span.what.kind.backward)
     return span.what
 
 

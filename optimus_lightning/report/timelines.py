@@ -11,10 +11,10 @@ from typing import Any
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import STEP
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.naming import activity_name, activity_of, rank_name
-from optimus_lightning.schedule.graph import Task
+from optimus_lightning.schedule.actions import Task
+from optimus_lightning.schedule.placement import STEP
 from optimus_lightning.schedule.timeline import Timeline
 
 PICTURES = ("png", "svg")
@@ -105,7 +105,7 @@ def _slices(timeline: Timeline, rank: int) -> Iterator[dict[str, Any]]:
             details: dict[str, Any] = {}
             if isinstance(task := span.what, Task):
                 details = {"batch": task.batch, "call": task.call, "tokens": task.tokens}
-                details |= {} if task.kind.module == STEP else {"microbatch": task.piece, "chunk": task.kind.chunk}
+                details |= {} if task.kind.module == STEP else {"microbatch": task.microbatch, "chunk": task.kind.chunk}
             found.append((activity_name(activity_of(span)), "compute", span.start, span.end, details))
     found += [(activity_name(cause), "bubble", start, end, {}) for cause, start, end in timeline.bubbles(rank)]
     for name, category, start, end, details in found:

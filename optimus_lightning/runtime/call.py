@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.dividing import Division, divisions
 from optimus_lightning.model.joining import JoinError, Omitted, Recipe, Unavailable
 from optimus_lightning.model.modes import Context
 from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.model.state import Changes, apply_changes, is_cache
 from optimus_lightning.model.trees import Arguments, leaves, map_leaves, map_tensors, tensors_in
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import FIRST, LAST, LLM
 from optimus_lightning.runtime.chain import run_links
 from optimus_lightning.runtime.deferred import Deferred, Trimmed, resolve
 from optimus_lightning.runtime.dispatch import Dispatch
@@ -24,6 +23,7 @@ from optimus_lightning.runtime.routing import Handler
 from optimus_lightning.runtime.shortcuts import title
 from optimus_lightning.runtime.stage import PICKLING_ERRORS, argument_containers
 from optimus_lightning.runtime.tools import Tools
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM
 
 if TYPE_CHECKING:
     from optimus_lightning.runtime.step import Step

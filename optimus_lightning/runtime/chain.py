@@ -15,11 +15,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.modes import Context, Numerics
 from optimus_lightning.model.packing import pack
 from optimus_lightning.model.state import Changes, Snapshot, containers_in, same_changes
 from optimus_lightning.model.trees import Arguments, Function, function_name, tensors_in
-from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.deferred import Deferred, Registry
 from optimus_lightning.runtime.routing import Handler, Router, handled_by
 

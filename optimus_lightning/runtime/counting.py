@@ -5,10 +5,10 @@ from math import prod
 from typing import Any
 
 from optimus_lightning.model.flops import FlopCounter, FlopLedger
-from optimus_lightning.plan.placement import LLM, STEP
 from optimus_lightning.runtime.stage import Stage
 from optimus_lightning.runtime.step import Step
 from optimus_lightning.runtime.tools import Tools
+from optimus_lightning.schedule.placement import LLM, STEP
 
 
 class Count:
@@ -26,7 +26,7 @@ class Count:
         if not any(self._ledger(stage, backward).wants(_shapes(stage)) for backward in passes):
             return None
         tp_group = self._tools.tp_groups.get(stage.job.part)
-        return FlopCounter(tp_group is None or not tp_group.lane)
+        return FlopCounter(tp_group is None or not tp_group.tp_rank)
 
     def add(self, stage: Stage, backward: bool, counter: FlopCounter | None) -> None:
         if self._tools.ledgers is None:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.dividing import Division
 from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.state import Changes
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import LLM
 from optimus_lightning.runtime.messages import NO_GRADIENT, Job, StageOutput
 from optimus_lightning.runtime.shortcuts import Shortcuts, Verdict, title
+from optimus_lightning.schedule.placement import LLM
 
 
 class CallShape(NamedTuple):

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from optimus_lightning.distributed.consensus import Attempt, gather_objects, together
+from optimus_lightning.distributed.gradients import Gradients
+from optimus_lightning.distributed.transport import Transport
+from optimus_lightning.distributed.weights import ModelWeights
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.sizes import Guess
-from optimus_lightning.parallel.consensus import Attempt, gather_objects, together
-from optimus_lightning.parallel.gradients import Gradients
-from optimus_lightning.parallel.residency import Residency
-from optimus_lightning.parallel.transport import Transport
-from optimus_lightning.plan.costs import Costs, Device
-from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.planner.choice import Choice, Request
+from optimus_lightning.planner.costs import CostModel, Device
 from optimus_lightning.planner.cuts import Shapes
 from optimus_lightning.runtime.dispatch import Dispatch
 from optimus_lightning.runtime.forecast import Forecast
@@ -47,7 +47,7 @@ class Agreement(NamedTuple):
 class Outcome(NamedTuple):
     """A window's result. ``simulation`` is that of its longest round."""
 
-    weighed: bool
+    has_weight: bool
     signal: int
     flops: float
     simulation: Simulation
@@ -55,17 +55,19 @@ class Outcome(NamedTuple):
 
 class Engine:
     def __init__(
-        self, tools: Tools, residency: Residency, choice: Choice, shapes: Shapes, kind: Device, request: Request
+        self, tools: Tools, model_weights: ModelWeights, choice: Choice, shapes: Shapes, kind: Device, request: Request
     ) -> None:
-        self.tools, self.residency, self.choice, self.spec = tools, residency, choice, tools.spec
-        groups, device = residency.groups, residency.device
-        self.groups, self.gradients = groups, Gradients(residency.weights, groups, device)
-        self.overlap = Overlap(self.gradients, enabled="dp" in request.gaps)
+        self.tools, self.model_weights, self.choice, self.spec = tools, model_weights, choice, tools.spec
+        groups, device = model_weights.groups, model_weights.device
+        self.groups, self.gradients = groups, Gradients(model_weights.weights, groups, device)
+        self.overlap = Overlap(self.gradients, enabled="dp" in request.overlaps)
         self.transport = Transport(groups, device)
         self.scheduler = Scheduler(choice, request, shapes, groups, self.transport)
         forwards = {name: shape.forward_only() for name, shape in shapes.items()}
         self._training, self._evaluating = (
-            Forecast(tools, groups.mate, self.scheduler, Costs(work, choice.placement, kind), work is shapes)
+            Forecast(
+                tools, groups.balance_rank, self.scheduler, CostModel(work, choice.placement, kind), work is shapes
+            )
             for work in (shapes, forwards)
         )
         self.weights = LossWeights(tools.shortcuts.say)
@@ -77,7 +79,7 @@ class Engine:
     @contextmanager
     def active(self, training: bool) -> Iterator[None]:
         """Route the model's calls, for the time of one batch."""
-        splitting = training and "auto" in self.choice.presets and self.groups.grid.tp == 1
+        splitting = training and self.choice.preset.splits_backward and self.groups.grid.tp == 1
         with ExitStack() as stack:
             if training:
                 stack.enter_context(self.gradients.accumulating())
@@ -153,7 +155,7 @@ class Engine:
     def evaluate(self, make_step: Callable[[], Step] | None) -> tuple[bool, Step | None, list[str]]:
         """Run a step without a backward, or only serve the others'. Return whether any rank had one, and the step."""
         attempt, steps = Attempt(), []
-        rounds = Rounds(self, self._evaluating, Profiler(self.residency.device))
+        rounds = Rounds(self, self._evaluating, Profiler(self.model_weights.device))
         rounds.measuring = self._evaluations > 0 and not torch.are_deterministic_algorithms_enabled()
         try:
             with torch.no_grad(), self.active(training=False), patched([(self.tools, "ledgers", None)]):

@@ -1,61 +1,80 @@
 """Walks one rank's program."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import reduce
 from itertools import zip_longest
 
+import torch
+import torch.distributed as dist
+
+from optimus_lightning import internals
+from optimus_lightning.distributed.consensus import Attempt
+from optimus_lightning.distributed.transport import Transport
 from optimus_lightning.model.packing import Packed, pack
-from optimus_lightning.parallel.consensus import Attempt
-from optimus_lightning.parallel.transport import Transport
 from optimus_lightning.runtime.messages import is_empty
 from optimus_lightning.runtime.worker import Worker
+from optimus_lightning.schedule.actions import Action, Op
 from optimus_lightning.schedule.graph import Graph
-from optimus_lightning.schedule.transfers import Advance, Begin, Program, Reduce, Transfer
+from optimus_lightning.schedule.lowering import Program
 
 Key = tuple[int, int]  # a value's producer and consumer
 
+_log = logging.getLogger("optimus_lightning.actions")
+
 
 class Executor:
-    """After an error, here or on another stage, the program still runs to its end, without computing. So every message
-    is matched, and all ranks get to the exchange in which they learn the cause. Lanes, however, wait for each other
-    in the middle of tasks, so under tensor parallelism an error is raised at once, and the watchdog passes it on.
+    """Runs the actions of one round. After an error on any stage it still goes to the end, without computing.
+
+    So every message is matched, and all ranks get to the exchange in which they learn the cause. Tensor-parallel ranks
+    wait for each other in the middle of tasks, so there an error is raised at once, and the watchdog passes it on.
     """
 
     def __init__(self, graph: Graph, transport: Transport, attempt: Attempt) -> None:
         self._graph = graph
         self._transport, self._attempt = transport, attempt
         self._mailbox: dict[Key, Packed | None] = {}
-        self._remote: dict[Key, list[int]] = {}  # the seats from which a value, or a term of it, is on its way
+        self._remote: dict[Key, list[int]] = {}  # the ranks from which a value, or a term of it, is on its way
         self._uses: Counter[Key] = Counter()
+        self._begun: set[int] = set()
         self._failed = attempt.error is not None
 
     def execute(self, program: Program, worker: Worker, start_sums: Callable[[], None]) -> None:
+        for op, task, _, message in program:
+            if op is Op.RUN:
+                self._uses.update((producer, task.number) for producer in self._graph.needs[task.number])
+            elif op is Op.SEND and message is not None:
+                self._uses[message[:2]] += 1
+        observed = _log.isEnabledFor(logging.DEBUG) or internals.is_profiling()
         for action in program:
-            if isinstance(action, int):
-                self._uses.update((producer, action) for producer in self._graph.needs[action])
-            elif isinstance(action, Transfer) and action.verb == "send":
-                self._uses[action.message[:2]] += 1
-        guests = set()
-        for action in program:
-            if isinstance(action, int):
-                self._compute(action, worker, [] if action in guests else self._inputs(action))
-            elif isinstance(action, Transfer):
-                self._transfer(action.verb, action.message[:2], *action.message[2:])
-            elif isinstance(action, Reduce):
-                start_sums()
-            elif self._failed:
-                continue
-            elif isinstance(action, Begin):
-                guests.add(action.task)
-                worker.begin(action.task, self._inputs(action.task))  # type: ignore[arg-type]
-            elif isinstance(action, Advance):
-                worker.advance(*action)
+            if observed:
+                _log.debug("rank %d: %r", dist.get_rank(), action)
+                with torch.profiler.record_function(repr(action)):
+                    self._take_action(action, worker, start_sums)
             else:
-                with self._attempt.guard():
-                    worker.weigh(*action)
-                self._failed = self._attempt.error is not None
+                self._take_action(action, worker, start_sums)
+
+    def _take_action(self, action: Action, worker: Worker, start_sums: Callable[[], None]) -> None:
+        op, task = action.op, action.task.number
+        if op is Op.RUN:
+            self._compute(task, worker, [] if task in self._begun else self._inputs(task))
+        elif action.message is not None:
+            self._transfer(op, action.message[:2], *action.message[2:])
+        elif op is Op.REDUCE_GRAD:
+            start_sums()
+        elif self._failed:
+            return
+        elif op is Op.BEGIN:
+            self._begun.add(task)
+            worker.begin(task, self._inputs(task))  # type: ignore[arg-type]
+        elif op is Op.ADVANCE:
+            worker.advance(task, action.amount)
+        else:
+            with self._attempt.guard():
+                worker.backward_weight(task, action.amount)
+            self._failed = self._attempt.error is not None
 
     def _inputs(self, task: int) -> list[Packed | None]:
         return [self._take((producer, task)) for producer in self._graph.needs[task]]
@@ -66,20 +85,19 @@ class Executor:
             return
         with self._attempt.guard():
             results = worker.run(task, inputs)  # type: ignore[arg-type]
-            # Results go back along the edges on which the other pass's inputs arrive.
-            for twin, result in zip(self._graph.needs[task ^ 1], results, strict=False):
-                self._mailbox[task, twin ^ 1] = result
+            for taker, result in zip(self._graph.takers(task), results, strict=False):
+                self._mailbox[task, taker] = result
         if self._attempt.error is not None:
             self._failed = True
-            if self._graph.lanes > 1:
+            if self._graph.tp_size > 1:
                 raise self._attempt.error
 
-    def _transfer(self, verb: str, key: Key, source: int, target: int) -> None:
-        if verb == "receive":
+    def _transfer(self, op: Op, key: Key, source: int, target: int) -> None:
+        if op is Op.RECV:
             with self._awaiting(source, "finish", key):
                 self._transport.receive((key, source), source)
             self._remote.setdefault(key, []).append(source)
-        elif verb == "send":
+        elif op is Op.SEND:
             value = self._use(key)
             with self._awaiting(target, "receive", key):
                 self._transport.send((key, target), target, value)
@@ -105,8 +123,8 @@ class Executor:
             own = [self._mailbox[key]] if key in self._mailbox else []
             self._mailbox[key] = None if None in terms else reduce(_add, [*own, *terms])  # type: ignore[arg-type]
 
-    def _awaiting(self, seat: int, verb: str, key: Key) -> AbstractContextManager[None]:
-        return self._transport.awaiting(seat, lambda: f"{verb} {self._graph.tasks[key[0]]}")
+    def _awaiting(self, rank: int, verb: str, key: Key) -> AbstractContextManager[None]:
+        return self._transport.awaiting(rank, lambda: f"{verb} {self._graph.tasks[key[0]]}")
 
 
 def _add(ours: Packed, theirs: Packed) -> Packed:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from optimus_lightning.model.sizes import Guess
-from optimus_lightning.plan.costs import Costs
-from optimus_lightning.plan.placement import FIRST, LAST, LLM
-from optimus_lightning.plan.workload import BatchSize, CallSize
+from optimus_lightning.planner.costs import CostModel
 from optimus_lightning.runtime.dispatch import CallShape
 from optimus_lightning.runtime.scheduler import Scheduler
 from optimus_lightning.runtime.tools import Tools
+from optimus_lightning.schedule.graph import BatchSize, CallSize
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM
 
 _REMEMBERED = 8  # steps, of which the one with the most calls is taken, as some batches have no images
 
@@ -27,7 +27,7 @@ class _Past(NamedTuple):
 class Forecast:
     """Training and evaluation each have one, with ``costs`` of their own."""
 
-    def __init__(self, tools: Tools, owner: int, scheduler: Scheduler, costs: Costs, trains: bool) -> None:
+    def __init__(self, tools: Tools, owner: int, scheduler: Scheduler, costs: CostModel, trains: bool) -> None:
         self._tools, self._owner, self._scheduler, self.costs, self._trains = tools, owner, scheduler, costs, trains
         self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
 
@@ -53,7 +53,11 @@ class Forecast:
 
         def size(call: CallShape) -> CallSize:
             movable = call.divides and call.part != LLM
-            count = self._scheduler.pieces(self.costs, call.part, round(row_tokens), sum(call.sizes)) if movable else 1
+            count = (
+                self._scheduler.count_microbatches(self.costs, call.part, round(row_tokens), sum(call.sizes))
+                if movable
+                else 1
+            )
             tokens = tuple(call.tokens(*ends) for ends in call.bounds(shortcuts, count))
             return CallSize(call.part, tokens, call.backward)
 

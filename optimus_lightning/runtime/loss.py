@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.trees import Arguments, Function, children, function_name
-from optimus_lightning.plan.errors import OptimusError
 
 LossWeight = str | Callable[[Any], float | Tensor] | None
 IGNORED_LABEL = -100

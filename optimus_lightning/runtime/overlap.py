@@ -1,7 +1,7 @@
 """Lets encoder work run while the LLM's data-parallel collectives are in flight, and measures how long those take."""
 
-from optimus_lightning.parallel.buckets import summing_dtype
-from optimus_lightning.parallel.gradients import Gradients
+from optimus_lightning.distributed.buckets import summing_dtype
+from optimus_lightning.distributed.gradients import Gradients
 from optimus_lightning.runtime.profiler import Profiler
 
 _FIRST, _EVERY = 2, 128  # the updates after which the gather is waited for at once, to time it

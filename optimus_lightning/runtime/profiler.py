@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optimus_lightning.distributed.collectives import Wait
 from optimus_lightning.model.flops import FlopCounter
-from optimus_lightning.parallel.collectives import Wait
-from optimus_lightning.schedule.graph import Task
+from optimus_lightning.schedule.actions import Task
 from optimus_lightning.schedule.timeline import Span, Timeline
 
 Mark = Any
@@ -38,8 +38,8 @@ class Profiler:
         end.synchronize()
         return start.elapsed_time(end) / 1e3
 
-    def add(self, what: Any, start: Mark, end: Mark, weighing: bool = False) -> None:
-        self._spans.append((what, start, end, weighing))
+    def add(self, what: Any, start: Mark, end: Mark, backward_weight: bool = False) -> None:
+        self._spans.append((what, start, end, backward_weight))
 
     @contextmanager
     def span(self, what: Any) -> Iterator[None]:
@@ -62,8 +62,8 @@ class Profiler:
         """From the profiler's creation to the end of its last span."""
         origin, paused = self._origin, self._paused_seconds()
         spans = [
-            Span(what, self.between(origin, start) - paused, self.between(origin, end) - paused, weighing)
-            for what, start, end, weighing in self._spans
+            Span(what, self.between(origin, start) - paused, self.between(origin, end) - paused, backward_weight)
+            for what, start, end, backward_weight in self._spans
         ]
         return Timeline({rank: spans}, max(span.end for span in spans))
 
@@ -94,8 +94,10 @@ class Stopwatch:
         guests: What runs during each collective. Their ``fill`` uses ``gap`` seconds, and returns what is left.
     """
 
-    def __init__(self, profiler: Profiler, task: Task, guests: Sequence[Any] = (), gap: float = 0.0) -> None:
-        self.profiler, self.task, self._guests, self._gap = profiler, task, guests, gap
+    def __init__(
+        self, profiler: Profiler, task: Task, overlapped: Sequence[Any] = (), tp_comm_time: float = 0.0
+    ) -> None:
+        self.profiler, self.task, self._overlapped, self._tp_comm_time = profiler, task, overlapped, tp_comm_time
         self.counter: FlopCounter | None = None
         self.collectives = 0
         self._whole: tuple[Mark, Mark] = (None, None)
@@ -129,9 +131,9 @@ class Stopwatch:
     def collective(self, start: Callable[[], Wait], gathers: bool = False) -> Tensor:
         self.collectives += 1
         with self.interrupted():
-            wait, room = start(), self._gap
-            for guest in self._guests:
-                room = guest.fill(room) if room > self._gap / 2 else room
+            wait, time_left = start(), self._tp_comm_time
+            for overlapped_task in self._overlapped:
+                time_left = overlapped_task.fill(time_left) if time_left > self._tp_comm_time / 2 else time_left
             result = wait()
         self.profiler.add("tp", *self._breaks[-1])
         return result

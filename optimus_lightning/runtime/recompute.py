@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.seeding import Borrowed, Seeder
 from optimus_lightning.model.state import is_cache
 from optimus_lightning.model.trees import Function, tensors_in
-from optimus_lightning.plan.errors import OptimusError
 
 # A Hugging Face layer fills a cache even in training. That keeps activations, and a second run would add to it.
 _CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")

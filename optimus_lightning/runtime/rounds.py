@@ -11,10 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from optimus_lightning.parallel.consensus import Attempt, Failure, combine
-from optimus_lightning.plan.costs import Kind
-from optimus_lightning.plan.placement import STEP
-from optimus_lightning.plan.workload import BatchSize
+from optimus_lightning.distributed.consensus import Attempt, Failure, combine
 from optimus_lightning.runtime.counting import Count
 from optimus_lightning.runtime.dispatch import Dispatch
 from optimus_lightning.runtime.executor import Executor
@@ -25,9 +22,11 @@ from optimus_lightning.runtime.routing import collective_refusal
 from optimus_lightning.runtime.segments import Segments
 from optimus_lightning.runtime.step import Step
 from optimus_lightning.runtime.worker import Worker
-from optimus_lightning.schedule.graph import Task
+from optimus_lightning.schedule.actions import Kind, Task
+from optimus_lightning.schedule.graph import BatchSize
+from optimus_lightning.schedule.lowering import Program
+from optimus_lightning.schedule.placement import STEP
 from optimus_lightning.schedule.simulator import Simulation
-from optimus_lightning.schedule.transfers import Program
 
 if TYPE_CHECKING:
     from optimus_lightning.runtime.engine import Engine
@@ -148,7 +147,7 @@ class Rounds:
         self.simulations.append(simulation)
         with self._attempt.guard():
             scheduler.check_memory(simulation)
-        first, graph = sum(len(batches) for batches, _ in by_rank[: engine.groups.mate]), simulation.graph
+        first, graph = sum(len(batches) for batches, _ in by_rank[: engine.groups.balance_rank]), simulation.graph
         segments = Segments(graph, {i: step for i, (step, _) in enumerate(waiting, first)}, self._resume, self._seed)
         return Worker(engine.tools, segments, simulation.schedule, self.count, self.profiler, engine.overlap), program
 
@@ -197,11 +196,11 @@ class Rounds:
         )
         measured: tuple[Any, ...] = [], (0.0, 0.0), (0.0, 0.0)
         if worker is not None and self.measuring:
-            measured = *worker.take_measurements(groups.mate), engine.overlap.seconds
+            measured = *worker.take_measurements(groups.balance_rank), engine.overlap.seconds
         ranks = engine.transport.exchange((own, worker.footprints if worker else [], *measured), "finish its tasks")
         statuses, footprints, tasks, fillings, collectives = zip(*ranks, strict=True)
         merge = partial(reduce, Status.plus)
-        status = combine(merge(statuses), merge, groups.host_pods)
+        status = combine(merge(statuses), merge, groups.host_across_groups)
         self._attempt.raise_any([status.failure])
         self.notices, self.exchanges = [*self.notices, *status.notices], self.exchanges + 1
         if worker is not None:
@@ -209,5 +208,7 @@ class Rounds:
             costs.update_fill(*map(sum, zip(*fillings, strict=True)))
             costs.update_footprints(footprint for found in footprints for footprint in found)
             grid = groups.grid
-            costs.head, costs.tail = map(list, zip(*collectives[: grid.seats : grid.tp], strict=True))
+            costs.all_gather_time, costs.reduce_time = map(
+                list, zip(*collectives[: grid.replica_size : grid.tp], strict=True)
+            )
         return status

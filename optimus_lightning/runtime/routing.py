@@ -11,13 +11,13 @@ import torch.utils.checkpoint
 from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
+from optimus_lightning.distributed.groups import before_collectives, is_ours
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import Patch, patched
 from optimus_lightning.model.spec import ModelSpec, entry_of
 from optimus_lightning.model.state import LIBRARIES, package_of
 from optimus_lightning.model.trees import Arguments, Function, tensors_in
-from optimus_lightning.model.watched import Absent
-from optimus_lightning.parallel.groups import before_collectives, is_ours
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.model.watched import RemoteParameter
 from optimus_lightning.runtime.deferred import resolve
 from optimus_lightning.runtime.skipped import Skipped
 
@@ -97,7 +97,7 @@ class Router:
         """For one batch. Outside it the model is the user's own."""
         with ExitStack() as stack:
             stack.enter_context(patched([*self._patches(), *_torch_patches()]))
-            stack.enter_context(Absent.in_step(self._device))
+            stack.enter_context(RemoteParameter.in_step(self._device))
             stack.enter_context(before_collectives(_before_collective))
             yield
 

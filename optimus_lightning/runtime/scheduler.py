@@ -1,4 +1,4 @@
-"""Turns the batches of a pod into this rank's program, together with the pod's other ranks."""
+"""Turns the batches of a balance group into this rank's program, together with the group's other ranks."""
 
 import pickle
 import subprocess
@@ -13,18 +13,19 @@ from typing import Any
 
 import torch
 
-from optimus_lightning.parallel.groups import Groups
-from optimus_lightning.parallel.transport import Transport
-from optimus_lightning.plan.costs import Costs
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.workload import BatchSize, ModuleShape
+from optimus_lightning.distributed.groups import Groups
+from optimus_lightning.distributed.transport import Transport
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.choice import Choice, Request
-from optimus_lightning.schedule.contest import decide, enter, winners
-from optimus_lightning.schedule.graph import Graph, Schedule
-from optimus_lightning.schedule.policies.dip import Group
-from optimus_lightning.schedule.policies.thrift import ROUNDING, least, peak
-from optimus_lightning.schedule.simulator import Simulation, simulate
-from optimus_lightning.schedule.transfers import Program, add_transfers
+from optimus_lightning.planner.costs import CostModel
+from optimus_lightning.planner.workload import ModuleShape
+from optimus_lightning.schedule.graph import BatchSize, Graph, Schedule
+from optimus_lightning.schedule.lowering import Program, lower
+from optimus_lightning.schedule.policies.recompute import ROUNDING, least, peak
+from optimus_lightning.schedule.preset import Preset
+from optimus_lightning.schedule.presets.dip import Group
+from optimus_lightning.schedule.selection import best, propose, select_schedule
+from optimus_lightning.schedule.simulator import Simulation
 from optimus_lightning.schedule.validator import validate
 
 # The package's own __init__ would import Lightning, which takes seconds and hundreds of megabytes.
@@ -92,47 +93,47 @@ class Scheduler:
         self._placement, self.presets = choice.placement, choice.presets
         self._searcher: Searcher | None = None
         self._planned = 0
-        self._won: dict[str, int] = {}  # for each policy, the last round in which its schedule ran
+        self._won: dict[str, int] = {}  # for each preset, the last round in which its schedule ran
         self._largest: dict[str, float] = {}
 
     @property
     def searches(self) -> bool:
         """Whether it has a use for the next window's sizes. What a search finds in time differs from run to run."""
-        return self.presets == ("dip",) and not torch.are_deterministic_algorithms_enabled()
+        return self.presets[0].searches and not torch.are_deterministic_algorithms_enabled()
 
-    def pieces(self, costs: Costs, encoder: str, llm_tokens: int, tokens: float) -> int:
-        """Into how many pieces to divide an encoder call."""
+    def count_microbatches(self, costs: CostModel, encoder: str, llm_tokens: int, tokens: float) -> int:
+        """Into how many microbatches to divide an encoder call."""
         largest = tokens
         if not torch.are_deterministic_algorithms_enabled():  # or a resumed run would divide its calls otherwise
             largest = self._largest[encoder] = max(tokens, self._largest.get(encoder, 0.0))
-        return self._choice.pieces(self._shapes, costs, encoder, llm_tokens, tokens, largest)
+        return self._choice.count_microbatches(self._shapes, costs, encoder, llm_tokens, tokens, largest)
 
-    def plan(self, sizes: Sequence[BatchSize], costs: Costs) -> tuple[Simulation, Program]:
+    def plan(self, sizes: Sequence[BatchSize], costs: CostModel) -> tuple[Simulation, Program]:
         graph = self._graph(sizes, costs)
-        ranking = self._searcher.take() if self._searcher is not None and torch.is_grad_enabled() else None
-        own = enter(graph, self._contestants(graph), self._groups.mate, ranking)
-        entries = self._transport.exchange(own, "offer its schedules", lambda lists: [winners(lists)])
-        simulation, checked = decide(graph, entries), self._planned < _FIRST or self._planned % _EVERY == 0
-        self._won[winners(entries)[0].preset] = self._planned
+        ranking = self._searcher.take() if self._searcher is not None and torch.is_grad_enabled() else ()
+        own = propose(graph, self._presets_to_ask(graph), self._groups.balance_rank, ranking)
+        proposals = self._transport.exchange(own, "offer its schedules", lambda lists: [best(lists)])
+        simulation, checked = select_schedule(graph, proposals), self._planned < _FIRST or self._planned % _EVERY == 0
+        self._won[best(proposals)[0].preset] = self._planned
         self._planned += 1
-        programs = add_transfers(simulation, None if checked else self._groups.mate)
+        programs = lower(simulation, None if checked else self._groups.balance_rank)
         if checked:
             validate(graph, programs)
-        return simulation, programs[self._groups.mate]
+        return simulation, programs[self._groups.balance_rank]
 
-    def idle(self, costs: Costs) -> Simulation:
+    def idle(self, costs: CostModel) -> Simulation:
         """That of a step in which no call has travelled."""
         graph = self._graph([], costs)
-        return simulate(graph, Schedule([[] for _ in range(graph.stages)]))
+        return Simulation(graph, Schedule([[] for _ in range(graph.stages)]))
 
-    def foresee(self, sizes: Sequence[BatchSize], costs: Costs, seconds: float) -> None:
+    def foresee(self, sizes: Sequence[BatchSize], costs: CostModel, seconds: float) -> None:
         """Search for the next step, whose sizes are only a guess, during this one of about ``seconds``."""
         if not sizes:
             return
         graph = self._graph(sizes, costs)
         if graph.tasks and graph.even_load():
             self._searcher = self._searcher or Searcher()
-            seed = self._planned * len(self._groups.mates) + self._groups.mate
+            seed = self._planned * len(self._groups.balance_ranks) + self._groups.balance_rank
             self._searcher.start(graph, seed, max(_SHORTEST_SEARCH, _SEARCH_SHARE * seconds))
 
     def check_memory(self, simulation: Simulation) -> None:
@@ -141,7 +142,7 @@ class Scheduler:
         if graph.limit is None or not graph.costs.footprints:
             return
         if not graph.limit:
-            graph = Graph(self._placement, graph.batches, graph.costs, graph.gaps)
+            graph = Graph(self._placement, graph.batches, graph.costs, graph.overlaps)
         needed = max(least(graph), peak(graph, simulation.schedule) / ROUNDING)
         if needed > (limit := self._request.memory_limit or 0):
             raise OptimusError(
@@ -154,18 +155,18 @@ class Scheduler:
             self._searcher.close()
         self._searcher = None
 
-    def _contestants(self, graph: Graph) -> tuple[str, ...]:
-        """Every rank waits for the slowest policy, so one that keeps losing is asked only now and then."""
-        if graph.limit == 0:  # the other policies ignore the memory limit
+    def _presets_to_ask(self, graph: Graph) -> Sequence[Preset]:
+        """Every rank waits for the slowest preset, so one that keeps losing is asked only now and then."""
+        if graph.limit == 0:  # the other presets ignore the memory limit
             return self.presets[:1]
         if self._planned < _FIRST or self._planned % _REMATCH == 0 or torch.are_deterministic_algorithms_enabled():
             return self.presets
-        recent = (name for name in self.presets[1:] if self._planned - self._won.get(name, -_REMATCH) < _REMATCH)
+        recent = (one for one in self.presets[1:] if self._planned - self._won.get(one.name, -_REMATCH) < _REMATCH)
         return (self.presets[0], *recent)
 
-    def _graph(self, sizes: Sequence[BatchSize], costs: Costs) -> Graph:
+    def _graph(self, sizes: Sequence[BatchSize], costs: CostModel) -> Graph:
         request, training = self._request, torch.is_grad_enabled()
         limit = request.memory_limit if training else None
         if limit is not None and not costs.footprints:
             limit = 0.0  # the leanest schedule measures the tasks
-        return Graph(self._placement, sizes, costs, request.gaps if training else ("pp",), limit)
+        return Graph(self._placement, sizes, costs, request.overlaps if training else ("pp",), limit)

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from optimus_lightning.model.packing import Packed
-from optimus_lightning.plan.workload import CallSize
 from optimus_lightning.runtime.dispatch import Dispatch
 from optimus_lightning.runtime.messages import EMPTY
 from optimus_lightning.runtime.step import Step
-from optimus_lightning.schedule.graph import Graph, Task
+from optimus_lightning.schedule.actions import Task
+from optimus_lightning.schedule.graph import CallSize, Graph
 
 
 class Segments:
@@ -66,7 +66,7 @@ class Segments:
         if dispatch.shape.part != planned.module or len(bounds) > len(planned.tokens):
             return False
         sizes = (dispatch.shape.tokens(*ends) for ends in bounds)
-        within = all(size <= room * 1.001 for size, room in zip(sizes, planned.tokens, strict=False))
+        within = all(size <= allowed * 1.001 for size, allowed in zip(sizes, planned.tokens, strict=False))
         return self.graph.limit is None or (within and dispatch.shape.backward <= planned.backward)
 
 

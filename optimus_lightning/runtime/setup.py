@@ -9,21 +9,21 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from optimus_lightning.distributed.consensus import gather_objects, together
+from optimus_lightning.distributed.groups import Groups, host_world
+from optimus_lightning.distributed.loading import Sources, load_own
+from optimus_lightning.distributed.weights import ModelWeights, list_weights
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.effects import PartState
 from optimus_lightning.model.layout import Layout
 from optimus_lightning.model.pretrained import pin_kernel_device
 from optimus_lightning.model.shapes import checkpoints_layers, precision_of, shapes_of
 from optimus_lightning.model.spec import ModelSpec
-from optimus_lightning.parallel.consensus import gather_objects, together
-from optimus_lightning.parallel.groups import Groups, host_world
-from optimus_lightning.parallel.loading import Sources, load_own
-from optimus_lightning.parallel.residency import Residency, list_weights
-from optimus_lightning.plan.cluster import Cluster
-from optimus_lightning.plan.costs import CPU, GPU, Device
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.choose import choose
+from optimus_lightning.planner.cluster import Cluster
+from optimus_lightning.planner.costs import CPU, GPU, Device
+from optimus_lightning.planner.plan import Plan
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.profiler import product_rate
 from optimus_lightning.runtime.shortcuts import Shortcuts
@@ -53,7 +53,7 @@ def build_engine(
         manner = precision_of(spec, precision), checkpoints_layers(spec)
         choice = choose(request, shapes, dist.get_world_size(), kind, cluster, *manner)
         holders = spec.holders(choice.placement)
-        weights = list_weights(spec, choice.placement, holders, choice.placement.grid.lane(dist.get_rank()))
+        weights = list_weights(spec, choice.placement, holders, choice.placement.grid.tp_rank(dist.get_rank()))
     plans = gather_objects((choice.arguments(), shapes), world)
     for rank, plan in enumerate(plans):
         if plan != plans[0]:
@@ -65,18 +65,18 @@ def build_engine(
     if sources is not None:
         with together(world):
             load_own(root, weights, sources, groups.stage, device)
-    residency = Residency(root, weights, holders, groups, device)
-    residency.cut()
+    model_weights = ModelWeights(root, weights, holders, groups, device)
+    model_weights.cut()
     pin_kernel_device(root, device)
-    trims = request.schedule == "auto" and not any(one.cross_attention for one in spec.layout.encoders.values())
+    trims = request.preset.trims_padding and not any(one.cross_attention for one in spec.layout.encoders.values())
     shortcuts = Shortcuts(microbatch_size, whole_by_default=spec.layout.split is not None, trims=trims)
-    return Engine(Tools(spec, residency, choice, shortcuts), residency, choice, shapes, kind, request)
+    return Engine(Tools(spec, model_weights, choice, shortcuts), model_weights, choice, shapes, kind, request)
 
 
 def _keeping_encoders_whole(request: Request, spec: ModelSpec) -> Request:
     """An encoder with hooks or batch statistics can stay with its step only if every rank holds it."""
     staying = any(PartState(spec, name).why_whole() for name in (*spec.encoders, *spec.generators))
-    free = request.schedule == "auto" and request.encoders is None
+    free = bool(request.preset.rivals) and request.encoders is None
     return replace(request, encoders=Plan(pp=1)) if staying and free else request
 
 

@@ -5,7 +5,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from optimus_lightning.model.joining import Recipe
-from optimus_lightning.plan.placement import LLM
+from optimus_lightning.schedule.placement import LLM
 
 _RECHECK = 100  # optimizer steps after which a check is repeated, as weights that start at zero can hide a coupling
 _DEFAULT_MICROBATCHES = 4

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import Patch
-from optimus_lightning.plan.errors import OptimusError
 
 
 class Postponed(NamedTuple):

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.effects import TensorWatch, graph_nodes, injects_gradient
 from optimus_lightning.model.finding import FoundEncoder
 from optimus_lightning.model.joining import Omitted, Unavailable
@@ -20,14 +21,13 @@ from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.shard import SEQUENCE, Shard, own_part, whole
 from optimus_lightning.model.state import Containers, Snapshot, apply_changes, containers_in, is_cache
 from optimus_lightning.model.trees import Arguments, Function, children, hidden_argument, map_leaves, rebuild
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import FIRST, LLM
 from optimus_lightning.runtime.chain import run_links
 from optimus_lightning.runtime.messages import Retry, StageOutput
 from optimus_lightning.runtime.routing import Handler, collective_refusal, handled_by
 from optimus_lightning.runtime.shortcuts import title
 from optimus_lightning.runtime.skipped import NeedLayers, Skipped, layers_in
 from optimus_lightning.runtime.tools import Tools
+from optimus_lightning.schedule.placement import FIRST, LLM
 
 PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 _TOWER_OUTPUTS = {"last_hidden_state", "hidden_states", "attentions"}

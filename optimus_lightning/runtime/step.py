@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import _python_dispatch as dispatching
 
+from optimus_lightning.distributed.coroutine import Coroutine
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.effects import graph_nodes, injects_gradient
 from optimus_lightning.model.flops import FlopCounter
 from optimus_lightning.model.modes import Context, Numerics
@@ -18,9 +20,6 @@ from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.state import is_cache
 from optimus_lightning.model.trees import Arguments, Function, hidden_argument, map_tensors
-from optimus_lightning.parallel.coroutine import Coroutine
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.placement import FIRST, LAST, LLM
 from optimus_lightning.runtime.call import Call, say_whole, why_whole
 from optimus_lightning.runtime.chain import Chain, Form, Link, probe
 from optimus_lightning.runtime.deferred import Registry, resolve
@@ -29,6 +28,7 @@ from optimus_lightning.runtime.loss import LossWatch, LossWeight, given_weight
 from optimus_lightning.runtime.routing import Handler, collective_refusal, handled_by, unwatched
 from optimus_lightning.runtime.shortcuts import title
 from optimus_lightning.runtime.tools import Tools
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM
 
 
 class Step(Handler):

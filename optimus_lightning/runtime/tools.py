@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 
+from optimus_lightning.distributed.tensor.modules import TensorParallel
+from optimus_lightning.distributed.weights import ModelWeights
 from optimus_lightning.model.effects import PartState
 from optimus_lightning.model.flops import FlopLedger
 from optimus_lightning.model.modes import Modes
 from optimus_lightning.model.seeding import Seeder
 from optimus_lightning.model.spec import ModelSpec
-from optimus_lightning.parallel.residency import Residency
-from optimus_lightning.parallel.tensor.modules import TensorParallel
-from optimus_lightning.plan.costs import Kind
 from optimus_lightning.planner.choice import Choice
 from optimus_lightning.runtime.routing import Router
 from optimus_lightning.runtime.shortcuts import Shortcuts
 from optimus_lightning.runtime.split_backward import SplitBackward
+from optimus_lightning.schedule.actions import Kind
 
 
 class Tools:
@@ -28,11 +28,11 @@ class Tools:
         stream: The second CUDA stream, on which overlapped tasks run.
     """
 
-    def __init__(self, spec: ModelSpec, residency: Residency, choice: Choice, shortcuts: Shortcuts) -> None:
-        placement, device, stage = choice.placement, residency.device, residency.groups.stage
+    def __init__(self, spec: ModelSpec, model_weights: ModelWeights, choice: Choice, shortcuts: Shortcuts) -> None:
+        placement, device, stage = choice.placement, model_weights.device, model_weights.groups.stage
         self.spec, self.placement, self.device, self.shortcuts = spec, placement, device, shortcuts
         self.seeder = Seeder(device)
-        self.tensor_parallel = TensorParallel(spec, residency, self.seeder, choice.schedule == "disttrain")
+        self.tensor_parallel = TensorParallel(spec, model_weights, self.seeder, choice.preset.overlaps_tp)
         self.tp_groups = tp_groups = self.tensor_parallel.groups
         self.router, self.modes, self.split = Router(spec, device), Modes(spec.root), SplitBackward(spec.root)
         self.states = {name: PartState(spec, name) for name in spec.parts}

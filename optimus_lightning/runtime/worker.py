@@ -11,22 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optimus_lightning.distributed.tensor.group import running
 from optimus_lightning.model.flops import FlopCounter
 from optimus_lightning.model.packing import Packed, pack
-from optimus_lightning.parallel.tensor.lanes import running
-from optimus_lightning.plan.costs import Footprint, Kind, Measurement
-from optimus_lightning.plan.placement import STEP
+from optimus_lightning.planner.costs import Footprint, Measurement
 from optimus_lightning.runtime.counting import Count
-from optimus_lightning.runtime.guests import Guest
 from optimus_lightning.runtime.messages import EMPTY, NO_GRADIENT, StageOutput, is_empty
 from optimus_lightning.runtime.overlap import Overlap
+from optimus_lightning.runtime.overlapped import OverlappedTask
 from optimus_lightning.runtime.profiler import Mark, Profiler, Stopwatch
 from optimus_lightning.runtime.recompute import Recompute
 from optimus_lightning.runtime.segments import Segments
 from optimus_lightning.runtime.split_backward import Postponed
 from optimus_lightning.runtime.stage import Stage, run_checks
 from optimus_lightning.runtime.tools import Tools
+from optimus_lightning.schedule.actions import Kind, Op
 from optimus_lightning.schedule.graph import Schedule
+from optimus_lightning.schedule.placement import STEP
 
 
 @dataclass
@@ -54,12 +55,12 @@ class Worker:
     ) -> None:
         self._tools, self.segments, self.graph, self._schedule = tools, segments, segments.graph, schedule
         self._count, self._profiler, self._await_weights = count, profiler, partial(overlap.await_weights, profiler)
-        self._hosts, self._split = _hosts(schedule), schedule.slices()
+        self._disturbed, self._split = _disturbed(schedule), schedule.slices()
         self.footprints: list[tuple[Kind, Footprint]] = []
         self._queues: dict[int, deque[Postponed]] = {}
         self._slices: dict[int, list[tuple[Mark, Mark]]] = {}
         self._pending: dict[int, _Pending] = {}
-        self._guests: dict[int, Guest] = {}
+        self._overlapped: dict[int, OverlappedTask] = {}
         self._timed: list[tuple[int, float, Stopwatch]] = []
         self._generators: tuple[Any, ...] | None = None  # the steps' random state, while tasks use the generators
 
@@ -67,63 +68,65 @@ class Worker:
         graph, tools, task = self.graph, self._tools, self.graph.tasks[number]
         self._await_weights(False)
         self._lend_generators()
-        computing = graph.cost[number] - graph.gap[number]
+        computing = graph.cost[number] - graph.tp_comm_time[number]
         rate = computing / max(1.0, graph.costs.flops(task.kind, task.tokens))
-        stretch = computing / (tools.collectives.get(task.kind, 0) + 1) if graph.width[number] > 1 else None
-        guest = self._guests[number] = Guest(self._profiler, task, tools, rate, stretch)
-        forward = self._pending.get(number - 1)
-        guest.begin(lambda: self._compute(number, inputs, guest), (inputs, forward and forward.inputs))
+        stretch = computing / (tools.collectives.get(task.kind, 0) + 1) if graph.tp_sizes[number] > 1 else None
+        running_task = self._overlapped[number] = OverlappedTask(self._profiler, task, tools, rate, stretch)
+        forward = self._pending.get(graph.twin[number]) if task.kind.backward else None
+        running_task.begin(lambda: self._compute(number, inputs, running_task), (inputs, forward and forward.inputs))
         if tools.states[task.kind.module].reaches_steps():  # a step must not run while that state is another's
-            guest.complete()
+            running_task.complete()
 
     def advance(self, number: int, seconds: float) -> None:
-        guest = self._guests[number]
-        if self.graph.width[number] == 1:
-            guest.advance(seconds)
+        running_task = self._overlapped[number]
+        if self.graph.tp_sizes[number] == 1:
+            running_task.advance(seconds)
         else:
-            stretches = self._tools.collectives.get(guest.task.kind, 0) + 1
-            guest.advance_by(round(stretches * seconds / self.graph.cost[number]))
+            stretches = self._tools.collectives.get(running_task.task.kind, 0) + 1
+            running_task.advance_by(round(stretches * seconds / self.graph.cost[number]))
 
     def run(self, number: int, inputs: list[Packed]) -> list[Packed]:
         """A forward returns its results. A backward returns a gradient for each input of its forward."""
-        if number in self._guests:
-            return self._guests.pop(number).finish()
+        if number in self._overlapped:
+            return self._overlapped.pop(number).finish()
         task, stream = self.graph.tasks[number], self._tools.stream
         self._await_weights(self.graph.is_llm(number))
         if task.kind.module == STEP:
             return self._run_segment(number, inputs)
         self._lend_generators()
         if task.encodes:
-            if self._guests and stream is not None:  # they add to the same gradients
+            if self._overlapped and stream is not None:  # they add to the same gradients
                 torch.cuda.current_stream(stream.device).wait_stream(stream)
             return self._compute(number, inputs, Stopwatch(self._profiler, task))
-        gap = self.graph.gap[number] / max(1, self._tools.collectives.get(task.kind, 0))
-        return self._compute(number, inputs, Stopwatch(self._profiler, task, list(self._guests.values()), gap))
+        tp_comm_time = self.graph.tp_comm_time[number] / max(1, self._tools.collectives.get(task.kind, 0))
+        return self._compute(
+            number, inputs, Stopwatch(self._profiler, task, list(self._overlapped.values()), tp_comm_time)
+        )
 
-    def weigh(self, number: int, slices: int) -> None:
+    def backward_weight(self, number: int, slices: float) -> None:
         if queue := self._queues.get(number):
             start = self._profiler.mark()
             for _ in range(ceil(len(queue) / slices)):
                 queue.popleft().compute()
             self._slices.setdefault(number, []).append(ends := (start, self._profiler.mark()))
-            self._profiler.add(self.graph.tasks[number], *ends, weighing=True)
+            self._profiler.add(self.graph.tasks[number], *ends, backward_weight=True)
 
     def close(self) -> None:
         """After each run of the round's program."""
-        while self._guests:
-            self._guests.popitem()[1].abandon()
+        while self._overlapped:
+            self._overlapped.popitem()[1].abandon()
         self._return_generators()
 
     def take_measurements(self, rank: int) -> tuple[list[Measurement], tuple[float, float]]:
-        """Those of the tasks, and the seconds of gaps that overlapped tasks used and were offered."""
+        """Those of the tasks, and the seconds of collectives that overlapped tasks used and were offered."""
         found, timed, self._timed = [], self._timed, []
         for number, tokens, watch in timed:
-            (seconds, gap), slices = watch.seconds(), self._slices.get(number)
-            weighing = None if slices is None else sum(self._profiler.between(*ends) for ends in slices)
-            movable = self.graph.homes[number] is None and self.graph.lanes == 1
-            seen = (None if number in self._hosts else gap, weighing, rank if movable else None)
-            found.append(Measurement(watch.task.kind, tokens, seconds + (weighing or 0.0), *seen))
-        overlapped = [watch for *_, watch in timed if isinstance(watch, Guest)]
+            (seconds, tp_comm_time), slices = watch.seconds(), self._slices.get(number)
+            weight_time = None if slices is None else sum(self._profiler.between(*ends) for ends in slices)
+            movable = self.graph.homes[number] is None and self.graph.tp_size == 1
+            seen = (None if number in self._disturbed else tp_comm_time, weight_time, rank if movable else None)
+            found.append(Measurement(watch.task.kind, tokens, seconds + (weight_time or 0.0), *seen))
+        overlapped = [watch for *_, watch in timed if isinstance(watch, OverlappedTask)]
         return found, (sum(one.used for one in overlapped), sum(one.offered for one in overlapped))
 
     def _lend_generators(self) -> None:
@@ -149,7 +152,7 @@ class Worker:
         (message,), backward = inputs, watch.task.kind.backward
         if is_empty(message):
             return [EMPTY]
-        with watch.timing(), running(watch) if self.graph.lanes > 1 else nullcontext():
+        with watch.timing(), running(watch) if self.graph.tp_size > 1 else nullcontext():
             pending, result = (self._backward if backward else self._forward)(number, message, watch)
         if pending and pending.stage and pending.regular and not (backward and pending.dropped):
             self._tools.collectives[watch.task.kind] = watch.collectives
@@ -173,7 +176,7 @@ class Worker:
             self._pending[number] = pending
         # Every tensor-parallel rank has the whole result, so the first alone sends it to the step.
         tp_group = tools.tp_groups.get(kind.module)
-        return pending, EMPTY if tp_group is not None and tp_group.lane and self._is_last(kind) else result
+        return pending, EMPTY if tp_group is not None and tp_group.tp_rank and self._is_last(kind) else result
 
     def _run_stage(self, number: int, pending: _Pending, watch: Stopwatch) -> StageOutput:
         stage, graph, kind = pending.stage, self.graph, watch.task.kind
@@ -193,9 +196,9 @@ class Worker:
         with ExitStack() as stack:
             if counter is not None:
                 stack.enter_context(counter)
-            elif number + 1 in self._split and recompute is None:
-                self._queues[number + 1] = deque()
-                stack.enter_context(self._tools.split.postponing(self._queues[number + 1]))
+            elif graph.twin[number] in self._split and recompute is None:
+                self._queues[graph.twin[number]] = deque()
+                stack.enter_context(self._tools.split.postponing(self._queues[graph.twin[number]]))
             if recompute is not None and measured:
                 stack.enter_context(recompute.measuring())
             output = stage.forward(on_entry)
@@ -207,8 +210,8 @@ class Worker:
         return output
 
     def _recompute(self, number: int, stage: Stage, measured: bool) -> Recompute | None:
-        """A task with a position is measured with all its layers recomputed, which shows what each one spares."""
-        count, offloaded = self._schedule.thrift.get(number, (0, False))
+        """A task with a stage is measured with all its layers recomputed, which shows what each one spares."""
+        count, offloaded = self._schedule.recomputed_layers.get(number, (0, False))
         if measured:
             count, offloaded = self.graph.layers[number] * (self.graph.homes[number] is not None), False
         if not (count or measured):
@@ -219,13 +222,13 @@ class Worker:
         return recompute
 
     def _backward(self, number: int, message: Packed, watch: Stopwatch) -> tuple[_Pending | None, Packed]:
-        pending, kind = self._pending.pop(number - 1, None), watch.task.kind
+        pending, kind = self._pending.pop(self.graph.twin[number], None), watch.task.kind
         wanted = {index: gradient for index, gradient in enumerate(message.unpack()) if gradient is not None}
         if pending is None or not wanted:
             return None, NO_GRADIENT
         gradients, stage, outputs = list(wanted.values()), pending.stage, pending.outputs
-        if self._is_last(kind) and (width := self.graph.width[number]) > 1:  # the ranks' gradients add up
-            gradients = [gradient / width for gradient in gradients]
+        if self._is_last(kind) and (tp_size := self.graph.tp_sizes[number]) > 1:  # the ranks' gradients add up
+            gradients = [gradient / tp_size for gradient in gradients]
         watch.enter()
         if stage is None:
             torch.autograd.backward([outputs[index] for index in wanted], gradients)
@@ -246,14 +249,17 @@ class Worker:
         return kind.chunk == len(self._tools.spec.chunks(self.graph.placement, kind.module)) - 1
 
 
-def _hosts(schedule: Schedule) -> set[int]:
-    """The guests, and the tasks during which any lane of their stage has one. Neither shows its gaps undisturbed."""
+def _disturbed(schedule: Schedule) -> set[int]:
+    """The overlapped tasks, and those during which their stage has one. Neither shows its own waits for collectives."""
     found: set[int] = set()
     for order in schedule.orders:
-        guests: set[int] = set()
-        for entry in order:
-            found.update([entry] if guests else [])
-            guests = guests | {~entry} if entry < 0 else guests - {entry}
+        begun: set[int] = set()
+        for op, task, *_ in order:
+            if op is Op.BEGIN:
+                begun.add(task.number)
+            elif op is Op.RUN and begun:
+                found.add(task.number)
+                begun.discard(task.number)
     return found
 
 

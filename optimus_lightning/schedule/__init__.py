@@ -1,1 +1,1 @@
-"""One schedule representation: task graph, order per stage, transfers, validation, simulation and timeline."""
+"""From a step's calls to each rank's program: task graph, order of actions, lowering, validation and simulation."""

@@ -1,4 +1,4 @@
-"""The tasks of one step of one pod, and what each needs."""
+"""The tasks of one step of one balance group, what each needs, and the schedule that orders them."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,173 +7,190 @@ from itertools import pairwise
 from math import inf
 from typing import Any, NamedTuple
 
-from optimus_lightning.plan.costs import AFTER, BEFORE, BETWEEN, Costs, Kind
-from optimus_lightning.plan.placement import FIRST, LAST, LLM, STEP, Placement
-from optimus_lightning.plan.workload import BatchSize, CallSize
+from optimus_lightning.schedule.actions import AFTER, BEFORE, BETWEEN, Action, Kind, Op, Task
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM, STEP, Placement
 
-GAPS = ("pp", "dp", "tp")
+OVERLAPS = ("pp", "dp", "tp")
 _GAIN = 0.99  # of the busiest replica's load, which dealing the microbatches out again must beat
 
 Chain = list[int]  # the forwards of one microbatch of a call, in chunk order
 
 
-class Task(NamedTuple):
-    """One pass of one chunk over one microbatch of a call, or of the step's own code between two calls.
+class CallSize(NamedTuple):
+    """The size of one call that a step makes of a part.
 
     Attributes:
-        call: The index of the call in its batch. For a step task, the number of calls before it.
-        piece: The index of the microbatch in its call.
+        module: ``LLM``, an encoder's or a generator's name, ``FIRST`` or ``LAST``.
+        tokens: Those of each microbatch that the call is divided into. There is at least one.
+        backward: False for a call under ``no_grad``, whose backward tasks cost and keep nothing.
     """
 
-    kind: Kind
-    batch: int
-    call: int
-    piece: int
+    module: str
+    tokens: tuple[float, ...]
+    backward: bool = True
+
+
+class BatchSize(NamedTuple):
+    """The size of one batch's step.
+
+    Attributes:
+        owner: The rank of the balance group on which the step runs.
+        calls: At least one, in the order that the step makes them. Any sequence is legal.
+        tokens: Those that the step's own code, such as the head and the loss, works on.
+    """
+
+    owner: int
+    calls: tuple[CallSize, ...]
     tokens: float
-
-    @property
-    def encodes(self) -> bool:
-        """Whether it belongs to an encoder or a generator."""
-        return self.kind.module not in (LLM, STEP, FIRST, LAST)
-
-    def __str__(self) -> str:
-        module, chunk, backward = self.kind
-        where = f"chunk {chunk}, batch {self.batch}, call {self.call}, microbatch {self.piece}"
-        where = f"batch {self.batch}, segment {self.call}" if module == STEP else where
-        return f"{module} {'backward' if backward else 'forward'} ({where})"
 
 
 class Graph:
-    """Tasks are numbered. A forward has an even number, and its backward, on the same ranks, the next one.
+    """Tasks are known by their numbers, which index the lists below.
 
-    The stages of the pod's replicas are numbered in a row, and so are their seats.
+    The stages of the balance group's replicas are numbered in a row, and so are its ``size`` ranks.
 
     Args:
-        gaps: Where encoder work may run, other than before and after the LLM's: inside the pipeline, during the
+        costs: The planner's ``CostModel``.
+        overlaps: Where encoder work may run, other than before and after the LLM's: inside the pipeline, during the
             LLM's data-parallel collectives, and during its tensor-parallel ones.
         limit: The bytes of activations that a rank may keep.
 
     Attributes:
-        cost: For each task, its seconds.
-        gap: For each task, the part of its cost in which it waits for tensor-parallel collectives.
-        weighing: For each task, the part of its cost that computes weight gradients and can be put off.
-        needs: For each task, the tasks whose results it takes. A backward's own forward is implied.
-        size: For each task, the activations that each of its ranks keeps between forward and backward.
-        layers: For each task, those of its chunk.
-        width: For each task, the number of neighbouring lanes that run it together.
-        position: For each task, its pipeline position, if it has one.
-        homes: For each task, its stage, or None if several stages can run it.
+        is_backward, twin, forward_of: Each task's pass, the task of its other pass, and the forward of the two.
+        cost: Each task's seconds.
+        tp_comm_time: The part of its cost in which it waits for tensor-parallel collectives.
+        weight_time: The part of its cost that computes weight gradients and can be put off.
+        activations: What each of its ranks keeps between forward and backward.
+        layers: Those of its chunk.
+        tp_sizes: The number of neighbouring ranks that run it together.
+        homes: Its stage, or None if several stages can run it.
+        needs: The tasks whose results it takes. A backward's own forward is implied.
         steps: For each batch, its step's forwards: one before each call, and one after the last.
-        step_lanes: For each of those, its owner's lane.
+        step_tp_ranks: For each of those, its owner's tensor-parallel rank.
         calls: For each batch and each of its calls, the chains.
         llm: For each batch, the chains of its decoder calls.
-        pieces: For each batch, the chains of the encoders and generators that it calls before the decoder.
+        encoders: For each batch, the chains of the encoders and generators that it calls before the decoder.
         generators: The same for those that it calls later.
-        head: For each stage, when the LLM's updated weights have arrived.
-        tail: For each stage, how long summing the LLM's gradients takes, from its last LLM task.
-        slowness: For each seat, by how much it stretches a task that several stages can run.
+        all_gather_time: For each stage, when the LLM's updated weights have arrived.
+        reduce_time: For each stage, how long summing the LLM's gradients takes, from its last LLM task.
+        slowness: For each rank, by how much it stretches a task that several stages can run.
     """
 
     def __init__(
         self,
         placement: Placement,
         batches: Sequence[BatchSize],
-        costs: Costs,
-        gaps: Sequence[str] = GAPS,
+        costs: Any,
+        overlaps: Sequence[str] = OVERLAPS,
         limit: float | None = None,
     ) -> None:
-        self.placement, self.batches, self.costs, self.gaps, self.limit = placement, batches, costs, gaps, limit
-        grid, pod = placement.grid, placement.pod
-        self.pp, self.stages, self.lanes, self.seats = grid.pp, grid.pp * pod, grid.tp, grid.seats * pod
-        self.latency = costs.device.transfer_seconds
-        self.head, self.tail = (costs.head * pod, costs.tail * pod) if "dp" in gaps else ([0.0] * self.stages,) * 2
-        self.slowness = costs.slowness[: self.seats] if self.lanes == 1 else [1.0] * self.seats
+        self.placement, self.batches, self.costs, self.overlaps, self.limit = placement, batches, costs, overlaps, limit
+        grid, replicas = placement.grid, placement.balance_replicas
+        self.pp, self.tp_size = grid.pp, grid.tp
+        self.stages, self.size = grid.pp * replicas, grid.replica_size * replicas
+        self.latency: float = costs.device.transfer_seconds
+        self.all_gather_time: list[float] = costs.all_gather_time * replicas
+        self.reduce_time: list[float] = costs.reduce_time * replicas
+        if "dp" not in overlaps:
+            self.all_gather_time = self.reduce_time = [0.0] * self.stages
+        self.slowness: list[float] = costs.slowness[: self.size] if grid.tp == 1 else [1.0] * self.size
         self.tasks: list[Task] = []
+        self.is_backward: list[bool] = []
+        self.twin: list[int] = []
+        self.forward_of: list[int] = []
         self.cost: list[float] = []
-        self.gap: list[float] = []
-        self.weighing: list[float] = []
-        self.size: list[float] = []
+        self.tp_comm_time: list[float] = []
+        self.weight_time: list[float] = []
+        self.activations: list[float] = []
         self.layers: list[int] = []
-        self.width: list[int] = []
-        self.needs: list[list[int]] = []
-        self.position: list[int | None] = []
+        self.tp_sizes: list[int] = []
         self.homes: list[int | None] = []
+        self.needs: list[list[int]] = []
         self.steps: list[list[int]] = [[] for _ in batches]
-        self.step_lanes: dict[int, int] = {}
+        self.step_tp_ranks: dict[int, int] = {}
         self.calls: list[list[list[Chain]]] = [[] for _ in batches]
         self.llm: list[list[Chain]] = [[] for _ in batches]
-        self.pieces: list[list[Chain]] = [[] for _ in batches]
+        self.encoders: list[list[Chain]] = [[] for _ in batches]
         self.generators: list[list[Chain]] = [[] for _ in batches]
         self._columns: dict[tuple[str, float, bool, int], list[tuple[Any, ...]]] = {}
+        self._microbatches: Counter[str] = Counter()
         for index, batch in enumerate(batches):
             self._add_step(index, BEFORE)
             for number, call in enumerate(batch.calls, 1):
                 self._add_call(index, call, BETWEEN if number < len(batch.calls) else AFTER)
-        if pod > 1:
+        if replicas > 1:
             self._deal()
 
     def _add_step(self, batch: int, chunk: int) -> int:
-        (owner, _, tokens), forward = self.batches[batch], len(self.tasks)
-        rows = [self._row(Kind(STEP, chunk, backward), tokens, True, 0) for backward in (False, True)]
-        columns = [*zip(*rows, strict=True), (None, None), (owner // self.lanes,) * 2]
-        self._append(columns, batch, len(self.steps[batch]), 0, tokens)
+        owner, _, tokens = self.batches[batch]
+        kinds = (Kind(STEP, chunk, backward) for backward in (False, True))
+        rows = [(kind, None, *self._amounts(kind, tokens, True, 0), owner // self.tp_size) for kind in kinds]
+        (forward,) = self._append(list(zip(*rows, strict=True)), batch, len(self.steps[batch]), batch, tokens)
         self.steps[batch].append(forward)
-        self.step_lanes[forward] = owner % self.lanes
+        self.step_tp_ranks[forward] = owner % self.tp_size
         return forward
 
     def _add_call(self, batch: int, call: CallSize, next_chunk: int) -> None:
         """Add the call's chains, in the owner's replica, and the step task that takes their results."""
-        first_stage, chains = self.batches[batch].owner // self.placement.grid.seats * self.pp, []
-        for piece, tokens in enumerate(call.tokens):
+        first_stage, chains = self.batches[batch].owner // self.placement.grid.replica_size * self.pp, []
+        for microbatch, tokens in enumerate(call.tokens, self._microbatches[call.module]):
             key = (call.module, tokens, call.backward, first_stage)
             if key not in self._columns:
                 self._columns[key] = list(zip(*self._describe(*key), strict=True))
-            chains.append(self._append(self._columns[key], batch, len(self.calls[batch]), piece, tokens))
+            chains.append(self._append(self._columns[key], batch, len(self.calls[batch]), microbatch, tokens))
+        self._microbatches[call.module] += len(chains)
         before, after = self.steps[batch][-1], self._add_step(batch, next_chunk)
         for chain in chains:
             for earlier, later in pairwise((before, *chain, after)):
                 self.needs[later].append(earlier)
-                self.needs[earlier + 1].append(later + 1)
+                self.needs[self.twin[earlier]].append(self.twin[later])
         self.calls[batch].append(chains)
         if call.module not in (FIRST, LAST):
-            (self.llm if call.module == LLM else self.generators if self.llm[batch] else self.pieces)[batch] += chains
+            others = self.generators if self.llm[batch] else self.encoders
+            (self.llm if call.module == LLM else others)[batch] += chains
 
-    def _append(self, columns: list[tuple[Any, ...]], batch: int, call: int, piece: int, tokens: float) -> Chain:
-        first = len(self.tasks)
-        self.tasks += [Task(kind, batch, call, piece, tokens) for kind in columns[0]]
-        self.needs += [[] for _ in columns[0]]
-        amounts: list[list[Any]] = [self.cost, self.gap, self.weighing, self.size, self.layers, self.width]
-        places: list[list[Any]] = [self.position, self.homes]
-        for values, column in zip(amounts + places, columns[1:], strict=True):
-            values.extend(column)
-        return list(range(first, len(self.tasks), 2))
+    def _append(self, columns: list[tuple[Any, ...]], batch: int, call: int, microbatch: int, tokens: float) -> Chain:
+        """``columns`` describe a forward and then its backward, for each chunk."""
+        (kinds, virtual_stages, *amounts), first = columns, len(self.tasks)
+        for number, (kind, virtual_stage) in enumerate(zip(kinds, virtual_stages, strict=True), first):
+            self.tasks.append(Task(kind, batch, call, microbatch, tokens, number, virtual_stage))
+            self.needs.append([])
+        chain = list(range(first, len(self.tasks), 2))
+        for forward in chain:
+            self.is_backward += (False, True)
+            self.twin += (forward + 1, forward)
+            self.forward_of += (forward, forward)
+        lists = self.cost, self.tp_comm_time, self.weight_time, self.activations, self.layers, self.tp_sizes, self.homes
+        for values, column in zip(lists, amounts, strict=True):
+            values.extend(column)  # type: ignore[attr-defined]
+        return chain
 
     def _describe(self, module: str, tokens: float, trains: bool, first_stage: int) -> Iterator[tuple[Any, ...]]:
         placement = self.placement
         if module in (FIRST, LAST):
-            chunks = [(0, placement.chunks[LLM][0 if module == FIRST else -1].position)]
+            chunks = [(0, placement.chunks[LLM][0 if module == FIRST else -1].virtual_stage)]
         else:
-            chunks = [(chunk.stop - chunk.start, chunk.position) for chunk in placement.chunks[module]]
-        for index, (layers, position) in enumerate(chunks):
-            home = None if position is None else first_stage + placement.stage_of(position)
-            for backward in (False, True):
-                yield *self._row(Kind(module, index, backward), tokens, trains, layers), position, home
+            chunks = [(chunk.stop - chunk.start, chunk.virtual_stage) for chunk in placement.chunks[module]]
+        for index, (layers, virtual_stage) in enumerate(chunks):
+            home = None if virtual_stage is None else first_stage + placement.stage_of(virtual_stage)
+            for kind in (Kind(module, index, False), Kind(module, index, True)):
+                yield kind, virtual_stage, *self._amounts(kind, tokens, trains, layers), home
 
-    def _row(self, kind: Kind, tokens: float, trains: bool, layers: int) -> tuple[Any, ...]:
+    def _amounts(self, kind: Kind, tokens: float, trains: bool, layers: int) -> tuple[Any, ...]:
         """What the step's own code keeps is not counted, and an embedding keeps only its token ids."""
-        costs, width = self.costs, self.placement.width(kind.module)
+        costs, tp_size = self.costs, self.placement.tp_size(kind.module)
         if kind.backward and not trains:
-            return kind, 0.0, 0.0, 0.0, 0.0, layers, width
-        seconds, gap = costs.seconds(kind, tokens), costs.gap(kind, tokens) if width > 1 else 0.0
-        weighing = seconds * costs.weight_share(kind) if self.lanes == 1 and layers else 0.0
+            return 0.0, 0.0, 0.0, 0.0, layers, tp_size
+        seconds, waiting = costs.seconds(kind, tokens), costs.tp_comm_time(kind, tokens) if tp_size > 1 else 0.0
+        weight_time = seconds * costs.weight_share(kind) if self.tp_size == 1 and layers else 0.0
         keeps = trains and kind.module not in (STEP, FIRST)
-        size = costs.activations(Kind(kind.module, kind.chunk, False), tokens) if keeps else 0.0
-        return kind, seconds + gap, gap, weighing, size, layers, width
+        activations = costs.activations(Kind(kind.module, kind.chunk, False), tokens) if keeps else 0.0
+        return seconds + waiting, waiting, weight_time, activations, layers, tp_size
 
     def _deal(self) -> None:
-        """Give each microbatch with a position to the least loaded replica, the largest first, if that gains."""
+        """Give each microbatch that has a stage to the least loaded replica, the largest first, if that gains."""
         chains = [chain for chain in self.chains() if self.homes[chain[0]] is not None]
-        before, loads, moves = [0.0] * self.placement.pod, [0.0] * self.placement.pod, []
+        before, loads, moves = [0.0] * self.placement.balance_replicas, [0.0] * self.placement.balance_replicas, []
         for load, chain in sorted(((self.load(chain), chain) for chain in chains), key=lambda pair: -pair[0]):
             own = self.replica(chain)
             replica = min(range(len(loads)), key=lambda replica: (loads[replica], replica != own))
@@ -181,20 +198,23 @@ class Graph:
             loads[replica] += load
             moves += [(task, (replica - own) * self.pp) for task in chain]
         for task, shift in moves if max(loads) < _GAIN * max(before) else ():
-            self.homes[task] = self.homes[task + 1] = (self.homes[task] or 0) + shift
+            self.homes[task] = self.homes[self.twin[task]] = (self.homes[task] or 0) + shift
+
+    @property
+    def forwards(self) -> list[int]:
+        return self.forward_of[::2]
 
     def chains(self) -> Iterator[Chain]:
         """Those of the encoders, the decoder and the generators."""
-        return (chain for each in (*self.pieces, *self.llm, *self.generators) for chain in each)
+        return (chain for each in (*self.encoders, *self.llm, *self.generators) for chain in each)
 
     def replica(self, chain: Chain) -> int:
-        """That of a chain with a position."""
+        """That of a chain that has a stage."""
         return (self.homes[chain[0]] or 0) // self.pp
 
-    def consumers(self, task: int) -> list[int]:
-        """The tasks that wait for this one, its own backward included."""
-        found = [twin ^ 1 for twin in self.needs[task ^ 1]]
-        return found if task % 2 else [*found, task + 1]
+    def takers(self, task: int) -> list[int]:
+        """The tasks that take this one's results. They lie along the edges on which its twin's inputs arrive."""
+        return [self.twin[other] for other in self.needs[self.twin[task]]]
 
     def holds(self, stage: int, task: int) -> bool:
         if self.homes[task] is not None:
@@ -207,7 +227,7 @@ class Graph:
         return self.tasks[task].kind.module in (LLM, FIRST, LAST)
 
     def is_step(self, task: int) -> bool:
-        return task & ~1 in self.step_lanes
+        return self.tasks[task].kind.module == STEP
 
     @property
     def regular(self) -> bool:
@@ -222,33 +242,34 @@ class Graph:
 
     def load(self, chain: Sequence[int]) -> float:
         """The seconds that these forwards and their backwards take, summed over ranks."""
-        return sum((self.cost[task] + self.cost[task + 1]) * self.width[task] for task in chain)
+        return sum((self.cost[task] + self.cost[self.twin[task]]) * self.tp_sizes[task] for task in chain)
 
     def even_load(self) -> float:
         """Each rank's seconds, if all had the same."""
-        return self.load(range(0, len(self.tasks), 2)) / self.seats
+        return self.load(self.forwards) / self.size
 
     def encoder_seconds(self, batch: int) -> float:
-        return sum(map(self.load, self.pieces[batch]))
+        return sum(map(self.load, self.encoders[batch]))
 
     def spare(self, forward: int) -> float:
         """The activations that each recomputed or offloaded layer spares."""
         task = self.tasks[forward]
-        return self.costs.spare(task.kind, task.tokens) if self.size[forward] and self.layers[forward] else 0.0
+        return self.costs.spare(task.kind, task.tokens) if self.activations[forward] and self.layers[forward] else 0.0
 
-    def delays(self, forward: int, thrift: "Thrift") -> tuple[float, float]:
-        """The seconds that thrift adds to a forward and to its backward."""
-        if thrift.offloaded:
-            return (seconds := thrift.layers * self.spare(forward) / (self.costs.device.offload_bytes or inf)), seconds
-        return 0.0, self.cost[forward] * thrift.layers / self.layers[forward]
+    def delays(self, forward: int, how: "Recomputation") -> dict[int, float]:
+        """The seconds that recomputing or offloading adds to a forward and to its backward."""
+        if how.offloaded:
+            seconds = how.layers * self.spare(forward) / (self.costs.device.offload_bytes or inf)
+            return {forward: seconds, self.twin[forward]: seconds}
+        return {forward: 0.0, self.twin[forward]: self.cost[forward] * how.layers / self.layers[forward]}
 
     def pace(self, task: int) -> float:
-        """How much of a task's cost one second in a gap pays for. Its own collectives then run beside the LLM."""
-        computing = self.cost[task] - self.gap[task]
+        """How much of an overlapped task's cost one second pays for. Its own collectives run beside the LLM."""
+        computing = self.cost[task] - self.tp_comm_time[task]
         return self.costs.fill * (self.cost[task] / computing if computing > 0 else 1.0)
 
 
-class Thrift(NamedTuple):
+class Recomputation(NamedTuple):
     """How many of a chunk's layers keep no activations on the device, and whether those wait on the host instead."""
 
     layers: int
@@ -257,24 +278,22 @@ class Thrift(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """What a policy returns.
+    """What a preset returns.
 
     Attributes:
-        orders: For each stage, its tasks in order. Each lane runs those that it takes part in. ``~task`` begins an
-            encoder task as a guest: it runs kernel by kernel while the LLM tasks that follow wait, and whatever
-            is left of it runs where the task itself stands.
+        orders: For each stage, its actions in order. Each of its ranks takes those that it has a part in. A backward
+            that has ``BACKWARD_WEIGHT`` actions leaves its weight gradients to them, in equal slices.
         recomputed: Encoder forwards that keep no activations, and run again inside their backward.
-        lanes: The first lane of each forward and its backward, where that is not 0. The graph has those of step tasks.
-        weights: For a task, the backwards of which a slice of the weight gradients follows it. A backward that is
-            listed anywhere leaves those out itself, and they come in as many equal slices as it has mentions.
-        thrift: The LLM forwards with layers that are recomputed or offloaded.
+        tp_ranks: The first tensor-parallel rank of each forward and its backward, where that is not 0. The graph has
+            those of step tasks.
+        recomputed_layers: The LLM forwards with layers that are recomputed or offloaded.
     """
 
-    orders: list[list[int]]
+    orders: list[list[Action]]
     recomputed: frozenset[int] = frozenset()
-    lanes: Mapping[int, int] = field(default_factory=dict)
-    weights: Mapping[int, Sequence[int]] = field(default_factory=dict)
-    thrift: Mapping[int, Thrift] = field(default_factory=dict)
+    tp_ranks: Mapping[int, int] = field(default_factory=dict)
+    recomputed_layers: Mapping[int, Recomputation] = field(default_factory=dict)
 
     def slices(self) -> Counter[int]:
-        return Counter(backward for backwards in self.weights.values() for backward in backwards)
+        """For each backward that is split, the number of its weight gradients' slices."""
+        return Counter(a.task.number for order in self.orders for a in order if a.op is Op.BACKWARD_WEIGHT)

@@ -15,8 +15,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from optimus_lightning.schedule.graph import Graph
-from optimus_lightning.schedule.policies.dip import Group, interleave, quick_rankings
-from optimus_lightning.schedule.simulator import simulate
+from optimus_lightning.schedule.presets.dip import Group, interleave, quick_rankings
+from optimus_lightning.schedule.simulator import Simulation
 
 _COMPLETIONS = 10  # that score a new node
 _EXPLORATION = 0.02  # in shares of the work bound
@@ -38,7 +38,7 @@ def search(graph: Graph, seed: int) -> Iterator[tuple[float, list[Group]]]:
     draw, bound = random.Random(seed), graph.even_load()
 
     def scored(ranking: list[Group]) -> _Node:
-        return _Node(ranking, bound / simulate(graph, interleave(graph, ranking)).seconds)
+        return _Node(ranking, bound / Simulation(graph, interleave(graph, ranking)).seconds)
 
     root = max(map(scored, quick_rankings(graph)), key=lambda node: node.score)
     yield bound / root.score, root.best

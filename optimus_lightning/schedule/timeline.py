@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from optimus_lightning.plan.grid import Grid
-from optimus_lightning.plan.placement import LLM
-from optimus_lightning.schedule.graph import Task
+from optimus_lightning.schedule.actions import Task
+from optimus_lightning.schedule.grid import Grid
+from optimus_lightning.schedule.placement import LLM
 
 CAUSES = ("dp_gather", "dp_reduce", "pp_warmup", "pp_cooldown", "pp_other", "tp", "host")
 _COLLECTIVES = ("tp", "dp_gather", "dp_reduce")
@@ -20,13 +20,13 @@ class Span(NamedTuple):
     cover: a wait for a collective, or else the ``"pipeline"``, which encloses the tasks.
 
     Attributes:
-        weighing: Whether it is a slice of the weight gradients that its backward task put off.
+        backward_weight: Whether it is a slice of the weight gradients that its backward task put off.
     """
 
     what: Task | Literal["pipeline", "dp_gather", "dp_reduce", "tp", "optimizer"]
     start: float
     end: float
-    weighing: bool = False
+    backward_weight: bool = False
 
     @property
     def computes(self) -> bool:

@@ -2,153 +2,137 @@
 
 That transport has no tags and no buffers: a send blocks until its peer reaches the matching receive. A message's
 payload may also stay with its sender until the task that uses it runs, so a release blocks until then. A task that
-several lanes share makes collectives, so it blocks until all of them have reached it.
+several ranks share makes collectives, so it blocks until all of them have reached it.
 """
 
 from collections.abc import Sequence
 
+from optimus_lightning.schedule.actions import Message, Op
 from optimus_lightning.schedule.graph import Graph
+from optimus_lightning.schedule.lowering import Program, routes
 from optimus_lightning.schedule.simulator import InvalidSchedule
-from optimus_lightning.schedule.transfers import Advance, Begin, Message, Program, Reduce, Transfer, Weigh, routes
 
 
 def validate(graph: Graph, programs: Sequence[Program]) -> None:
     """Raise :class:`InvalidSchedule` unless every task runs once, in place, with its inputs, and nothing blocks."""
-    teams = _check_tasks(graph, programs)
-    for seat, program in enumerate(programs):
-        _check_data_flow(graph, seat, program, teams)
-        _check_collectives(graph, seat, program)
-        _check_weights(graph, seat, program)
-    _check_progress(programs, teams)
+    ranks_of = _check_tasks(graph, programs)
+    for rank, program in enumerate(programs):
+        _check_data_flow(graph, rank, program, ranks_of)
+        _check_collectives(graph, rank, program)
+        _check_weights(graph, rank, program)
+    _check_progress(programs, ranks_of)
 
 
 def _check_tasks(graph: Graph, programs: Sequence[Program]) -> list[range]:
-    seats: list[list[int]] = [[] for _ in graph.tasks]
-    for seat, program in enumerate(programs):
-        for action in program:
-            if isinstance(action, int):
-                seats[action].append(seat)
-    teams = []
-    for number, (task, found, width) in enumerate(zip(graph.tasks, seats, graph.width, strict=True)):
-        if len(found) != width:
-            raise InvalidSchedule(f"{task} runs {len(found)} times, and not {width}")
-        teams.append(range(found[0], found[0] + width))
-        if not graph.holds(found[0] // graph.lanes, number) or found[0] % width or found != list(teams[-1]):
-            raise InvalidSchedule(f"{task} runs on seats {found}, one of which lacks its weights")
-        if graph.is_step(number) and found != [graph.batches[task.batch].owner]:
-            raise InvalidSchedule(f"{task} runs on seat {found[0]}, which did not load its batch")
-    return teams
+    ranks: list[list[int]] = [[] for _ in graph.tasks]
+    for rank, program in enumerate(programs):
+        for action in (action for action in program if action.op is Op.RUN):
+            ranks[action.task.number].append(rank)
+    ranks_of = []
+    for task, found, tp_size in zip(graph.tasks, ranks, graph.tp_sizes, strict=True):
+        if len(found) != tp_size:
+            raise InvalidSchedule(f"{task} runs {len(found)} times, and not {tp_size}")
+        ranks_of.append(range(found[0], found[0] + tp_size))
+        if not graph.holds(found[0] // graph.tp_size, task.number) or found[0] % tp_size or found != [*ranks_of[-1]]:
+            raise InvalidSchedule(f"{task} runs on ranks {found}, one of which lacks its weights")
+        if graph.is_step(task.number) and found != [graph.batches[task.batch].owner]:
+            raise InvalidSchedule(f"{task} runs on rank {found[0]}, which did not load its batch")
+    return ranks_of
 
 
-def _check_data_flow(graph: Graph, seat: int, program: Program, teams: list[range]) -> None:
+def _check_data_flow(graph: Graph, rank: int, program: Program, ranks_of: list[range]) -> None:
     ran: set[int] = set()
-    received: set[Message] = set()
+    received: set[Message | None] = set()
     unreleased: set[Message] = set()
 
     def has_inputs(task: int, need: int) -> bool:
-        return all(
-            need in ran if source == seat else (need, task, source, seat) in received
-            for source, target in routes(teams[need], teams[task])
-            if target == seat
-        )
+        sources = (source for source, target in routes(ranks_of[need], ranks_of[task]) if target == rank)
+        return all(need in ran if source == rank else (need, task, source, rank) in received for source in sources)
 
     for action in program:
-        if isinstance(action, int | Begin):
-            task = action if isinstance(action, int) else action.task
-            if task % 2 and task - 1 not in ran:
-                raise InvalidSchedule(f"{graph.tasks[task]} runs on seat {seat} without its forward")
-            if not all(has_inputs(task, need) for need in graph.needs[task]):
-                raise InvalidSchedule(f"{graph.tasks[task]} runs on seat {seat} before its input has arrived")
-            if isinstance(action, int):
-                ran.add(task)
-        elif isinstance(action, Transfer):
-            verb, message = action
-            if verb == "receive":
-                received.add(message)
-            elif verb == "send" and message.producer in ran:
-                unreleased.add(message)
-            elif verb == "release" and message in unreleased:
-                unreleased.remove(message)
-            else:
-                raise InvalidSchedule(f"seat {seat} reaches {action} too early")
+        op, task, _, message = action
+        if op in (Op.RUN, Op.BEGIN):
+            if task.kind.backward and graph.twin[task.number] not in ran:
+                raise InvalidSchedule(f"{task} runs on rank {rank} without its forward")
+            if not all(has_inputs(task.number, need) for need in graph.needs[task.number]):
+                raise InvalidSchedule(f"{task} runs on rank {rank} before its input has arrived")
+            ran.update([task.number] if op is Op.RUN else [])
+        elif op is Op.RECV:
+            received.add(message)
+        elif op is Op.SEND and message is not None and task.number in ran:
+            unreleased.add(message)
+        elif op is Op.RELEASE and message in unreleased:
+            unreleased.remove(message)
+        elif message is not None:
+            raise InvalidSchedule(f"rank {rank} reaches {action} too early")
     if unreleased:
-        raise InvalidSchedule(f"seat {seat} never releases {min(unreleased)}")
+        raise InvalidSchedule(f"rank {rank} never releases {min(unreleased)}")
 
 
-def _check_collectives(graph: Graph, seat: int, program: Program) -> None:
-    """A guest that makes collectives must get the same turns on all its lanes, so it has them to itself."""
-    guests: list[int] = []
+def _check_collectives(graph: Graph, rank: int, program: Program) -> None:
+    """An overlapped task that makes collectives needs the same turns on all its ranks, so it has them to itself."""
+    overlapped: list[int] = []
     reducing = False
-    for action in program:
-        if isinstance(action, Reduce):
-            if reducing:
-                raise InvalidSchedule(f"seat {seat} sums the LLM's gradients twice")
-            reducing = True
-        elif isinstance(action, Advance):
-            if action.task not in guests:
-                raise InvalidSchedule(f"seat {seat} advances {graph.tasks[action.task]}, which is not its guest")
-        elif isinstance(action, int | Begin):
-            task = action if isinstance(action, int) else action.task
-            if graph.is_llm(task):
-                if reducing or isinstance(action, Begin):
-                    raise InvalidSchedule(f"{graph.tasks[task]} runs as a guest, or after its gradients are summed")
-            elif graph.is_step(task):
-                if isinstance(action, Begin):
-                    raise InvalidSchedule(f"{graph.tasks[task]} runs as a guest")
-            elif isinstance(action, Begin) or task not in guests:
-                if guests and any(graph.width[each] > 1 for each in (*guests, task)):
-                    raise InvalidSchedule(f"{graph.tasks[task]} mixes its collectives with a guest's on seat {seat}")
-                guests += [task] if isinstance(action, Begin) else []
-            else:
-                guests.remove(task)
-    if guests:
-        raise InvalidSchedule(f"seat {seat} never finishes its guest {graph.tasks[guests[0]]}")
+    for op, task, *_ in program:
+        number, computes = task.number, op in (Op.RUN, Op.BEGIN)
+        if reducing and (op is Op.REDUCE_GRAD or (computes and graph.is_llm(number))):
+            raise InvalidSchedule(f"rank {rank} has LLM work after its gradients are summed: {task}")
+        if op is Op.ADVANCE and number not in overlapped:
+            raise InvalidSchedule(f"rank {rank} advances {task}, which it has not begun")
+        if op is Op.BEGIN and not task.encodes:
+            raise InvalidSchedule(f"{task} is overlapped, but is no encoder's")
+        reducing |= op is Op.REDUCE_GRAD
+        if op is Op.RUN and number in overlapped:
+            overlapped.remove(number)
+        elif computes and task.encodes:
+            if overlapped and any(graph.tp_sizes[each] > 1 for each in (*overlapped, number)):
+                raise InvalidSchedule(f"{task} mixes its collectives with an overlapped task's on rank {rank}")
+            overlapped += [number] if op is Op.BEGIN else []
+    if overlapped:
+        raise InvalidSchedule(f"rank {rank} never finishes {graph.tasks[overlapped[0]]}")
 
 
-def _check_weights(graph: Graph, seat: int, program: Program) -> None:
+def _check_weights(graph: Graph, rank: int, program: Program) -> None:
     """Slices follow their backward and count down to the last, and the LLM's come before its gradients are summed."""
-    left: dict[int, int | None] = {}
+    left: dict[int, float | None] = {}
     reducing = False
-    for action in program:
-        reducing = reducing or isinstance(action, Reduce)
-        if isinstance(action, int) and action % 2:
-            left[action] = None
-        elif isinstance(action, Weigh):
-            if left.get(action.task, 0) not in (None, action.slices) or (reducing and graph.is_llm(action.task)):
-                raise InvalidSchedule(
-                    f"seat {seat} computes weight gradients of {graph.tasks[action.task]} out of turn"
-                )
-            left[action.task] = action.slices - 1
-    for task in (task for task, slices in left.items() if slices):
-        raise InvalidSchedule(f"seat {seat} never finishes the weight gradients of {graph.tasks[task]}")
+    for op, task, slices, _ in program:
+        reducing |= op is Op.REDUCE_GRAD
+        if op is Op.RUN and task.kind.backward:
+            left[task.number] = None
+        elif op is Op.BACKWARD_WEIGHT:
+            if left.get(task.number, 0) not in (None, slices) or (reducing and graph.is_llm(task.number)):
+                raise InvalidSchedule(f"rank {rank} computes weight gradients of {task} out of turn")
+            left[task.number] = slices - 1
+    for number in (number for number, slices in left.items() if slices):
+        raise InvalidSchedule(f"rank {rank} never finishes the weight gradients of {graph.tasks[number]}")
 
 
-def _check_progress(programs: Sequence[Program], teams: list[range]) -> None:
-    pending = [[action for action in each[::-1] if not isinstance(action, Reduce | Weigh)] for each in programs]
+def _check_progress(programs: Sequence[Program], ranks_of: list[range]) -> None:
+    never_block = (Op.REDUCE_GRAD, Op.BACKWARD_WEIGHT)
+    pending = [[action for action in reversed(program) if action.op not in never_block] for program in programs]
     ran: set[int] = set()
-    moved = True
-    while moved:
-        moved = False
-        for actions in pending:
-            while actions:
-                action = actions[-1]
-                if isinstance(action, Transfer):
-                    if action.verb == "send":
-                        peer = pending[action.message.target]
-                        if not peer or peer[-1] != Transfer("receive", action.message):
-                            break
-                        peer.pop()
-                    elif action.verb == "receive" or action.message.consumer not in ran:
-                        break
-                    actions.pop()
-                else:
-                    task = action if isinstance(action, int) else action.task
-                    if any(pending[seat][-1:] != [action] for seat in teams[task]):
-                        break
-                    for seat in teams[task]:
-                        pending[seat].pop()
-                    ran.add(task)
-                moved = True
-    if any(pending):
-        stuck = [f"seat {seat} at {actions[-1]}" for seat, actions in enumerate(pending) if actions]
-        raise InvalidSchedule(f"the transfers and collectives block each other: {'; '.join(stuck)}")
+
+    def passes(rank: int) -> bool:
+        """Take a rank's next action, together with the other ranks in it, if all have got there."""
+        op, task, _, message = action = pending[rank][-1]
+        together = dict.fromkeys(ranks_of[task.number], action) if message is None else {rank: action}
+        if message is not None and op is Op.SEND:
+            together[message.target] = action._replace(op=Op.RECV)
+        elif message is not None and (op is Op.RECV or message.consumer not in ran):
+            return False
+        if any(pending[other][-1:] != [theirs] for other, theirs in together.items()):
+            return False
+        for other in together:
+            pending[other].pop()
+        ran.update([task.number] if message is None else [])
+        return True
+
+    while any(pending):
+        before = sum(map(len, pending))
+        for rank, actions in enumerate(pending):
+            while actions and passes(rank):
+                pass
+        if sum(map(len, pending)) == before:
+            stuck = [f"rank {rank} at {actions[-1]}" for rank, actions in enumerate(pending) if actions]
+            raise InvalidSchedule(f"the transfers and collectives block each other: {'; '.join(stuck)}")

@@ -12,17 +12,16 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
+from optimus_lightning.checkpoint.folder import remove
+from optimus_lightning.checkpoint.provenance import describe_models, processor_files
+from optimus_lightning.checkpoint.saving import OURS, Save, collect
+from optimus_lightning.distributed.consensus import gather_objects, together
+from optimus_lightning.distributed.groups import host_world
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import part_of
-from optimus_lightning.model.watched import Absent, swap
-from optimus_lightning.parallel.checkpoint.folder import remove
-from optimus_lightning.parallel.checkpoint.saving import Save, collect
-from optimus_lightning.parallel.consensus import gather_objects, together
-from optimus_lightning.parallel.groups import host_world
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.model.watched import RemoteParameter, swap
 from optimus_lightning.strategy.packages import AsyncPlugins, ModelCheckpoints
 from optimus_lightning.strategy.position import Position
-from optimus_lightning.strategy.provenance import describe_models, processor_files
-from optimus_lightning.strategy.resuming import OURS
 
 _MOST_SAVES = 2  # a top-k checkpoint and last.ckpt; each holds a copy of the rank's share
 
@@ -174,13 +173,13 @@ def spread_state_dict(module: nn.Module, group: dist.ProcessGroup) -> dict[str, 
     parameters = dict(module.named_parameters())
     split = {name: (part_of(p), p) for name, p in parameters.items() if part_of(p).split}
     if not all(gather_objects(bool(split) or any(p.is_meta for p in parameters.values()), group)):
-        wholes = {name: Absent.meta(parameters[name]) for name in split}  # a rank has the whole model
+        wholes = {name: RemoteParameter.meta(parameters[name]) for name in split}  # a rank has the whole model
     else:
         wholes = collect(split, group)
     for name, whole in wholes.items():
         swap(parameters[name], whole)
     try:
-        with Absent.tolerated():
+        with RemoteParameter.tolerated():
             state = module.state_dict()
     finally:
         for name, whole in wholes.items():

@@ -6,8 +6,8 @@ import shutil
 from lightning.pytorch.plugins import ClusterEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.plan import Plan
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.plan import Plan
 from optimus_lightning.strategy.packages import KubeflowEnvironments, LightningEnvironments, SLURMEnvironments
 
 

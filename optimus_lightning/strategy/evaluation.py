@@ -6,8 +6,8 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info
 
+from optimus_lightning.distributed.lending import Lender
 from optimus_lightning.model.seeding import mix
-from optimus_lightning.parallel.lending import Lender
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.step import Step
 from optimus_lightning.strategy.logs import Logs
@@ -29,7 +29,7 @@ class Evaluation:
         self.awaited = False
         with self._lender.unobserved():
             self._engine.gradients.await_weights()
-            self._engine.residency.share_buffers()
+            self._engine.model_weights.share_buffers()
         if self._pipelined:
             self._serving, self._rounds = True, 0
         else:

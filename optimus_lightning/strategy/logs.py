@@ -32,10 +32,10 @@ class Entry(NamedTuple):
         return self._replace(value=value * 0 if sums and not self.metric else value)
 
 
-def merged(pieces: Sequence[tuple[float, list[Entry]]]) -> list[Entry]:
+def merged(sub_batches: Sequence[tuple[float, list[Entry]]]) -> list[Entry]:
     """One entry for each name, from those of a batch's pieces and their weights. Ranks may differ in their pieces."""
     found: dict[str, list[tuple[float, Entry]]] = {}
-    for weight, entries in pieces:
+    for weight, entries in sub_batches:
         for entry in entries:
             found.setdefault(entry.name, []).append((entry.options.get("batch_size") or weight, entry))
     return [_reduced(entries) for entries in found.values()]

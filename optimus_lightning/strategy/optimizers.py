@@ -10,13 +10,13 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from optimus_lightning.checkpoint.saving import collect
+from optimus_lightning.checkpoint.tensors import NAMES
+from optimus_lightning.distributed.consensus import gather_objects
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import Part, assemble
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.trees import tensors_in
-from optimus_lightning.parallel.checkpoint.saving import collect
-from optimus_lightning.parallel.checkpoint.skeleton import NAMES
-from optimus_lightning.parallel.consensus import gather_objects
-from optimus_lightning.plan.errors import OptimusError
 
 _PER_PARAMETER = ("params", "param_names")
 
@@ -31,12 +31,12 @@ class LocalOptimizer:
         absent: The parameters of other stages.
     """
 
-    def __init__(self, optimizer: Optimizer, parts: Mapping[Any, Part], absent: Collection[Any] = ()) -> None:
+    def __init__(self, optimizer: Optimizer, parts: Mapping[Any, Part], remote: Collection[Any] = ()) -> None:
         self.optimizer, self.parts = optimizer, parts
         self._whole: list[dict[str, list[Any]]] = []
-        self._absent = absent
+        self._remote = remote
         self._prune()
-        self._guard = optimizer.register_state_dict_pre_hook(_refuse_partial_state) if parts or absent else None
+        self._guard = optimizer.register_state_dict_pre_hook(_refuse_partial_state) if parts or remote else None
         for parameter in parts.keys() & optimizer.state.keys():  # some optimizers start with a state
             optimizer.state[parameter] = own_state(optimizer.state[parameter], parts[parameter])
 
@@ -45,8 +45,8 @@ class LocalOptimizer:
         self._whole = [{key: list(group[key]) for key in _PER_PARAMETER if key in group} for group in groups]
         for group, whole in zip(groups, self._whole, strict=True):
             for key, values in whole.items():
-                group[key] = [value for value, p in zip(values, whole["params"], strict=True) if p not in self._absent]
-        for parameter in [parameter for parameter in self.optimizer.state if parameter in self._absent]:
+                group[key] = [value for value, p in zip(values, whole["params"], strict=True) if p not in self._remote]
+        for parameter in [parameter for parameter in self.optimizer.state if parameter in self._remote]:
             del self.optimizer.state[parameter]
 
     @contextmanager
@@ -90,10 +90,12 @@ class LocalOptimizer:
         """After a fit without a pipeline, give every rank all of the state, as under DDP."""
         for parameter, part in self.parts.items():
             own = tree_map_only(Tensor, Tensor.cpu, self.optimizer.state.get(parameter, {}))
-            pieces = [piece for piece in gather_objects((part, own), group) if piece[1]]
-            for key, value in pieces[0][1].items() if pieces else ():
-                sliced = _is_per_value(key, value) and value.shape == pieces[0][0].own_shape
-                self.optimizer.state[parameter][key] = assemble([(p, e[key]) for p, e in pieces]) if sliced else value
+            fragments = [fragment for fragment in gather_objects((part, own), group) if fragment[1]]
+            for key, value in fragments[0][1].items() if fragments else ():
+                sliced = _is_per_value(key, value) and value.shape == fragments[0][0].own_shape
+                self.optimizer.state[parameter][key] = (
+                    assemble([(p, e[key]) for p, e in fragments]) if sliced else value
+                )
         self.parts = {}
         if self._guard is not None:
             self._guard.remove()

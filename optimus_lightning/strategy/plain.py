@@ -11,6 +11,8 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from optimus_lightning.distributed.consensus import combine
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.finding import has_layers
 from optimus_lightning.model.patching import Patch, patched
 from optimus_lightning.model.pretrained import is_pretrained
@@ -18,8 +20,6 @@ from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.spec import ModelSpec, entry_of
 from optimus_lightning.model.state import LIBRARIES, package_of
 from optimus_lightning.model.trees import Arguments, Function
-from optimus_lightning.parallel.consensus import combine
-from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.loss import LossWatch, LossWeight, LossWeights, Tally, given_weight
 from optimus_lightning.runtime.routing import NOT_REENTRANT, Handler, handled_by, unwatched
 from optimus_lightning.strategy import hooks

@@ -8,9 +8,9 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from torch.distributed import ProcessGroup
 
+from optimus_lightning.distributed.consensus import gather_objects
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import patched
-from optimus_lightning.parallel.consensus import gather_objects
-from optimus_lightning.plan.errors import OptimusError
 
 
 def check_not_empty(batches: Any, group: ProcessGroup) -> None:

@@ -15,19 +15,18 @@ from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 from typing_extensions import override
 
+from optimus_lightning.checkpoint.folder import FORMAT_KEY, unreadable
+from optimus_lightning.checkpoint.loading import Saved
+from optimus_lightning.checkpoint.saving import OURS, RANKS
+from optimus_lightning.checkpoint.tensors import NAMES, map_tensors
+from optimus_lightning.distributed.consensus import together
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import Part, part_of
-from optimus_lightning.model.watched import Absent
-from optimus_lightning.parallel.checkpoint.folder import FORMAT_KEY, unreadable
-from optimus_lightning.parallel.checkpoint.loading import Saved
-from optimus_lightning.parallel.checkpoint.saving import RANKS
-from optimus_lightning.parallel.checkpoint.skeleton import NAMES, map_tensors
-from optimus_lightning.parallel.consensus import together
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.model.watched import RemoteParameter
 from optimus_lightning.strategy.hooks import user_hooks
 from optimus_lightning.strategy.optimizers import LocalOptimizer
 from optimus_lightning.strategy.position import Position, describe_loading
 
-OURS = "optimus"  # in a checkpoint: what this strategy adds
 _PLACE = "optimus_place_1"  # in a checkpoint: what KeepPlace adds, with its version
 
 
@@ -79,11 +78,11 @@ class Resumer:
         self._saved = None
 
     def load_optimizers(self, checkpoint: Mapping[str, Any], optimizers: Sequence[LocalOptimizer]) -> None:
-        names, absent = parameter_names(self._module), _absent(self._module)
+        names, remote = parameter_names(self._module), _remote(self._module)
         with together(self._group):
             for local, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
                 try:
-                    state = _without(local.fitted(saved, names), absent)
+                    state = _without(local.fitted(saved, names), remote)
                     if checkpoint.get("lr_schedulers"):
                         _check_groups(len(saved["param_groups"]), len(state["param_groups"]))
                 except OptimusError as error:
@@ -99,19 +98,19 @@ class Resumer:
 
     def _restore(self, checkpoint: Any, strict: bool, optimizers: Sequence[LocalOptimizer] | None) -> None:
         """The weights, unless the model has them, and what the ``optimizers`` will need."""
-        absent, names, saved = _absent(self._module), parameter_names(self._module), self._saved
+        remote, names, saved = _remote(self._module), parameter_names(self._module), self._saved
         parts = {names.get(id(p), "?"): part for local in optimizers or () for p, part in local.parts.items()}
         weights = not self._has_weights
         with together(self._group):
             part: dict[str, Any] = {"state_dict": copy(checkpoint["state_dict"]) if weights else {}}
             if weights and (mismatch := _mismatch(self._module, part["state_dict"], strict)):
                 raise unreadable(saved.location if saved else "the checkpoint", mismatch)
-            elsewhere = {name: part["state_dict"].pop(name).to("meta") for name in absent & part["state_dict"].keys()}
+            elsewhere = {name: part["state_dict"].pop(name).to("meta") for name in remote & part["state_dict"].keys()}
             if optimizers is not None:
-                foreign = absent | {name for name, own in parts.items() if own.own_shape == (0,)}
+                foreign = remote | {name for name, own in parts.items() if own.own_shape == (0,)}
                 part["optimizer_states"] = [_without(one, foreign) for one in checkpoint.get("optimizer_states", ())]
             part = self._read_own(part, parts)
-        with together(self._group), Absent.tolerated():
+        with together(self._group), RemoteParameter.tolerated():
             if weights:
                 part["state_dict"].update(elsewhere)
                 self._module.load_state_dict(part["state_dict"], strict=strict)
@@ -151,7 +150,7 @@ def parameter_names(module: nn.Module) -> dict[int, str]:
     return {id(parameter): name for name, parameter in module.named_parameters()}
 
 
-def _absent(module: nn.Module) -> set[Any]:
+def _remote(module: nn.Module) -> set[Any]:
     return {name for name, parameter in module.named_parameters(remove_duplicate=False) if parameter.is_meta}
 
 
@@ -189,9 +188,9 @@ class KeepPlace(pl.Callback):
         position.start(trainer)
 
 
-def _without(optimizer: Mapping[str, Any], absent: set[str]) -> dict[str, Any]:
+def _without(optimizer: Mapping[str, Any], remote: set[str]) -> dict[str, Any]:
     names = optimizer.get(NAMES, {})
-    return {**optimizer, "state": {i: entry for i, entry in optimizer["state"].items() if names.get(i) not in absent}}
+    return {**optimizer, "state": {i: entry for i, entry in optimizer["state"].items() if names.get(i) not in remote}}
 
 
 def _check_groups(saved: int, ours: int) -> None:

@@ -11,15 +11,15 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optimus_lightning.distributed.consensus import gather_objects, together
+from optimus_lightning.distributed.groups import host_world, retire_all
+from optimus_lightning.distributed.lending import Lender, copied
+from optimus_lightning.distributed.loading import has_unloaded
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.trees import Function
-from optimus_lightning.model.watched import Absent, Watched
-from optimus_lightning.parallel.consensus import gather_objects, together
-from optimus_lightning.parallel.groups import host_world, retire_all
-from optimus_lightning.parallel.lending import Lender, copied
-from optimus_lightning.parallel.loading import has_unloaded
-from optimus_lightning.plan.errors import OptimusError
+from optimus_lightning.model.watched import RemoteParameter, Watched
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.profiler import Mark, Profiler
 from optimus_lightning.runtime.setup import build_engine
@@ -73,7 +73,7 @@ def start_run(trainer: Any, settings: Settings, signals: Signals | None, stack: 
     machine = (strategy.root_device, settings.timeout, strategy.num_processes, str(trainer.precision))
     sources = settings.weights if unloaded else None
     engine = build_engine(module, settings.layout, settings.request, settings.microbatch_size, sources, *machine)
-    whole = not (needing or engine.residency.cut_weights)
+    whole = not (needing or engine.model_weights.cut_weights)
     if whole and signals is not None and (reason := plain.why_calls_should_stay(module)):
         return Run(trainer, settings, signals, reason, as_ddp)
     return EngineRun(trainer, settings, signals, engine, stack)
@@ -190,10 +190,14 @@ class EngineRun(Run):
             f"Optimus runs {engine.spec.title} on {trainer.world_size} devices with {choice.arguments()}, as "
             f"{choice.reason}"
         )
-        cut = [(weight.name, sorted(weight.stages), weight.part.degree) for weight in engine.residency.cut_weights]
-        self.stages = {"cut": zlib.crc32(repr(cut).encode()), "ranks": len(groups.peers), "plan": choice.arguments()}
+        cut = [(weight.name, sorted(weight.stages), weight.part.tp_size) for weight in engine.model_weights.cut_weights]
+        self.stages = {
+            "cut": zlib.crc32(repr(cut).encode()),
+            "ranks": len(groups.replica_ranks),
+            "plan": choice.arguments(),
+        }
         self._hooks = frozenset().union(*gather_objects({name for name, _ in hooks.user_hooks(trainer)}, self._group))
-        self._lender = Lender(engine.residency, engine.gradients, trainer.strategy.num_processes)
+        self._lender = Lender(engine.model_weights, engine.gradients, trainer.strategy.num_processes)
         pipelined = settings.evaluation == "pipelined" or (settings.evaluation == "auto" and not choice.gathers)
         self._evaluation = Evaluation(engine, self._lender, trainer, pipelined)
         self.profiler: Profiler | None = None
@@ -202,13 +206,13 @@ class EngineRun(Run):
         self._backward_end: Mark = None
         self._has_gradients, self._loans, self._batches_with_loans = False, 0, 0
         if signals is not None:
-            with together(self._group), Absent.tolerated():
+            with together(self._group), RemoteParameter.tolerated():
                 trainer.strategy.setup_optimizers(trainer)
             self._update = Update(engine, self._lender, trainer, self._hooks, settings.request.shard_optimizer)
             self.optimizers, self.training = self._update.optimizers, Training(engine, settings, signals.pending)
             stack.enter_context(patched(self._update.patches()))
         trainer.strategy.setup_precision_plugin()
-        if engine.residency.cut_weights:
+        if engine.model_weights.cut_weights:
             self._prepare_hooks(stack)
 
     def _prepare_hooks(self, stack: ExitStack) -> None:
@@ -259,7 +263,7 @@ class EngineRun(Run):
         # The weights' last gather fails if a rank has, which must not hide that rank's error.
         with suppress(RuntimeError) if interrupted else nullcontext():
             engine.gradients.disband()
-        if self._settings.used_afterwards and not (interrupted or engine.residency.cut_weights):
+        if self._settings.used_afterwards and not (interrupted or engine.model_weights.cut_weights):
             for local in self.optimizers:
                 local.make_whole(self._group)
         if self._lender.is_whole:
@@ -291,7 +295,7 @@ class EngineRun(Run):
         self._update.prepare(ends_epoch=self._trainer.is_last_batch or number + 1 == self._trainer.max_steps)
         output = self.training.step(step, args, last, mix(self._seed, number), self.profiler)
         if (outcome := self.training.outcome) is not None:
-            if not outcome.weighed:
+            if not outcome.has_weight:
                 rank_zero_warn(
                     f"Optimizer step {number} has no supervised token (every batch has weight 0), so it "
                     "changes nothing."
@@ -339,7 +343,7 @@ class EngineRun(Run):
 
     def share_buffers(self) -> None:
         with self._lender.unobserved():
-            self.engine.residency.share_buffers()
+            self.engine.model_weights.share_buffers()
 
     # Evaluation
 
@@ -374,7 +378,7 @@ class EngineRun(Run):
         ours: dict[str, Any] = {"seed": self._seed}
         own: dict[str, Any] = {}
         with self._lender.unobserved():
-            states, asked = checkpoint.get("callbacks", {}), bool(self.engine.residency.cut_weights and self._hooks)
+            states, asked = checkpoint.get("callbacks", {}), bool(self.engine.model_weights.cut_weights and self._hooks)
             by_stage = asked and any(gather_objects(self._lender.by_stage, self._group))
             if by_stage and checkpoints.differs_by_rank(states, self._group):
                 ours["stages"], own["callbacks"] = self.stages, None if self.engine.groups.replica else states

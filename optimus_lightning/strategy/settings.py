@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from optimus_lightning.distributed.loading import Sources
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.layout import Layout
-from optimus_lightning.parallel.loading import Sources
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.plan import Plan, check_count
 from optimus_lightning.planner.choice import Request
+from optimus_lightning.planner.plan import Plan, check_count
 from optimus_lightning.runtime.loss import LossWeight, check_loss_weight
 
 
@@ -71,7 +71,7 @@ class Settings:
         given = {
             f"llm={request.llm}": cuts(request.llm),
             "encoders=": any(map(cuts, encoders)),
-            f"schedule={request.schedule!r}": request.schedule != "auto",
+            f"schedule={request.schedule!r}": request.preset.needs_pipeline,
             "memory_limit=": request.memory_limit is not None,
             "Layout(split=)": self.split is not None,
             "batch_scope='replica'": self.by_replica,

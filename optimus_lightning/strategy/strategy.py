@@ -16,15 +16,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from optimus_lightning.distributed.consensus import together
+from optimus_lightning.distributed.groups import host_world
+from optimus_lightning.distributed.loading import Sources
+from optimus_lightning.distributed.watchdog import Watchdog
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.layout import Layout
 from optimus_lightning.model.patching import patched
-from optimus_lightning.parallel.consensus import together
-from optimus_lightning.parallel.groups import host_world
-from optimus_lightning.parallel.loading import Sources
-from optimus_lightning.parallel.watchdog import Watchdog
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.plan import Plan
 from optimus_lightning.planner.choice import Request
+from optimus_lightning.planner.plan import Plan
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.loss import LossWeight
 from optimus_lightning.strategy import packages, refusals
@@ -47,7 +47,7 @@ class OptimusStrategy(DDPStrategy):
         encoders: One plan for all encoders and generators, or one for each by name. By default each rank holds a
             whole copy.
         schedule: ``"auto"``, or a preset: ``"first_stage"``, ``"balanced"``, ``"phases"``, ``"optimus"``,
-            ``"disttrain"`` or ``"dip"``.
+            ``"disttrain"``, ``"dip"`` or ``"gpipe"``.
         memory_limit: The bytes of activations that a rank may keep, under ``"auto"`` or ``"dip"``. Layers are
             recomputed as far as that needs.
         microbatch_size: The rows in one task of the decoder. By default a quarter of a call's, rounded up.

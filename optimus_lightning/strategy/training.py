@@ -11,12 +11,12 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
+from optimus_lightning.distributed.consensus import Attempt, combine
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.state import apply_changes
 from optimus_lightning.model.trees import Function
-from optimus_lightning.parallel.consensus import Attempt, combine
-from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.engine import Engine, Outcome, Progress
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.rounds import Rounds
@@ -55,7 +55,7 @@ class Training:
     @property
     def loads(self) -> bool:
         """Whether this rank's batches count."""
-        return not (self._settings.by_replica and self._engine.groups.seat)
+        return not (self._settings.by_replica and self._engine.groups.replica_rank)
 
     def abandon(self) -> None:
         """End a window that has broken off."""
@@ -163,12 +163,12 @@ class Training:
         # The loader may refill a batch's tensors, for the next batch or when it is read ahead.
         if (self._overlapping and not last) or self._engine.scheduler.searches:
             data = deepcopy(data)
-        pieces = [data] if split is None else split(data)
-        if not isinstance(pieces, list | tuple | Iterator):
-            raise OptimusError(f"Layout(split=) must return a list of the batch's pieces, not {pieces!r:.80}.")
-        for index, piece in enumerate(pieces):
-            function = partial(run, piece)
-            batch.steps.append(Step(self._engine.tools, function, piece, mix(seed, index), True, option))
+        sub_batches = [data] if split is None else split(data)
+        if not isinstance(sub_batches, list | tuple | Iterator):
+            raise OptimusError(f"Layout(split=) must return a list of the batch's pieces, not {sub_batches!r:.80}.")
+        for index, sub_batch in enumerate(sub_batches):
+            function = partial(run, sub_batch)
+            batch.steps.append(Step(self._engine.tools, function, sub_batch, mix(seed, index), True, option))
             rounds.start(batch.steps[-1])
 
     def _run_as_before(self, batches: list[_Batch], watch: ModuleWatch | None, rounds: Rounds) -> None:
@@ -184,12 +184,14 @@ class Training:
     def _publish(self, batch: _Batch) -> None:
         """Log for a batch that has ended. A rank that has run no step logs as another has, to match its collectives."""
         groups, output = self._engine.groups, _joined(batch.steps, self._engine.tools.device)
-        pieces = [(_weight(step), self._logs.take(step)) for step in batch.steps]
-        entries = pieces[0][1] if len(pieces) == 1 else merged(pieces)
+        sub_batches = [(_weight(step), self._logs.take(step)) for step in batch.steps]
+        entries = sub_batches[0][1] if len(sub_batches) == 1 else merged(sub_batches)
         if self._settings.by_replica or self._settings.split is not None:
             own = [([entry.for_others() for entry in entries], float(_loss(output)))] if batch.steps else []
             if self._settings.split is None:
-                offered = self._engine.transport.exchange(own, "share its logs")[groups.mate - groups.seat]
+                offered = self._engine.transport.exchange(own, "share its logs")[
+                    groups.balance_rank - groups.replica_rank
+                ]
             else:
                 offered = combine(own, lambda offers: next(filter(None, offers), []), groups.host_world)
             if offered and not batch.steps:

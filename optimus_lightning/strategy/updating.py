@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optimus_lightning.distributed.consensus import gather_objects, together
+from optimus_lightning.distributed.lending import Lender
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import Patch
 from optimus_lightning.model.state import LIBRARIES, package_of
-from optimus_lightning.parallel.consensus import gather_objects, together
-from optimus_lightning.parallel.lending import Lender
-from optimus_lightning.plan.errors import OptimusError
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.strategy import hooks, refusals
 from optimus_lightning.strategy.optimizers import LocalOptimizer
@@ -28,9 +28,9 @@ class Update:
         self._engine, self._gradients, self._lender, self._names = engine, engine.gradients, lender, names
         self._plugin, self._during_update = trainer.precision_plugin, ExitStack()
         self._scaler = getattr(self._plugin, "scaler", None)
-        self._is_cut, weights = bool(engine.residency.cut_weights), engine.residency.weights
+        self._is_cut, weights = bool(engine.model_weights.cut_weights), engine.model_weights.weights
         parts = {weight.parameter: weight.part for weight in weights if weight.part.split}
-        absent = {weight.parameter for weight in weights if engine.groups.stage not in weight.stages}
+        remote = {weight.parameter for weight in weights if engine.groups.stage not in weight.stages}
         with together(engine.groups.host_world):
             reaches = [probe(each, engine.tools.device) for each in trainer.optimizers] if shard or self._is_cut else []
             for optimizer, reach in zip(trainer.optimizers, reaches, strict=False):
@@ -38,8 +38,8 @@ class Update:
         shard = shard and all(reach == Reach.VALUE for reach in reaches) and self._is_unwatched(trainer)
         if all(gather_objects(shard, engine.groups.host_world)):
             parts |= self._gradients.shard({p for each in trainer.optimizers for p in _parameters(each)})
-        parts = {parameter: part for parameter, part in parts.items() if parameter not in absent}
-        self.optimizers = [LocalOptimizer(optimizer, parts, absent) for optimizer in trainer.optimizers]
+        parts = {parameter: part for parameter, part in parts.items() if parameter not in remote}
+        self.optimizers = [LocalOptimizer(optimizer, parts, remote) for optimizer in trainer.optimizers]
 
     def patches(self) -> Iterator[Patch]:
         """Lightning clips and unscales in its precision plugin, which would see this rank's gradients only."""

@@ -12,12 +12,12 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
+from optimus_lightning.checkpoint.provenance import portable
+from optimus_lightning.checkpoint.saving import PORTABLE
 from optimus_lightning.data.processors import loading
-from optimus_lightning.parallel.checkpoint.saving import PORTABLE
-from optimus_lightning.plan.errors import OptimusError
-from optimus_lightning.plan.plan import check_count
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.plan import check_count
 from optimus_lightning.runtime.loss import IGNORED_LABEL
-from optimus_lightning.strategy.provenance import portable
 from optimus_lightning.strategy.strategy import OptimusStrategy
 from optimus_lightning.zoo.reader import adamw_with_cosine_decay
 

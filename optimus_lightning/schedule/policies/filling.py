@@ -1,6 +1,6 @@
-"""Fine placement: whenever a rank would wait for its next LLM task, it takes encoder work instead.
+"""A rule for the list scheduler: whenever a rank would wait for its next LLM task, it takes encoder work instead.
 
-A rank that is about to run an LLM task with tensor-parallel gaps takes encoder tasks in as guests.
+Before an LLM task that makes tensor-parallel collectives, it also begins encoder tasks that overlap with those.
 """
 
 from bisect import insort
@@ -10,13 +10,15 @@ from itertools import accumulate, islice
 from math import inf
 from typing import NamedTuple
 
-from optimus_lightning.plan.placement import LLM
+from optimus_lightning.schedule.actions import Op
 from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.list_scheduler import ListScheduler
+from optimus_lightning.schedule.placement import LLM
 from optimus_lightning.schedule.policies.memory import fixed_loads
-from optimus_lightning.schedule.simulator import host
+from optimus_lightning.schedule.simulator import run_overlapped
 
 _LEAD = 2  # microbatches by which a batch's features must be early, as they pass through its step
-_FIT = 0.7  # the share of a task that must be over before it holds up the other lanes
+_FIT = 0.7  # the share of a task that must be over before it holds up its stage's other ranks
 
 
 class Habits(NamedTuple):
@@ -25,7 +27,7 @@ class Habits(NamedTuple):
     Attributes:
         forward_fit: The share of a forward that must fit into the bubble. The rest delays the LLM.
         backward_fit: The same for a backward.
-        modesty: The share of a piece that must fit into the rank's even share of the step's work.
+        modesty: The share of an encoder microbatch that must fit into the rank's even share of the work.
     """
 
     forward_fit: float
@@ -33,53 +35,51 @@ class Habits(NamedTuple):
     modesty: float
 
 
-class Filler:
-    """Merges all other tasks into the stages' decoder orders, by playing the step forward in time."""
+class Filler(ListScheduler):
+    """Merges all other tasks into the stages' fixed orders of decoder tasks."""
 
     def __init__(
         self, graph: Graph, order: Sequence[int], llm: Sequence[Sequence[int]], budgets: Sequence[float], habits: Habits
     ) -> None:
-        self.graph, self.budgets, self.habits = graph, budgets, habits
+        super().__init__(graph)
+        self.budgets, self.habits = budgets, habits
         self.llm = [deque(tasks) for tasks in llm]
         rows = accumulate((len(graph.llm[batch]) for batch in order), initial=0)
         self.slot = dict(zip(order, rows, strict=False))  # the microbatches that enter the LLM before each batch
         self.entered = 0  # those that it has started
-        self.lead = _LEAD * graph.placement.pod
-        self.chains = {chain[0]: chain for chains in graph.pieces for chain in chains}
-        self.seat: dict[int, int] = {}  # the first of each encoder forward that has one
-        # Tasks whose inputs are on their way wait in these queues, oldest first: pieces for any seat, and at their
-        # first lane, later chunks of a piece, backwards, step tasks and the LLM's ends.
-        self.pieces: list[int] = []
+        self.lead = _LEAD * graph.placement.balance_replicas
+        self.chains = {chain[0]: chain for chains in graph.encoders for chain in chains}
+        self.rank: dict[int, int] = {}  # the first of each encoder forward that has one
+        # Tasks whose inputs are on their way wait in these queues, oldest first: encoder microbatches for any rank,
+        # and at their first rank, their later chunks, backwards, step tasks and the LLM's ends.
+        self.movable: list[int] = []
         self.forwards, self.backwards, self.steps, self.ends = (
-            [list[int]() for _ in range(graph.seats)] for _ in range(4)
+            [list[int]() for _ in range(graph.size)] for _ in range(4)
         )
-        self.guests: list[list[int]] = [[] for _ in range(graph.seats)]
-        self.spared: set[int] = set()  # guests that have lingered
+        self.overlapped: list[list[int]] = [[] for _ in range(graph.size)]
+        self.spared: set[int] = set()  # overlapped tasks that have lingered
         self.loads = fixed_loads(graph)
         self.even_load = graph.even_load()
-        self.live = [0.0] * graph.seats
-        self.free_at = [0.0] * graph.seats
+        self.live = [0.0] * graph.size
+        self.free_at = [0.0] * graph.size
         self.left = list(graph.cost)
-        self.missing = [len(needs) + task % 2 for task, needs in enumerate(graph.needs)]
-        self.arrival = [0.0] * len(graph.tasks)
-        self.unfinished = len(graph.tasks)
-        self.orders: list[list[int]] = [[] for _ in llm]
-        self.hosting = "tp" in graph.gaps and any(graph.gap)
+        self.overlapping = "tp" in graph.overlaps and any(graph.tp_comm_time)
 
-    def run(self) -> Schedule:
-        now = 0.0
-        for steps in self.graph.steps:
-            self._enqueue(steps[0])
-        while self.unfinished:
-            before = self.unfinished
-            for stage in range(self.graph.stages - 1, -1, -1):
-                self._serve(stage, now)
-            upcoming = min((time for time in (*self.free_at, *self.graph.head) if time > now), default=None)
-            if upcoming is not None:
-                now = upcoming
-            elif self.unfinished == before:
-                self._force(now)
-        return Schedule(self.orders, lanes={task: seat % self.graph.lanes for task, seat in self.seat.items()})
+    def schedule(self) -> Schedule:
+        self.remind(0.0)
+        return Schedule(self.play(), tp_ranks={task: rank % self.graph.tp_size for task, rank in self.rank.items()})
+
+    def on_ready(self, task: int) -> None:
+        if self.graph.tasks[task].kind.module != LLM:
+            insort(self._queue(task), task, key=lambda each: self.slot[self.graph.tasks[each].batch])
+
+    def on_event(self, now: float, kind: int, subject: int) -> None:
+        before = self.unstarted
+        for stage in reversed(range(self.graph.stages)):
+            self._serve(stage, now)
+        upcoming = min((time for time in (*self.free_at, *self.graph.all_gather_time) if time > now), default=None)
+        if self.unstarted and (upcoming is not None or self.unstarted < before):
+            self.remind(now if upcoming is None else upcoming)
 
     def _ready_at(self, task: int) -> float:
         return inf if self.missing[task] else self.arrival[task]
@@ -87,163 +87,159 @@ class Filler:
     def _first_ready(self, queue: list[int], now: float) -> int | None:
         return next((task for task in queue if self.arrival[task] <= now), None)
 
-    def _enqueue(self, task: int) -> None:
-        if self.graph.tasks[task].kind.module != LLM:
-            insort(self._queue(task), task, key=lambda each: self.slot[self.graph.tasks[each].batch])
-
     def _queue(self, task: int) -> list[int]:
         graph = self.graph
         if graph.is_step(task):
             return self.steps[graph.batches[graph.tasks[task].batch].owner]
         if graph.is_llm(task):
-            return self.ends[(graph.homes[task] or 0) * graph.lanes]
+            return self.ends[(graph.homes[task] or 0) * graph.tp_size]
         if task in self.chains:
-            return self.pieces
-        return (self.backwards if task % 2 else self.forwards)[self.seat[task & ~1]]
+            return self.movable
+        return (self.backwards if graph.is_backward[task] else self.forwards)[self.rank[graph.forward_of[task]]]
 
     def _serve(self, stage: int, now: float) -> None:
         graph, habits = self.graph, self.habits
-        seats = range(stage * graph.lanes, (stage + 1) * graph.lanes)
-        if min(self.free_at[seats.start : seats.stop]) > now:
+        ranks = range(stage * graph.tp_size, (stage + 1) * graph.tp_size)
+        if min(self.free_at[ranks.start : ranks.stop]) > now:
             return
-        for seat in seats:
-            if self.free_at[seat] <= now and (step := self._first_ready(self.steps[seat], now)) is not None:
-                self._start(step, seat, now)
-        for seat in seats if self.hosting else ():
-            for guest in [guest for guest in self.guests[seat] if self._is_due(guest)]:
-                if self._is_free(guest, seat, now):
-                    self._start(guest, seat, now)
-        upcoming = min((*self.ends[seats.start], *islice(self.llm[stage], 1)), key=self._ready_at, default=None)
-        ready = inf if upcoming is None else max(self._ready_at(upcoming), graph.head[stage])
-        together = max(self.free_at[seats.start : seats.stop])
+        for rank in ranks:
+            if self.free_at[rank] <= now and (step := self._first_ready(self.steps[rank], now)) is not None:
+                self._start(step, rank, now)
+        for rank in ranks if self.overlapping else ():
+            for begun in [begun for begun in self.overlapped[rank] if self._is_due(begun)]:
+                if self._is_free(begun, rank, now):
+                    self._start(begun, rank, now)
+        upcoming = min((*self.ends[ranks.start], *islice(self.llm[stage], 1)), key=self._ready_at, default=None)
+        ready = inf if upcoming is None else max(self._ready_at(upcoming), graph.all_gather_time[stage])
+        together = max(self.free_at[ranks.start : ranks.stop])
         if upcoming is not None and max(ready, together) <= now:
-            self._start_llm(upcoming, seats, now)
+            self._start_llm(upcoming, ranks, now)
             return
-        # Lanes that overran each other in turn would keep the LLM waiting for ever.
+        # Ranks that overran each other in turn would keep the LLM waiting for ever.
         least = 0.0 if ready >= together else _FIT
-        fits = (1.0, 1.0) if self.hosting else (max(least, habits.forward_fit), max(least, habits.backward_fit))
+        fits = (1.0, 1.0) if self.overlapping else (max(least, habits.forward_fit), max(least, habits.backward_fit))
         bubble = max(ready, together) - now
-        for seat in seats:
-            if self.free_at[seat] > now:
+        for rank in ranks:
+            if self.free_at[rank] > now:
                 continue
-            for task, pressing in self._offers(seat, now, self.guests[seat]):
-                left = self.left[task] or graph.cost[task] / 4  # what a lingering guest may really have left
-                fitting = left * (least if pressing else fits[task % 2]) <= bubble
-                if fitting and self._is_free(task, seat, now):
-                    self._start(task, seat, now)
+            for task, pressing in self._offers(rank, now, self.overlapped[rank]):
+                left = self.left[task] or graph.cost[task] / 4  # what a lingering task may really have left
+                fitting = left * (least if pressing else fits[graph.is_backward[task]]) <= bubble
+                if fitting and self._is_free(task, rank, now):
+                    self._start(task, rank, now)
                     break
             else:
-                self._invite(seat, now, bubble)
+                self._begin_overlapped(rank, now, bubble)
 
-    def _start_llm(self, task: int, seats: range, now: float) -> None:
+    def _start_llm(self, task: int, ranks: range, now: float) -> None:
         graph = self.graph
         self.entered += graph.tasks[task].kind == (LLM, 0, False)
-        if self.hosting:
-            for seat in seats:
-                self.spared.update(guest for guest in self.guests[seat] if self.left[guest] <= 0)
-                self._invite(seat, now, graph.gap[task])
-            lanes = slice(seats.start, seats.stop)
-            host(graph, task, now, self.free_at[lanes], self.guests[lanes], self.left)
-        self._start(task, seats.start, now)
+        if self.overlapping:
+            for rank in ranks:
+                self.spared.update(begun for begun in self.overlapped[rank] if self.left[begun] <= 0)
+                self._begin_overlapped(rank, now, graph.tp_comm_time[task])
+            tp_ranks = slice(ranks.start, ranks.stop)
+            run_overlapped(graph, task, now, self.free_at[tp_ranks], self.overlapped[tp_ranks], self.left)
+        self._start(task, ranks.start, now)
 
-    def _invite(self, seat: int, now: float, room: float) -> None:
-        """Take in guests until they can fill ``room`` seconds from now."""
-        while self.hosting and sum(self.left[guest] for guest in self.guests[seat]) < now - self.free_at[seat] + room:
-            offers = (offer for offer, _ in self._offers(seat, now, ()) if not self._is_due(offer))
-            guest = next((offer for offer in offers if self._is_free(offer, seat, now)), None)
-            if guest is None:
+    def _begin_overlapped(self, rank: int, now: float, time_left: float) -> None:
+        """Begin encoder tasks until they can fill ``time_left`` seconds from now."""
+        while (
+            self.overlapping
+            and sum(self.left[begun] for begun in self.overlapped[rank]) < now - self.free_at[rank] + time_left
+        ):
+            offers = (offer for offer, _ in self._offers(rank, now, ()) if not self._is_due(offer))
+            begun = next((offer for offer in offers if self._is_free(offer, rank, now)), None)
+            if begun is None:
                 return
-            self._claim(guest, seat)
-            self.orders[seat // self.graph.lanes].append(~guest)
-            for member in range(seat, seat + self.graph.width[guest]):
-                self.guests[member].append(guest)
-                self.free_at[member] = max(self.free_at[member], self._ready_at(guest))
+            self._claim(begun, rank)
+            self.add(Op.BEGIN, begun, rank // self.graph.tp_size)
+            for member in range(rank, rank + self.graph.tp_sizes[begun]):
+                self.overlapped[member].append(begun)
+                self.free_at[member] = max(self.free_at[member], self._ready_at(begun))
 
-    def _offers(self, seat: int, now: float, guests: Sequence[int]) -> Iterator[tuple[int, bool]]:
-        """The tasks that could start with this seat as their first lane, best first, and whether each is pressing."""
-        for guest in guests:
-            if guest % 2 == 0:
-                yield guest, False
-        if (forward := self._first_ready(self.forwards[seat], now)) is not None:
+    def _offers(self, rank: int, now: float, overlapped: Sequence[int]) -> Iterator[tuple[int, bool]]:
+        """The tasks that could start with this rank as their first, best first, and whether each is pressing."""
+        for begun in overlapped:
+            if not self.graph.is_backward[begun]:
+                yield begun, False
+        if (forward := self._first_ready(self.forwards[rank], now)) is not None:
             yield forward, self._is_due(forward)
-        full, piece = False, self._first_ready(self.pieces, now)
-        if piece is not None and self._can_hold(piece, seat) and self._has_time_for(piece, seat):
-            full = self.live[seat] > 0 and self.live[seat] + self.graph.size[piece] > self.budgets[seat]
+        full, first = False, self._first_ready(self.movable, now)
+        if first is not None and self._can_hold(first, rank) and self._has_time_for(first, rank):
+            full = self.live[rank] > 0 and self.live[rank] + self.graph.activations[first] > self.budgets[rank]
             if not full:
-                yield piece, False
-        for guest in guests:
-            yield guest, full or self.graph.width[guest] > 1
-        if (backward := self._first_ready(self.backwards[seat], now)) is not None:
+                yield first, False
+        for begun in overlapped:
+            yield begun, full or self.graph.tp_sizes[begun] > 1
+        if (backward := self._first_ready(self.backwards[rank], now)) is not None:
             yield backward, full
 
     def _is_due(self, task: int) -> bool:
-        """Whether a task should not wait for gaps: it is done, or the LLM needs its features next."""
+        """Whether a task should not wait for collectives: it is done, or the LLM needs its features next."""
         if self.left[task] <= 0:
             return task in self.spared or not self._can_linger(task)
-        return task % 2 == 0 and self.slot[self.graph.tasks[task].batch] < self.entered + self.lead
+        return not self.graph.is_backward[task] and self.slot[self.graph.tasks[task].batch] < self.entered + self.lead
 
     def _can_linger(self, task: int) -> bool:
         """An encoder backward that only its step waits for may run on through the next LLM task, in case it is late."""
         kind = self.graph.tasks[task].kind
-        return kind.backward and kind.chunk == 0 and self.graph.width[task] == 1
+        return kind.backward and kind.chunk == 0 and self.graph.tp_sizes[task] == 1
 
-    def _is_free(self, task: int, seat: int, now: float) -> bool:
-        width = self.graph.width
-        if seat % width[task] or max(self.free_at[seat : seat + width[task]]) > now:
+    def _is_free(self, task: int, rank: int, now: float) -> bool:
+        sizes = self.graph.tp_sizes
+        if rank % sizes[task] or max(self.free_at[rank : rank + sizes[task]]) > now:
             return False
-        others = (guest for guests in self.guests[seat : seat + width[task]] for guest in guests if guest != task)
-        return all(width[guest] == width[task] == 1 for guest in others)
+        others = (
+            begun for overlapped in self.overlapped[rank : rank + sizes[task]] for begun in overlapped if begun != task
+        )
+        return all(sizes[begun] == sizes[task] == 1 for begun in others)
 
-    def _can_hold(self, piece: int, seat: int) -> bool:
-        return seat // self.graph.lanes % len(self.chains[piece]) == 0 and seat % self.graph.width[piece] == 0
+    def _can_hold(self, first: int, rank: int) -> bool:
+        return rank // self.graph.tp_size % len(self.chains[first]) == 0 and rank % self.graph.tp_sizes[first] == 0
 
-    def _has_time_for(self, piece: int, seat: int) -> bool:
-        load, cost = self.loads[seat], self.graph.cost[piece] + self.graph.cost[piece + 1]
+    def _has_time_for(self, first: int, rank: int) -> bool:
+        load, cost = self.loads[rank], self.graph.cost[first] + self.graph.cost[self.graph.twin[first]]
         if load + self.habits.modesty * cost <= self.even_load:
             return True
-        return all(load <= other for index, other in enumerate(self.loads) if self._can_hold(piece, index))
+        return all(load <= other for index, other in enumerate(self.loads) if self._can_hold(first, index))
 
-    def _force(self, now: float) -> None:
+    def on_stall(self, now: float) -> None:
         """Nothing runs, and nothing fits. What is under way ends, or else the emptiest rank goes over its budget."""
-        for seat, guests in enumerate(self.guests):
-            if guests:
-                return self._start(guests[0], seat, now)
+        self.remind(now)
+        for rank, overlapped in enumerate(self.overlapped):
+            if overlapped:
+                return self._start(overlapped[0], rank, now)
         for queues in (self.forwards, self.backwards):
-            for seat, queue in enumerate(queues):
+            for rank, queue in enumerate(queues):
                 if queue:
-                    return self._start(queue[0], seat, now)
-        seats = (seat for seat in range(self.graph.seats) if self._can_hold(self.pieces[0], seat))
-        self._start(self.pieces[0], min(seats, key=self.live.__getitem__), now)
+                    return self._start(queue[0], rank, now)
+        ranks = (rank for rank in range(self.graph.size) if self._can_hold(self.movable[0], rank))
+        self._start(self.movable[0], min(ranks, key=self.live.__getitem__), now)
 
-    def _claim(self, task: int, seat: int) -> None:
-        """Take a task off its queue. A piece's first chunk settles the seats of all its tasks."""
+    def _claim(self, task: int, rank: int) -> None:
+        """Take a task off its queue. An encoder microbatch's first chunk settles the ranks of all its tasks."""
         graph = self.graph
         if graph.tasks[task].kind.module == LLM:
-            self.llm[seat // graph.lanes].popleft()
+            self.llm[rank // graph.tp_size].popleft()
             return
         self._queue(task).remove(task)
         for index, forward in enumerate(self.chains.get(task, ())):
-            first = self.seat[forward] = seat + index * graph.lanes
-            for member in range(first, first + graph.width[forward]):
-                self.loads[member] += graph.cost[forward] + graph.cost[forward + 1]
-                self.live[member] += graph.size[forward]
+            first = self.rank[forward] = rank + index * graph.tp_size
+            for member in range(first, first + graph.tp_sizes[forward]):
+                self.loads[member] += graph.cost[forward] + graph.cost[graph.twin[forward]]
+                self.live[member] += graph.activations[forward]
 
-    def _start(self, task: int, seat: int, now: float) -> None:
+    def _start(self, task: int, rank: int, now: float) -> None:
         graph = self.graph
-        hosted = task in self.guests[seat]
-        if not hosted:
-            self._claim(task, seat)
+        has_begun = task in self.overlapped[rank]
+        if not has_begun:
+            self._claim(task, rank)
         end = now + self.left[task] + graph.latency
-        for member in range(seat, seat + graph.width[task]):
+        for member in range(rank, rank + graph.tp_sizes[task]):
             self.free_at[member] = end
-            if hosted:
-                self.guests[member].remove(task)
-            if task % 2 and graph.homes[task] is None:
-                self.live[member] = max(0.0, self.live[member] - graph.size[task])
-        self.orders[seat // graph.lanes].append(task)
-        self.unfinished -= 1
-        for consumer in graph.consumers(task):
-            self.arrival[consumer] = max(self.arrival[consumer], end)
-            self.missing[consumer] -= 1
-            if not self.missing[consumer]:
-                self._enqueue(consumer)
+            if has_begun:
+                self.overlapped[member].remove(task)
+            if graph.is_backward[task] and graph.homes[task] is None:
+                self.live[member] = max(0.0, self.live[member] - graph.activations[task])
+        self.run(task, rank // graph.tp_size, end)

@@ -1,50 +1,57 @@
-"""Adds the tasks that a fixed order leaves out, by playing the step forward in time.
+"""A rule for the list scheduler: follow fixed orders, and fit in the tasks that they leave out.
 
 When a step task is ready depends on other ranks, so it has no fixed place among its own rank's tasks.
 """
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from heapq import heappop, heappush
 
 from optimus_lightning.schedule.graph import Graph, Schedule
+from optimus_lightning.schedule.list_scheduler import ListScheduler
 
 
-def with_steps(graph: Graph, orders: Sequence[Sequence[int]], lanes: Mapping[int, int]) -> Schedule:
+def with_steps(graph: Graph, orders: Sequence[Sequence[int]], tp_ranks: Mapping[int, int]) -> Schedule:
     """Each task that is not in ``orders`` runs as soon as it is ready and its rank is free.
 
     Where the orders wait for each other, as those of two replicas that share a batch can, one task goes out of turn.
     """
-    queues, first_lanes = [deque(order) for order in orders], {**lanes, **graph.step_lanes}
-    fixed = {task: stage for stage, order in enumerate(orders) for task in order}
-    missing = [len(needs) + task % 2 for task, needs in enumerate(graph.needs)]
-    arrival, clocks = [0.0] * len(graph.tasks), [0.0] * graph.seats
-    merged: list[list[int]] = [[] for _ in orders]
-    ready = [(0.0, False, steps[0]) for steps in graph.steps]
-    while ready or any(queues):
-        if not ready:
-            _, task, queue = min((at, t, queue) for queue in queues for at, t in enumerate(queue) if not missing[t])
-            queue.remove(task)
-            queue.appendleft(task)
-            ready.append((0.0, True, task))
-        time, in_order, task = heappop(ready)
-        stage = fixed[task] if in_order else graph.homes[task] or 0
-        seat = stage * graph.lanes + first_lanes.get(task & ~1, 0)
-        seats = slice(seat, seat + graph.width[task])
-        if (start := max(arrival[task], graph.head[stage] * graph.is_llm(task), *clocks[seats])) > time:
-            heappush(ready, (start, in_order, task))
-            continue
-        end = time + graph.cost[task]
-        clocks[seats] = [end] * graph.width[task]
-        merged[stage].append(task)
+    return Schedule(_InOrder(graph, orders, tp_ranks).play(), tp_ranks=tp_ranks)
+
+
+class _InOrder(ListScheduler):
+    def __init__(self, graph: Graph, orders: Sequence[Sequence[int]], tp_ranks: Mapping[int, int]) -> None:
+        super().__init__(graph)
+        self._queues, self._tp_ranks = [deque(order) for order in orders], {**tp_ranks, **graph.step_tp_ranks}
+        self._fixed = {task: stage for stage, order in enumerate(orders) for task in order}
+        self._clocks = [0.0] * graph.size
+
+    def travels(self, consumer: int, stage: int) -> bool:
+        return self._stage(consumer) != stage
+
+    def on_ready(self, task: int) -> None:
+        if task not in self._fixed or self._queues[self._fixed[task]][0] == task:
+            self.remind(self.arrival[task], task in self._fixed, task)
+
+    def on_event(self, now: float, in_order: int, task: int) -> None:
+        graph, stage = self.graph, self._stage(task)
+        first = stage * graph.tp_size + self._tp_ranks.get(graph.forward_of[task], 0)
+        ranks = slice(first, first + graph.tp_sizes[task])
+        start = max(self.arrival[task], graph.all_gather_time[stage] * graph.is_llm(task), *self._clocks[ranks])
+        if start > now:
+            return self.remind(start, in_order, task)
+        self._clocks[ranks] = [now + graph.cost[task]] * graph.tp_sizes[task]
         if in_order:
-            queues[stage].popleft()
-            if queues[stage] and not missing[queues[stage][0]]:
-                heappush(ready, (0.0, True, queues[stage][0]))
-        for consumer in graph.consumers(task):
-            home = fixed.get(consumer, graph.homes[consumer] or 0)
-            arrival[consumer] = max(arrival[consumer], end + graph.latency * (home != stage))
-            missing[consumer] -= 1
-            if not missing[consumer] and (consumer not in fixed or queues[home][0] == consumer):
-                heappush(ready, (arrival[consumer], consumer in fixed, consumer))
-    return Schedule(merged, lanes=lanes)
+            (queue := self._queues[stage]).popleft()
+            if queue and not self.missing[queue[0]]:
+                self.remind(0.0, True, queue[0])
+        self.run(task, stage, now + graph.cost[task])
+
+    def on_stall(self, now: float) -> None:
+        ready = ((at, task, queue) for queue in self._queues for at, task in enumerate(queue) if not self.missing[task])
+        _, task, queue = min(ready)
+        queue.remove(task)
+        queue.appendleft(task)
+        self.remind(0.0, True, task)
+
+    def _stage(self, task: int) -> int:
+        return self._fixed.get(task, self.graph.homes[task] or 0)

@@ -5,14 +5,14 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from optimus_lightning.plan.placement import LAST
 from optimus_lightning.schedule.graph import Chain, Graph, Schedule
+from optimus_lightning.schedule.placement import LAST
 from optimus_lightning.schedule.policies.greedy import when_ready
 from optimus_lightning.schedule.policies.merging import with_steps
 from optimus_lightning.schedule.policies.ordering import as_given
 from optimus_lightning.schedule.policies.sharing import Shares
 
-_Pattern = list[list[tuple[int, int, bool]]]  # each stage's (slot, position, backward) steps
+_Pattern = list[list[tuple[int, int, bool]]]  # each stage's (slot, virtual stage, backward) steps
 
 
 class Warmup(NamedTuple):
@@ -30,8 +30,8 @@ class Warmup(NamedTuple):
 
 def warmups(graph: Graph, long_first: bool = False) -> list[Warmup]:
     """Those worth trying. Without interleaving, a long one would outgrow 1F1B's memory."""
-    laps = graph.placement.interleave > 1 and not graph.placement.v_shape
-    longs = (long_first, not long_first) if laps else (False,)
+    rounds = graph.placement.interleave > 1 and not graph.placement.v_shape
+    longs = (long_first, not long_first) if rounds else (False,)
     trips = 1 + any(call.module == LAST for batch in graph.batches for call in batch.calls)  # to the step and back
     return [Warmup(long, slack) for slack in ((trips, trips + 1) if graph.pp > 1 else (0,)) for long in longs]
 
@@ -39,30 +39,32 @@ def warmups(graph: Graph, long_first: bool = False) -> list[Warmup]:
 def one_f_one_b(graph: Graph, order: Sequence[int], warmup: Warmup, encoders: bool = False) -> list[list[int]]:
     """Each stage's decoder tasks, with the batches entering in ``order``.
 
-    With ``encoders``, their tasks are in it too: at their position, or else on the first stage.
+    With ``encoders``, their tasks are in it too: at their virtual stage, or else on the first stage.
     """
     orders: list[list[int]] = []
-    for replica in range(graph.placement.pod):
+    for replica in range(graph.placement.balance_replicas):
         rows: list[Chain] = []
         ends: list[int] = []  # for each slot, that of its batch's last row
-        pieces: list[tuple[int, int, list[Chain]]] = []
+        encoding: list[tuple[int, int, list[Chain]]] = []
         for batch in order:
             own = [chain for chain in graph.llm[batch] if graph.replica(chain) == replica]
-            chains = [chain for chain in graph.pieces[batch] if encoders and _replica(graph, chain) == replica]
+            chains = [chain for chain in graph.encoders[batch] if encoders and _replica(graph, chain) == replica]
             first = len(rows)
             rows += own or [[]] * bool(chains)
             ends += [len(rows) - 1] * (len(rows) - first)
-            pieces += [(first, len(rows) - 1, chains)] * bool(chains)
+            encoding += [(first, len(rows) - 1, chains)] * bool(chains)
         steps: dict[tuple[int, int, bool], list[int]] = {}
         # Features pass through their step on the way to the LLM, so they go ahead of the first row, and after the last.
-        for first, last, chains in pieces:
+        for first, last, chains in encoding:
             for task in (task for chain in chains for task in chain):
-                position = graph.position[task] or 0
-                steps.setdefault((max(0, first - warmup.slack), position, False), []).append(task)
-                steps.setdefault((min(len(rows) - 1, last + warmup.slack), position, True), []).insert(0, task + 1)
+                virtual_stage = graph.tasks[task].virtual_stage or 0
+                steps.setdefault((max(0, first - warmup.slack), virtual_stage, False), []).append(task)
+                steps.setdefault((min(len(rows) - 1, last + warmup.slack), virtual_stage, True), []).insert(
+                    0, graph.twin[task]
+                )
         for slot, task in ((slot, task) for slot, chain in enumerate(rows) for task in chain):
-            steps.setdefault((slot, graph.position[task] or 0, False), []).append(task)
-            steps.setdefault((slot, graph.position[task] or 0, True), []).insert(0, task + 1)
+            steps.setdefault((slot, graph.tasks[task].virtual_stage or 0, False), []).append(task)
+            steps.setdefault((slot, graph.tasks[task].virtual_stage or 0, True), []).insert(0, graph.twin[task])
         if graph.placement.v_shape:
             waits = max((end - slot for slot, end in enumerate(ends)), default=0)
             pattern = _v_pattern(graph.pp, len(rows), waits + warmup.slack)
@@ -77,27 +79,27 @@ def chained(graph: Graph) -> Iterator[Schedule]:
     if not graph.regular:
         yield when_ready(graph, as_given(graph))
         return
-    lanes: dict[int, int] = {}
-    for chains in graph.pieces if graph.lanes > 1 else ():
-        shares = Shares(graph)  # an encoder that is narrower than the LLM has a copy on several lanes
+    tp_ranks: dict[int, int] = {}
+    for chains in graph.encoders if graph.tp_size > 1 else ():
+        shares = Shares(graph)  # an encoder that is narrower than the LLM has a copy on several ranks
         for chain in chains:
             shares.give(chain, stage=0)
-        lanes |= shares.lanes()
+        tp_ranks |= shares.tp_ranks()
     for warmup in warmups(graph):
-        yield with_steps(graph, one_f_one_b(graph, as_given(graph), warmup, encoders=True), lanes)
+        yield with_steps(graph, one_f_one_b(graph, as_given(graph), warmup, encoders=True), tp_ranks)
 
 
 def _replica(graph: Graph, chain: Chain) -> int:
-    """A piece that has no position goes with its batch's first row."""
+    """An encoder microbatch that has no stage goes with its batch's first row."""
     return graph.replica(graph.llm[graph.tasks[chain[0]].batch][0] if graph.homes[chain[0]] is None else chain)
 
 
-def v_beat(stages: int, position: int, backward: bool) -> int:
+def v_beat(stages: int, virtual_stage: int, backward: bool) -> int:
     """When a microbatch reaches a task of a V, if one enters every 6 beats.
 
     Passes that take 4 beats a stage on the way down and 2 on the way up keep as many activations as 1F1B.
     """
-    hops = 2 * stages - 1 - position if backward else position
+    hops = 2 * stages - 1 - virtual_stage if backward else virtual_stage
     return (6 * stages - 4) * backward + (4 * hops if hops < stages else 2 * (stages + hops) - 3)
 
 
@@ -121,12 +123,17 @@ def _pattern(stages: int, interleave: int, ends: tuple[int, ...], warmup: Warmup
     removing tasks from a valid order leaves a valid one.
     """
     slots, groups = len(ends), range(0, len(ends), stages)
-    visits = [(group + member, lap) for group, lap, member in product(groups, range(interleave), range(stages))]
-    entries = {slot: index for index, (slot, lap) in enumerate(visits) if lap == 0}
+    visits = [
+        (group + member, interleave_round)
+        for group, interleave_round, member in product(groups, range(interleave), range(stages))
+    ]
+    entries = {slot: index for index, (slot, interleave_round) in enumerate(visits) if interleave_round == 0}
     waits, pattern = max((entries[end] - entries[slot] for slot, end in enumerate(ends)), default=0), []
     for stage in range(stages):
-        forwards = [(slot, lap * stages + stage, False) for slot, lap in visits]
-        backwards = [(slot, (interleave - 1 - lap) * stages + stage, True) for slot, lap in visits]
+        forwards = [(slot, interleave_round * stages + stage, False) for slot, interleave_round in visits]
+        backwards = [
+            (slot, (interleave - 1 - interleave_round) * stages + stage, True) for slot, interleave_round in visits
+        ]
         ahead = (stages - 1 - stage) * (1 + warmup.long) + (interleave - 1) * stages + waits + warmup.slack
         ahead = min(len(visits), ahead)
         steady = [step for pair in zip(forwards[ahead:], backwards, strict=False) for step in pair]

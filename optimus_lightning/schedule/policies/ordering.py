@@ -1,4 +1,4 @@
-"""The order in which batches enter the LLM. A pod has one, so that its replicas cannot deadlock."""
+"""The order in which batches enter the LLM. A balance group has one, so that its replicas cannot deadlock."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -12,24 +12,33 @@ def as_given(graph: Graph) -> list[int]:
     return by_turns(graph, range(len(graph.batches)))
 
 
-def heavy_first(graph: Graph, head: int, tail: int) -> list[int]:
-    """Between light ends, the heaviest first. Their backwards are then ready for the most gaps."""
+def heavy_first(graph: Graph, first_count: int, last_count: int) -> list[int]:
+    """Between light ends, the heaviest first. Their backwards are then ready for the most collectives."""
     rising = sorted(range(len(graph.batches)), key=graph.encoder_seconds)
-    head, tail = _batches(graph, head), _batches(graph, tail)
-    return by_turns(graph, rising[tail : tail + head] + rising[tail + head :][::-1] + rising[:tail][::-1])
+    first_count, last_count = _batches(graph, first_count), _batches(graph, last_count)
+    return by_turns(
+        graph,
+        rising[last_count : last_count + first_count]
+        + rising[last_count + first_count :][::-1]
+        + rising[:last_count][::-1],
+    )
 
 
-def light_ends(graph: Graph, head: int, tail: int) -> list[int]:
-    """``head`` microbatches with little encoder work first, ``tail`` last, and the rest at an even pace between.
+def light_ends(graph: Graph, first_count: int, last_count: int) -> list[int]:
+    """An order that starts and ends with that many microbatches of little encoder work, and is even between.
 
     Nothing can hide the first batch's encoder forward or the last one's backward, so those should be small.
     """
     work = [graph.encoder_seconds(batch) for batch in range(len(graph.batches))]
-    rest, head, tail = sorted(range(len(work)), key=work.__getitem__), _batches(graph, head), _batches(graph, tail)
+    rest, first_count, last_count = (
+        sorted(range(len(work)), key=work.__getitem__),
+        _batches(graph, first_count),
+        _batches(graph, last_count),
+    )
     first: list[int] = []
     last: list[int] = []
-    for turn in range(max(head, tail)):
-        for end, size in ((last, tail), (first, head)):
+    for turn in range(max(first_count, last_count)):
+        for end, size in ((last, last_count), (first, first_count)):
             if turn < size and rest:
                 end.append(rest.pop(0))
     mean, ahead = sum(work[batch] for batch in rest) / max(1, len(rest)), 0.0
@@ -43,9 +52,9 @@ def light_ends(graph: Graph, head: int, tail: int) -> list[int]:
 def best_fit(graph: Graph) -> list[int]:
     """DistTrain's order: the smallest first, the next smallest last, and the rest to match the LLM's beat."""
     work = [graph.encoder_seconds(batch) for batch in range(len(graph.batches))]
-    rising, head = sorted(range(len(work)), key=work.__getitem__), _batches(graph, 1)
-    ends = head + _batches(graph, graph.pp - 1)
-    first, last, rest = rising[:head], rising[head:ends], rising[ends:]
+    rising, first_count = sorted(range(len(work)), key=work.__getitem__), _batches(graph, 1)
+    ends = first_count + _batches(graph, graph.pp - 1)
+    first, last, rest = rising[:first_count], rising[first_count:ends], rising[ends:]
     beat, behind, middle = sum(work[batch] for batch in rest) / max(1, len(rest)), 0.0, []
     while rest:
         fitting = max(0, bisect_right(rest, beat - behind, key=work.__getitem__) - 1)
@@ -67,4 +76,4 @@ def by_turns(graph: Graph, order: Iterable[int]) -> list[int]:
 
 def _batches(graph: Graph, microbatches: int) -> int:
     """How many batches give each replica so many microbatches."""
-    return ceil(microbatches / graph.rows) * graph.placement.pod
+    return ceil(microbatches / graph.rows) * graph.placement.balance_replicas

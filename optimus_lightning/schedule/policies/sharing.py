@@ -1,75 +1,77 @@
-"""Shares the pieces among the encoder pipelines of a pod."""
+"""Shares the encoder microbatches among the encoder pipelines of a balance group."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from optimus_lightning.plan.costs import Kind
+from optimus_lightning.schedule.actions import Kind
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.merging import with_steps
 
 
 class Shares:
-    """Each piece goes to the pipeline that is then least loaded, which takes linear time and gives uneven shares.
+    """Each microbatch goes to the pipeline that is then least loaded, which takes linear time and gives uneven shares.
 
     Args:
-        clocks: For each seat, the seconds of work that it counts as having already.
+        clocks: For each rank, the seconds of work that it counts as having already.
     """
 
     def __init__(self, graph: Graph, clocks: Sequence[float] | None = None) -> None:
-        self.graph, self.clocks = graph, list(clocks or [0.0] * graph.seats)
-        self.seats: dict[int, int] = {}  # the first of each forward
+        self.graph, self.clocks = graph, list(clocks or [0.0] * graph.size)
+        self.ranks: dict[int, int] = {}  # the first of each forward
 
     def give(self, chain: Sequence[int], stage: int | None = None) -> int:
-        """Place one piece, from ``stage`` on if that is given, and return the first seat of its last chunk."""
+        """Place one microbatch, from ``stage`` on if that is given, and return the first rank of its last chunk."""
         graph, clocks = self.graph, self.clocks
-        width = graph.width[chain[0]]
+        tp_size = graph.tp_sizes[chain[0]]
 
-        def busiest(seats: list[int]) -> float:
-            return max(clocks[seat + lane] for seat in seats for lane in range(width))
+        def busiest(ranks: list[int]) -> float:
+            return max(clocks[rank + tp_rank] for rank in ranks for tp_rank in range(tp_size))
 
-        for task, seat in zip(chain, min(self._options(chain, stage), key=busiest), strict=True):
-            self.seats[task] = seat
-            for lane in range(width):
-                clocks[seat + lane] += graph.cost[task]
-        return self.seats[chain[-1]]
+        for task, rank in zip(chain, min(self._options(chain, stage), key=busiest), strict=True):
+            self.ranks[task] = rank
+            for tp_rank in range(tp_size):
+                clocks[rank + tp_rank] += graph.cost[task]
+        return self.ranks[chain[-1]]
 
     def _options(self, chain: Sequence[int], stage: int | None) -> Iterator[list[int]]:
         graph = self.graph
         homes = [graph.homes[task] for task in chain]
         for first in range(0, graph.stages, len(chain)) if homes[0] is None and stage is None else (stage or 0,):
-            for lane in range(0, graph.lanes, graph.width[chain[0]]):
+            for tp_rank in range(0, graph.tp_size, graph.tp_sizes[chain[0]]):
                 stages = (first + index if home is None else home for index, home in enumerate(homes))
-                yield [stage * graph.lanes + lane for stage in stages]
+                yield [stage * graph.tp_size + tp_rank for stage in stages]
 
-    def lanes(self) -> dict[int, int]:
-        return {task: seat % self.graph.lanes for task, seat in self.seats.items()}
+    def tp_ranks(self) -> dict[int, int]:
+        return {task: rank % self.graph.tp_size for task, rank in self.ranks.items()}
 
     def around(
-        self, chains: Sequence[Sequence[int]], llm: Sequence[list[int]], lanes: Mapping[int, int] | None = None
+        self, chains: Sequence[Sequence[int]], llm: Sequence[list[int]], tp_ranks: Mapping[int, int] | None = None
     ) -> Schedule:
         """The forwards of ``chains``, in their order, before each stage's LLM tasks, and their backwards after.
 
         A call waits for the one before it, so all batches' first calls go first, and their backwards last.
-        ``lanes`` has those of the other tasks.
+        ``tp_ranks`` has those of the other tasks.
         """
         tasks = self.graph.tasks
         ahead: list[list[int]] = [[] for _ in llm]
         for task in (task for chain in sorted(chains, key=lambda chain: tasks[chain[0]].call) for task in chain):
-            ahead[self.seats[task] // self.graph.lanes].append(task)
-        behind = [sorted((task + 1 for task in first), key=lambda task: -tasks[task].call) for first in ahead]
+            ahead[self.ranks[task] // self.graph.tp_size].append(task)
+        behind = [
+            sorted((self.graph.twin[task] for task in first), key=lambda task: -tasks[task].call) for first in ahead
+        ]
         orders = [[*first, *middle, *last] for first, middle, last in zip(ahead, llm, behind, strict=True)]
-        return with_steps(self.graph, orders, {**(lanes or {}), **self.lanes()})
+        return with_steps(self.graph, orders, {**(tp_ranks or {}), **self.tp_ranks()})
 
 
 class Quotas:
-    """Lets a stage take a piece while its load stays within the best that sharing all pieces can reach."""
+    """Lets a stage take a microbatch while its load stays within the best that sharing all of them can reach."""
 
     def __init__(self, graph: Graph, waits: Sequence[float]) -> None:
-        self.graph, self.slowness = graph, graph.slowness[:: graph.lanes]
+        self.graph, self.slowness = graph, graph.slowness[:: graph.tp_size]
         self._holders: dict[Kind, list[int]] = {}
-        self._loads = [wait * graph.lanes for wait in waits] or [0.0] * graph.stages
+        self._loads = [wait * graph.tp_size for wait in waits] or [0.0] * graph.stages
         for task, home in enumerate(graph.homes):
             if home is not None:
-                self._loads[home] += graph.cost[task] * graph.width[task]
+                self._loads[home] += graph.cost[task] * graph.tp_sizes[task]
         fixed = list(self._loads)
         for chain in sorted((chain for chain in graph.chains() if graph.homes[chain[0]] is None), key=graph.load)[::-1]:
             self.give(chain, self._idlest(chain))
@@ -80,7 +82,7 @@ class Quotas:
             return False
         return (load := self._with(chain, stage)) <= self._target or load <= self._with(chain, self._idlest(chain))
 
-    def hosts(self, chain: Sequence[int]) -> list[int]:
+    def allowed_stages(self, chain: Sequence[int]) -> list[int]:
         return [stage for stage in self._holding(chain) if self.allows(chain, stage)]
 
     def give(self, chain: Sequence[int], stage: int) -> None:

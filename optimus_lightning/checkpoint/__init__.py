@@ -1,0 +1,1 @@
+"""Saving and loading across plans, earlier formats, and export."""

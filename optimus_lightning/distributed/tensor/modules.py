@@ -1,0 +1,237 @@
+"""What the layers, columns, rows and vocabulary of a split module do during a step."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from optimus_lightning.distributed.tensor.group import TensorGroup, runner
+from optimus_lightning.distributed.tensor.guards import check_layer, in_step
+from optimus_lightning.distributed.weights import ModelWeights
+from optimus_lightning.errors import OptimusError
+from optimus_lightning.model.parts import bounds
+from optimus_lightning.model.patching import Patch, patched
+from optimus_lightning.model.seeding import Seeder, mix
+from optimus_lightning.model.shard import SEQUENCE, VOCABULARY, Shard, own_part, whole, within
+from optimus_lightning.model.spec import ModelSpec, entry_of
+from optimus_lightning.model.splitting import Splitting
+from optimus_lightning.model.trees import Arguments, Function, hidden_argument, tensors_in
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM
+
+_ROUNDS = 4
+_unwatched = torch._C.DisableTorchFunctionSubclass  # a split weight raises on any use outside its own module
+
+
+class _Layer(threading.local):
+    """The call of a layer that a thread is in, or whose backward it is in: checkpointing runs parts of it again."""
+
+    length: int | None = None
+    unsplit = False  # it runs on all tokens and makes no collectives
+    seed = 0
+    gathered: tuple[Tensor, int, Tensor] | None = None  # the latest column's input, its version, and all lanes' of it
+
+
+class SplitModule:
+    """Between the layers, a hidden state is a :class:`Shard`. It is made whole after the last, where the
+    model's own code is sure to need that.
+
+    With several ``rounds``, a row takes its tokens in as many parts, and each part travels while the next is computed.
+    """
+
+    def __init__(self, splitting: Splitting, tp_group: TensorGroup, seeder: Seeder, rounds: int) -> None:
+        self.splitting, self.tp_group, self._seeder, self._rounds = splitting, tp_group, seeder, rounds
+        # The layers of other stages keep their whole shapes, on the meta device.
+        held = {
+            part
+            for layer in splitting.layers
+            if not any(p.is_meta for p in layer.parameters())
+            for part in layer.modules()
+        }
+        self._heads = [(owner, name) for owner, name in splitting.heads if owner in held]
+        self._inside = {part for region in splitting.regions for part in region.modules() if part is not region}
+        self._numbers = {part: number for layer in splitting.layers for number, part in enumerate(layer.modules())}
+        self._now = _Layer()
+        self._checked = False
+
+    def patches(self) -> Iterator[Patch]:
+        splitting = self.splitting
+        for owner, name in self._heads:
+            yield owner, name, getattr(owner, name) // self.tp_group.tp_size
+        for linear in splitting.biased:
+            yield linear, "forward", functools.partial(self._bias_once, linear)
+        for modules, role in (
+            (splitting.columns, self._column),
+            (splitting.rows, self._row),
+            (splitting.regions, self._region),
+            (splitting.embeddings, self._embedding),
+            (splitting.outputs, self._output),
+            (splitting.layers, self._layer),
+        ):
+            for module in modules:
+                yield _wrap(module, role)
+
+    def _layer(self, layer: nn.Module, real: Function, call: Arguments) -> Any:
+        _, hidden = hidden_argument(real, call)
+        if hidden.is_meta:  # only the result's shape is wanted
+            return self._unsplit(real, call)
+        if not self._checked and hidden.numel():
+            self._checked, seed = True, torch.initial_seed()
+            split, unsplit = functools.partial(self._split, real), functools.partial(self._unsplit, real)
+            check_layer(layer, self.splitting, self.tp_group, call, split, unsplit)
+            self._seeder.seed_torch(seed)
+        result = self._split(real, call)
+        return _map_first(result, whole) if layer is self.splitting.layers[-1] else result
+
+    def _unsplit(self, real: Function, call: Arguments) -> Any:
+        with patched([(self._now, "unsplit", True)]):
+            return real(*call.args, **call.kwargs)
+
+    def _split(self, real: Function, call: Arguments) -> Any:
+        hidden, now = hidden_argument(real, call)[1], self._now
+        length, part = hidden.shape[SEQUENCE], own_part(hidden, self.tp_group)
+        args, kwargs = _replace(call, hidden, part)
+        context = {"length": length, "seed": torch.initial_seed(), "gathered": None}
+        with runner().divided(), patched((now, *entry) for entry in context.items()):
+            self._reseed(None, alike=False)
+            result = real(*args, **kwargs)
+
+        def as_shard(output: Tensor) -> Tensor:
+            if output.shape[:-1] != part.shape[:-1]:
+                raise OptimusError("Under tensor parallelism, a layer must return as many tokens as it got. Use tp=1.")
+            if output.requires_grad:
+                output.register_hook(lambda _: vars(now).update(context))
+            return Shard.of(output, self.tp_group, length)
+
+        return _map_first(result, as_shard)
+
+    def _reseed(self, module: nn.Module | None, alike: bool) -> None:
+        """Lanes draw alike on a tensor that all of them have, and apart on their own parts."""
+        if not self._now.unsplit:
+            number = 0 if module is None else self._numbers[module]
+            self._seeder.seed_torch(mix(self._now.seed, number, 0 if alike else 1 + self.tp_group.tp_rank))
+
+    def _gather(self, part: Tensor) -> Tensor:
+        if self._now.length is None:
+            raise OptimusError("The step calls a part of a layer by itself, which tensor parallelism cannot split.")
+        return self.tp_group.gather(part, SEQUENCE, self._now.length)
+
+    def _region(self, module: nn.Module, real: Function, call: Arguments) -> Any:
+        if self._now.unsplit or module in self._inside:
+            return real(*call.args, **call.kwargs)
+        part = hidden_argument(real, call)[1]
+        args, kwargs = _replace(call, part, self._gather(part))
+        self._reseed(module, alike=True)
+        result = real(*args, **kwargs)
+        self._reseed(module, alike=False)
+        return _map_first(result, lambda output: own_part(output, self.tp_group))
+
+    def _column(self, module: nn.Module, real: Function, call: Arguments) -> Any:
+        now, (key, given) = self._now, hidden_argument(real, call)
+        if now.unsplit or module in self._inside:
+            inputs = whole(given)
+        else:
+            version = 0 if given.is_inference() else given._version
+            if now.gathered is None or now.gathered[0] is not given or now.gathered[1] != version:
+                now.gathered = (given, version, self._gather(given))
+            inputs = now.gathered[2]
+        args, kwargs = call.replace({key: inputs})
+        self._reseed(module, alike=True)  # for the dropout of a LoRA adapter
+        with _unwatched():
+            result = real(*args, **kwargs)
+        self._reseed(module, alike=False)
+        return result
+
+    def _row(self, module: nn.Module, real: Function, call: Arguments) -> Any:
+        key, given = hidden_argument(real, call)
+
+        def product(inputs: Tensor) -> Tensor:
+            args, kwargs = call.replace({key: inputs})
+            with _unwatched():
+                return real(*args, **kwargs)
+
+        if self._now.unsplit:
+            return product(given)
+        self._now.gathered, length = None, given.shape[SEQUENCE]
+        if 1 < self._rounds <= length // self.tp_group.tp_size:
+            part = self.tp_group.scatter_product(product, given, SEQUENCE, self._rounds)
+        else:
+            part = self.tp_group.scatter(product(given), SEQUENCE)
+        return Shard.of(part, self.tp_group, length) if module in self._inside else part
+
+    def _bias_once(self, linear: nn.Linear, input: Tensor) -> Tensor:
+        """A zero keeps the graph the same on all lanes, whose backward passes must make the same collectives."""
+        return F.linear(
+            input, linear.weight, linear.bias if self._now.unsplit or not self.tp_group.tp_rank else linear.bias * 0
+        )
+
+    def _embedding(self, module: Any, real: Function, call: Arguments) -> Tensor:
+        ids, padding = next(tensors_in(call)), module.padding_idx
+        start, stop = bounds(module.num_embeddings, self.tp_group.tp_rank, self.tp_group.tp_size)
+        here = within(ids, start, stop, module.num_embeddings)
+        padding = padding - start if padding is not None and start <= padding < stop else None
+        with runner().divided(), _unwatched(), patched([(module, "padding_idx", padding)]):
+            rows = real(torch.where(here, ids - start, 0))
+        return self.tp_group.sum(torch.where(here.unsqueeze(-1), rows, 0))
+
+    def _output(self, module: Any, real: Function, call: Arguments) -> Tensor:
+        hidden = whole(next(tensors_in(call)))
+        with runner().divided(), _unwatched():
+            logits = real(hidden)
+        return self.tp_group.gather(logits, VOCABULARY, module.out_features)
+
+
+class TensorParallel:
+    """
+    Attributes:
+        groups: For each part that is split, the ranks that split it.
+    """
+
+    def __init__(self, spec: ModelSpec, model_weights: ModelWeights, seeder: Seeder, overlapped: bool) -> None:
+        """``overlapped`` hides traffic behind the module's own products, where no encoder work would fill its gaps."""
+        self.groups = {name: TensorGroup(communicator) for name, communicator in model_weights.groups.tp_groups.items()}
+        self._modules = [
+            SplitModule(splitting, group, seeder, _ROUNDS if overlapped else 1)
+            for name, group in self.groups.items()
+            if (splitting := spec.parts[name].splitting) is not None
+        ]
+        self.groups |= dict.fromkeys((FIRST, LAST), self.groups[LLM]) if LLM in self.groups else {}
+        self._split = [(w.name, w.parameter) for w in model_weights.weights if w.part.split and not w.parameter.is_meta]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """For one batch. The router's stand-ins go on top."""
+        with patched(patch for module in self._modules for patch in module.patches()), in_step(self._split):
+            yield
+
+
+def _wrap(module: nn.Module, role: Callable[[nn.Module, Function, Arguments], Any]) -> Patch:
+    owner, attribute = entry_of(module)
+    real = getattr(owner, attribute)
+
+    @functools.wraps(real, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return role(module, real, Arguments(args, kwargs))
+
+    return owner, attribute, wrapped
+
+
+def _replace(call: Arguments, old: Tensor, new: Tensor) -> Arguments:
+    args = tuple(new if value is old else value for value in call.args)
+    return Arguments(args, {key: new if value is old else value for key, value in call.kwargs.items()})
+
+
+def _map_first(result: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Apply a function to the hidden state that a module returns, by itself or ahead of other values."""
+    if isinstance(result, Tensor):
+        return function(result)
+    if type(result) not in (tuple, list) or not result or not isinstance(result[0], Tensor):
+        raise OptimusError(
+            "Under tensor parallelism, a layer and the modules that hold its columns must return the hidden state, "
+            f"or a tuple that starts with it, not a {type(result).__name__}."
+        )
+    return type(result)([function(result[0]), *result[1:]])

@@ -1,1 +1,0 @@
-"""From a checkpoint to files that other tools read."""

@@ -1,1 +1,0 @@
-"""Sharded checkpoints: their folders, their tensors, and writing and reading both."""

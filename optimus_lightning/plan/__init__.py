@@ -1,1 +1,0 @@
-"""Plans, rank grids, workloads and cost models. Plain Python: nothing here imports torch."""

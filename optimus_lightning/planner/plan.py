@@ -1,0 +1,58 @@
+"""The parallel degrees that a user asks for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from optimus_lightning.errors import OptimusError
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise OptimusError(f"{name} must be an integer of at least {least}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plan:
+    """How one module is spread over the devices. What is left out is picked at set-up.
+
+    Args:
+        pp: Pipeline stages.
+        tp: Tensor-parallel degree.
+        dp: Replicas of the pipeline. By default, the remaining devices.
+        layers: The number of layers at each pipeline position. Position ``i`` runs on stage ``i % pp``.
+        interleave: Positions per stage. More of them shrink the bubbles and add transfers.
+        v_shape: Two positions per stage, of which the second lap runs back up: ``0, 1, ..., pp-1, pp-1, ..., 0``.
+    """
+
+    pp: int | None = None
+    tp: int = 1
+    dp: int | None = None
+    layers: Sequence[int] | None = None
+    interleave: int | None = None
+    v_shape: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("Plan(tp=)", self.tp)
+        for name in ("pp", "dp", "interleave"):
+            if getattr(self, name) is not None:
+                check_count(f"Plan({name}=)", getattr(self, name))
+        if not isinstance(self.v_shape, bool):
+            raise OptimusError(f"Plan(v_shape=) takes True or False, not {self.v_shape!r}.")
+        if self.v_shape and self.interleave not in (None, 2):
+            raise OptimusError(f"Plan(v_shape=True) has two positions a stage. Leave interleave={self.interleave} out.")
+        if self.layers is None:
+            return
+        if not isinstance(self.layers, Sequence) or isinstance(self.layers, str) or not self.layers:
+            raise OptimusError(f"Plan(layers=) takes a layer count for each stage, as (3, 5), not {self.layers!r}.")
+        object.__setattr__(self, "layers", tuple(self.layers))
+        for count in self.layers:
+            check_count("Each entry of Plan(layers=)", count, least=0)
+
+    @property
+    def rounds(self) -> int | None:
+        """The positions per stage, if the plan says."""
+        return 2 if self.v_shape else self.interleave
+
+    def __repr__(self) -> str:
+        given = [f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if getattr(self, f.name) != f.default]
+        return f"Plan({', '.join(given)})"

@@ -1,0 +1,87 @@
+"""What planning needs to know about a model: the work and the size of each layer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from optimus_lightning.schedule.placement import LLM
+
+
+class Work(NamedTuple):
+    """FLOPs per token of each pass. Frozen layers have a cheaper backward, or none."""
+
+    forward: float
+    backward: float
+
+
+NO_WORK = Work(0.0, 0.0)
+
+
+class Bulk(NamedTuple):
+    """A layer's parameters, those of them that train, and the values that it keeps for each token's backward."""
+
+    parameters: float = 0.0
+    trained: float = 0.0
+    kept: float = 0.0
+
+
+@dataclass(frozen=True)
+class ModuleShape:
+    """A module as a chain of layers. The first and last include whatever the layout puts before and after them.
+
+    Attributes:
+        layers: The work of each layer. A module that cannot be cut has one.
+        divided: The counts that a tensor-parallel degree must divide, each with what it counts.
+        unsplittable: Why the module has no tensor-parallel form, if it has none.
+        follows: Whether it is a generator, which follows the LLM.
+        bulk: That of each layer, if it is known.
+        shared: The parameters that stay with the step, which every rank holds.
+        head: The work of the LLM's output head, if that stays with the step.
+        width: The values of one token between two layers.
+        vocabulary: The logits of one token.
+        attention: A layer's forward FLOPs for each pair of tokens. ``layers`` leaves them out.
+        collectives: Those of one pass of one layer under tensor parallelism.
+    """
+
+    layers: tuple[Work, ...]
+    divided: tuple[tuple[str, int], ...] = ()
+    unsplittable: str | None = None
+    follows: bool = False
+    bulk: tuple[Bulk, ...] = ()
+    shared: Bulk = field(default_factory=Bulk)
+    head: Work = NO_WORK
+    width: int = 0
+    vocabulary: int = 0
+    attention: float = 0.0
+    collectives: int = 4
+
+    def why_not_split(self, tp_size: int) -> str | None:
+        if tp_size > 1 and self.unsplittable:
+            return self.unsplittable
+        causes = (
+            f"tp={tp_size} does not divide the {count} {what}." for what, count in self.divided if count % tp_size
+        )
+        return next(causes, None)
+
+    def forward_only(self) -> "ModuleShape":
+        *layers, head = (Work(work.forward, 0.0) for work in (*self.layers, self.head))
+        return replace(self, layers=tuple(layers), head=head)
+
+    def attending(self, context: float) -> "ModuleShape":
+        """With the work of attention over sequences of ``context`` tokens in its layers."""
+        extra = self.attention * context
+        layers = tuple(Work(forward + extra, backward and backward + 2 * extra) for forward, backward in self.layers)
+        return replace(self, layers=layers, attention=0.0)
+
+    def scaled(self, factor: float) -> "ModuleShape":
+        *layers, head = (Work(forward * factor, backward * factor) for forward, backward in (*self.layers, self.head))
+        return replace(self, layers=tuple(layers), head=head)
+
+    def work(self, start: int, stop: int | None) -> Work:
+        part = self.layers[start:stop]
+        return Work(sum(layer.forward for layer in part), sum(layer.backward for layer in part))
+
+
+def in_turn(shapes: Mapping[str, ModuleShape]) -> list[str]:
+    """The modules in the order that a microbatch meets them."""
+    return sorted(shapes, key=lambda name: 1 if name == LLM else 2 * shapes[name].follows)
