@@ -175,3 +175,14 @@ def injects_gradient(node: Any) -> bool:
         return False
     computed = ((edge, slot) for edge, slot in node.next_functions if edge is not None and edge.next_functions)
     return any(not len(edge._input_metadata[slot].shape) for edge, slot in computed)
+
+
+def adds_term(node: Any) -> bool:
+    """Whether a node may add a term to a loss without changing its value, as RWKV's penalty on the logits does.
+
+    It is a custom function that returns a scalar, and takes a computed one together with more.
+    """
+    if not isinstance(node, BackwardCFunction) or any(len(meta.shape) for meta in node._input_metadata):  # type: ignore[attr-defined]
+        return False
+    taken = [(edge, len(edge._input_metadata[slot].shape)) for edge, slot in node.next_functions if edge is not None]
+    return any(axes for _, axes in taken) and any(edge.next_functions and not axes for edge, axes in taken)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import _python_dispatch as dispatching
 
-from optimus_lightning.model.effects import graph_nodes, injects_gradient
+from optimus_lightning.model.effects import adds_term, graph_nodes, injects_gradient
 from optimus_lightning.model.flops import FlopCounter
 from optimus_lightning.model.modes import Context, Numerics
 from optimus_lightning.model.packing import Packed
@@ -218,7 +218,9 @@ class Step(Handler):
             rows = next((len(call.sizes) for call in self.calls if call.part == LLM and call.divides), None)
             self.weight = watch.weight(loss, self.batch, rows or len(self.guess.lengths), self._option)
         for node in graph_nodes([loss]):
-            self.held |= injects_gradient(node)
+            if (added := adds_term(node)) and self._option is None:  # the loss only looks like a mean
+                self.weight = None
+            self.held |= added or injects_gradient(node)
             self._shares_graph |= node._sequence_nr() < self._resumed_at
         self._loss, self._watch = loss, None
         self.output = {**self.output, "loss": loss.detach()} if isinstance(self.output, Mapping) else loss.detach()
