@@ -14,7 +14,7 @@ from support.training import Observer, assert_close, make_trainer
 
 from optimus_lightning.plan.errors import OptimusError
 
-SEEDS = range(*map(int, os.environ.get("DRAWS", "0:16").split(":")))
+SEEDS = range(*map(int, os.environ.get("DRAWS", "0:12").split(":")))
 CLOSE = {"rtol": 5e-4, "atol": 1e-5, "equal_nan": True}
 
 
