@@ -253,7 +253,7 @@ def test_each_kind_of_overlap_hides_more():
     for overlaps in ((), ("pp",), ("pp", "dp"), ("pp", "dp", "tp")):
         graph = graph_with_collectives(Plan(), overlaps)
         best = min(
-            (Simulation(graph, schedule) for schedule in PRESETS["optimus"].candidates(graph)), key=lambda s: s.seconds
+            (Simulation(graph, one) for one in PRESETS["optimus"].candidates(graph)), key=lambda s: s.seconds
         )
         hidden, total = encoder_seconds(best)
         shares.append(hidden / total)
