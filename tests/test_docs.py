@@ -90,7 +90,9 @@ def first_job(arguments):
     """The overrides of a sweep's first job."""
     for override in OverridesParser.create().parse_overrides([each for each in arguments if each != "-m"]):
         sweeps = override.is_sweep_override()
-        yield f"{override.get_key_element()}={next(override.sweep_string_iterator())}" if sweeps else override.input_line
+        yield (
+            f"{override.get_key_element()}={next(override.sweep_string_iterator())}" if sweeps else override.input_line
+        )
 
 
 @each_page
@@ -123,4 +125,4 @@ def test_the_scripts_that_a_page_names_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\]\(docs/(\w+\.md)\)", prose(ROOT / "README.md"))) == {page.name for page in PAGES[2:]}
+    assert set(re.findall(r"\]\(docs/([\w-]+\.md)\)", prose(ROOT / "README.md"))) == {page.name for page in PAGES[2:]}
