@@ -48,7 +48,7 @@ def reference_graph(preset, stages, counts, interleave=1, tp=1, encoder=None, ll
     """An encoder that makes a quarter of the work at 2.1 images a sample."""
     shapes = {LLM: chain(4 * stages), "vision": chain(2 * stages, 16 / 3 / 2.1)}
     placement = place(
-        PRESETS[preset], Grid(stages, 1, tp), interleave, shapes, {LLM: llm or Plan(), "vision": encoder or Plan()}
+        preset, Grid(stages, 1, tp), interleave, shapes, {LLM: llm or Plan(), "vision": encoder or Plan()}
     )
     images = [sum(counts[start : start + rows]) for start in range(0, len(counts), rows)]
     calls = [(*[CallSize("vision", (1,) * count)] * bool(count), CallSize(LLM, (1,) * rows)) for count in images]
@@ -76,7 +76,7 @@ def graphs(draw, preset):
     plans = {LLM: Plan(v_shape=interleave == 2 and preset != "dip" and draw(st.booleans()))}
     for name in encoders + generators if preset in ("auto", "optimus", "phases") else ():
         plans[name] = draw(st.sampled_from(legal_plans(grid, shapes[name])))
-    placement = place(PRESETS[preset], grid, interleave, shapes, plans)
+    placement = place(preset, grid, interleave, shapes, plans)
 
     def call(module):
         tokens = st.lists(st.sampled_from([0.0, 0.5, 1, 4, 9]), min_size=1, max_size=4).map(tuple)
@@ -311,7 +311,7 @@ def test_partition_minimises_the_dearest_part(costs, data):
 
 def test_costs_follow_measurements():
     shapes = {LLM: chain(2)}
-    costs = CostModel(shapes, place(PRESETS["optimus"], Grid(2, 1), 1, shapes, {LLM: Plan()}), DEVICE)
+    costs = CostModel(shapes, place("optimus", Grid(2, 1), 1, shapes, {LLM: Plan()}), DEVICE)
     kind = Kind(LLM, 0, False)
     for slowdown in (1, 2):
         for _ in range(20):
@@ -367,7 +367,7 @@ def test_a_steps_tasks_surround_its_calls_on_its_own_rank():
 @pytest.mark.parametrize(("rows", "replicas"), [((4, 4), [0, 0, 1, 1]), ((1, 1), [0, 1, 1, 0])])
 def test_rows_move_to_another_replica_only_if_that_gains(rows, replicas):
     shapes = {LLM: chain(2)}
-    placement = place(PRESETS["auto"], Grid(1, 2), 1, shapes, {LLM: Plan()})
+    placement = place("auto", Grid(1, 2), 1, shapes, {LLM: Plan()})
     batches = [BatchSize(owner, (CallSize(LLM, tokens),), 1) for owner, tokens in enumerate([(4, 4), rows])]
     graph = Graph(placement, batches, CostModel(shapes, placement, DEVICE))
     assert [graph.replica(chain) for chains in graph.llm for chain in chains] == replicas
