@@ -65,5 +65,3 @@ hydra:
         product_ms    paced: the time of one whole matrix product of the LLM (8)
         tp_link, dp_link            paced: [latency in ms, bandwidth in MB/s] of those collectives
         output        path of a JSON file for all figures and measurements
-
-      `optimus bench --hydra-help` lists Hydra's own flags.

@@ -29,5 +29,3 @@ hydra:
       It takes the groups and keys that `optimus train --help` lists, and:
         tolerance   the largest relative error of the whole gradient; one parameter may have ten times as much.
                     By default 1e-4, 2e-3 for float32 on CUDA, and 5e-2 for 16-bit precisions.
-
-      `optimus check --hydra-help` lists Hydra's own flags.

@@ -35,5 +35,3 @@ hydra:
         base          folder or hub name that supplies what the checkpoint lacks: a config, a processor
                       or frozen weights; by default the one that the model was loaded from
         weights_only  false lets the checkpoint hold any Python object, and so run code
-
-      `optimus export --hydra-help` lists Hydra's own flags.

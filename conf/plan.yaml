@@ -37,5 +37,3 @@ hydra:
 
       The papers' experiments: optimus_1536, optimus_2048, optimus_3072, optimus_weak_64, _128, _256, _512,
       optimus_dual_11b_5b, _22b_5b, _22b_11b, dip_vlm_s, _m, _l, dip_t2v_s, _l, disttrain_72b.
-
-      `optimus plan --hydra-help` lists Hydra's own flags.

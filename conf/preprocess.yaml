@@ -25,5 +25,3 @@ hydra:
         address   host:port to listen on; 127.0.0.1:29600 by default. It checks no one's identity, so use
                   a network that you trust.
         workers   processes that make batches; by default one for each core
-
-      `optimus preprocess --hydra-help` lists Hydra's own flags.

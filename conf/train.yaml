@@ -30,8 +30,7 @@ hydra:
 
       Train a model, and report its held-out loss or accuracy before and after.
 
-        optimus train model.name=NAME data.path=my.jsonl    fine-tune on your own files, and export the result;
-                                                            add --help for its keys
+        optimus train model.name=NAME data.path=my.jsonl    fine-tune on your own files, and export the result
         optimus train resume=FOLDER                go on with the run in this output folder
         optimus train plan=FILE                    train with a plan from `optimus plan`
         optimus train                              a small LLaVA from scratch, on two pipeline stages
@@ -39,6 +38,15 @@ hydra:
         optimus train strategy=ddp                 the same training under DDP
         optimus train trainer.devices=4 strategy.llm.pp=2 strategy.schedule=phases
         optimus train -m strategy.llm.pp=1,2       a sweep, which ends with a ranked table
+
+      Main keys:
+        model.name, data.path   a Hugging Face name or folder, and the file or folder to fine-tune it on
+        model.tune, model.lr    what a fine-tuning trains (lora, projector or full), and the learning rate
+        data.batch_size         samples for each device; data.max_length and data.image_size limit your own
+        trainer.devices, .num_nodes, .precision, .max_steps, .accumulate_grad_batches    as in Lightning
+        strategy.llm.pp, .tp, .dp    the LLM's parallel degrees; null leaves pp or dp to the planner
+        strategy.schedule       auto, first_stage, balanced, phases, optimus, disttrain or dip
+        save_every, export      steps between checkpoints, and what to write at the end: huggingface or peft
 
       Groups and their options:
         model:      tiny_llava, smolvlm, two_encoders, finetune
@@ -49,7 +57,4 @@ hydra:
         logger:     csv, none
         experiment: smolvlm_digits, two_encoders_digits, finetune, qwen2_5_vl_7b, qwen2_5_vl_72b
 
-      Set a key below with key=value, and add any other argument of its _target_ with +key=value.
-
-      $CONFIG
-      `optimus train --hydra-help` lists Hydra's own flags.
+      Set a key with key=value, and add any other argument of a group's _target_ with +key=value.

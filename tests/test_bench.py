@@ -20,11 +20,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from optimus_lightning.bench import BenchError, Results, SettingsError, choose_settings, pacing, run_bench
 from optimus_lightning.bench import settings as settings_module
 from optimus_lightning.bench.cuts import best_cut, even_cut, one_f_one_b, simulate, split_cut
-from optimus_lightning.bench.lane import Lane, Step
 from optimus_lightning.bench.model import BenchModule, token_loss
 from optimus_lightning.bench.pacing import Link, PacedLinks
 from optimus_lightning.bench.results import Race, Record
 from optimus_lightning.bench.settings import CONTENDERS, PRESETS, WARMUP_STEPS
+from optimus_lightning.bench.stepping import Step, SteppedLoop
 from optimus_lightning.bench.torch_pipelines import ChainStage
 from optimus_lightning.bench.workload import SKEWED_COUNTS, SKEWED_WEIGHTS, Dimensions, Workload, collate, draw_counts
 from optimus_lightning.cli import CONF_DIR
@@ -163,7 +163,7 @@ def test_simulated_1f1b_has_the_textbook_bubble():
     assert time.tolist() == [(8 + 4 - 1) * 3 * 2]
 
 
-def test_no_cut_beats_the_one_that_peers_get():
+def test_no_cut_beats_the_one_that_baselines_get():
     workload = Workload(choose_settings(ranks=3), "uniform")
     order = one_f_one_b(3, 6)
     cuts = [best_cut(workload, order), *((a, b - a, 18 - b) for a, b in combinations(range(1, 18), 2))]
@@ -173,7 +173,7 @@ def test_no_cut_beats_the_one_that_peers_get():
     assert split_cut((5, 6, 7), encoder_layers=6) == ((5, 1, 0), (0, 5, 7))
 
 
-def test_lanes_take_turns_and_count_only_their_own_memory():
+def test_loops_take_turns_and_count_only_their_own_memory():
     turns = []
 
     def loop(name, mebibytes):
@@ -185,20 +185,20 @@ def test_lanes_take_turns_and_count_only_their_own_memory():
                 turns.append(name)
                 step_done(Step(float(step)))
 
-        return Lane(name, take_steps, CPU)
+        return SteppedLoop(name, take_steps, CPU)
 
-    lanes = [loop("a", 8), loop("b", 1)]
-    for lane in lanes:
-        assert [lane.step().loss for _ in range(WARMUP_STEPS)] == list(range(WARMUP_STEPS))
-    for lane in lanes:
-        lane.finish()
+    loops = [loop("a", 8), loop("b", 1)]
+    for stepped in loops:
+        assert [stepped.step().loss for _ in range(WARMUP_STEPS)] == list(range(WARMUP_STEPS))
+    for stepped in loops:
+        stepped.finish()
     assert turns == ["a"] * WARMUP_STEPS + ["b"] * WARMUP_STEPS
-    assert [lane.memory.bytes for lane in lanes] == [16 * 2**20, 2 * 2**20]
+    assert [stepped.memory.bytes for stepped in loops] == [16 * 2**20, 2 * 2**20]
 
 
 def test_a_failing_loop_raises_with_its_name():
     with pytest.raises(RuntimeError, match="broken failed after 0 steps: division by zero"):
-        Lane("broken", lambda step_done: 1 / 0, CPU).step()
+        SteppedLoop("broken", lambda step_done: 1 / 0, CPU).step()
 
 
 def made_up_results(loss_of_ddp=1.0):

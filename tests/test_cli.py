@@ -1,8 +1,12 @@
 import csv
 import json
+import logging
 import os
+import pickle
 import re
 import sys
+import warnings
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -10,11 +14,15 @@ import torch
 from commands import OPTIMUS, python_path, run
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
+from lightning.pytorch import Trainer
+from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 
 import optimus_lightning
+from optimus_launcher import COMMANDS
 from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.cli.console import StepBar, without_banners
 from optimus_lightning.cli.train import _accelerator, build_trainer
 
 pytestmark = pytest.mark.timeout(150)
@@ -142,6 +150,64 @@ def test_help_names_the_commands(optimus):
     status, output = optimus("--help")
     assert status == 0
     assert re.search(r"^ +train .*^ +bench ", output, re.MULTILINE | re.DOTALL)
+
+
+_LAUNCH = """
+import sys, optimus_launcher
+try:
+    optimus_launcher.main()
+finally:
+    assert not {"torch", "lightning", "hydra", "optimus_lightning"} & set(sys.modules)
+"""
+
+
+@pytest.mark.parametrize("arguments", ["--help", "train seed=1 -h", *(f"{command} --help" for command in COMMANDS)])
+def test_help_has_an_example_and_imports_nothing_heavy(tmp_path, arguments):
+    output = run(sys.executable, "-c", _LAUNCH, *arguments.split(), cwd=tmp_path, cold=True)
+    command = arguments.split()[0].replace("--help", "train")
+    assert re.search(rf"^  optimus {command} +\S+=", output, re.MULTILINE)
+    assert arguments == "--help" or "--cfg job" in output
+
+
+def test_the_version_imports_nothing_heavy(tmp_path):
+    output = run(sys.executable, "-c", _LAUNCH, "--version", cwd=tmp_path, cold=True)
+    assert output == f"optimus-lightning {metadata.version('optimus-lightning')}\n"
+
+
+def test_the_full_listing_is_reached_as_the_help_says(tmp_path):
+    output = run(OPTIMUS, "train", "model.name=some/model", "--cfg", "job", cwd=tmp_path)
+    assert "lora_rank: 16" in output and "name: some/model" in output
+
+
+def test_a_run_prints_the_plan_one_bar_and_one_summary(tmp_path):
+    output = run(OPTIMUS, "train", "trainer.max_steps=6", "trainer.accelerator=cpu", cwd=tmp_path)
+    lines = ("Optimus runs", r"Training .* 6/6 .*train/loss", "Bubble ratio", "MFU", "Step time", "Held-out", "Output")
+    assert re.fullmatch("".join(f"{line} .*\n" for line in lines), output), output
+
+
+def test_the_bar_counts_steps_across_epochs_and_validations(capsys):
+    class Module(BoringModel):
+        def training_step(self, batch, batch_idx):
+            self.log("[loss]", 0.5, prog_bar=True)
+            return super().training_step(batch, batch_idx)
+
+    bar = pickle.loads(pickle.dumps(StepBar()))  # as under a strategy that spawns its ranks
+    options = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, "accelerator": "cpu"}
+    Trainer(callbacks=[bar], max_epochs=2, limit_train_batches=4, accumulate_grad_batches=2, **options).fit(Module())
+    assert re.fullmatch(r"Training .* 4/4 .* \[loss\] 0.500\n", capsys.readouterr().out)
+
+
+def test_only_the_banners_are_hidden(monkeypatch):
+    logger, shown = logging.getLogger("lightning.pytorch.utilities.rank_zero"), []
+    monkeypatch.setattr(logger, "callHandlers", lambda record: shown.append(record.getMessage()))
+    with pytest.warns(UserWarning) as caught, without_banners():
+        logger.info("TPU available: False")
+        logger.info("Restoring states")
+        warnings.warn("'set_vital' is deprecated", stacklevel=1)
+        warnings.warn("Skipped a row", stacklevel=1)
+    logger.info("GPU available: False")
+    assert shown == ["Restoring states", "GPU available: False"]
+    assert [str(warning.message) for warning in caught] == ["Skipped a row"]
 
 
 def test_train_help_names_every_option(optimus):

@@ -43,7 +43,7 @@ def source(tmp_path):
     copy = tmp_path / "source"
     for name in ("optimus_lightning", "conf"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("optimus_launcher.py", "pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -86,6 +86,14 @@ def test_an_install_without_extras_trains_from_another_folder(tmp_path, source, 
 
     elsewhere = tmp_path / "elsewhere"
     elsewhere.mkdir()
+    helped = run(
+        prefix / "bin" / "optimus",
+        "train",
+        "--help",
+        cwd=elsewhere,
+        env={"PYTHONPATH": "", "PYTHONPROFILEIMPORTTIME": 1},
+    )
+    assert "usage: optimus train" in helped and "optimus_lightning" not in helped
     command = (prefix / "bin" / "optimus", "train", "trainer.max_steps=3", "trainer.accelerator=cpu")
     output = run(*command, cwd=elsewhere, env={"PYTHONPATH": ""})  # the install, and not this checkout
     assert re.search(r"Held-out accuracy: \d+\.\d% before, \d+\.\d% after", output)
@@ -94,7 +102,7 @@ def test_an_install_without_extras_trains_from_another_folder(tmp_path, source, 
 
 def test_everything_the_source_imports_is_a_declared_dependency():
     imported = set()
-    for path in (ROOT / "optimus_lightning").rglob("*.py"):
+    for path in (ROOT / "optimus_launcher.py", *(ROOT / "optimus_lightning").rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
@@ -109,7 +117,7 @@ def test_everything_the_source_imports_is_a_declared_dependency():
     }
     provided.add("pytorch_lightning")  # An optional import, made only to refuse that package's Trainer.
     assert "torch" in imported
-    assert imported - provided - sys.stdlib_module_names == {"optimus_lightning"}
+    assert imported - provided - sys.stdlib_module_names == {"optimus_lightning", "optimus_launcher"}
 
 
 def test_every_direct_dependency_is_pinned():

@@ -1,15 +1,6 @@
-# Rates are from the data sheet, and links are taken at 80 to 90% of theirs. The efficiency and the times are guesses.
+# An H100 with a slower link inside a node.
+defaults:
+  - h100
+
 name: H800
-devices_per_node: 8
-memory_gib: 80
-peak_tflops: 989
-float32_share: 0.5 # with TF32
-efficiency: 0.55
-memory_gigabytes_per_second: 3350
-node_link: {gigabytes_per_second: 160, microseconds: 20}
-network: {gigabytes_per_second: 45, microseconds: 50} # one 400 Gb/s card for each GPU
-host_link: {gigabytes_per_second: 45, microseconds: 10}
-layer_microseconds: 100
-task_microseconds: 1000
-message_microseconds: 200
-step_microseconds: 10000
+node_link: {gigabytes_per_second: 160}

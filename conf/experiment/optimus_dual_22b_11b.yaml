@@ -1,16 +1,6 @@
 # @package _global_
 # For `optimus plan`: the Optimus paper's runs with two encoders.
 defaults:
-  - /shapes@shapes.llm: gpt_175b
-  - /shapes@shapes.vision: vit_22b
-  - /shapes@shapes.second: vit_11b
-  - override /cluster: optimus_paper
-
-devices: 512
-batch: 256
-recompute: true
-mix:
-  samples: [{tokens: 2048, items: {vision: 1, second: 1}, item_tokens: {vision: 2048, second: 2048}}]
-llm: {pp: 8, tp: 8, interleave: 12}
-microbatch_size: 2
-unfixed: [auto]
+  - optimus_dual_11b_5b
+  - override /shapes@shapes.vision: vit_22b
+  - override /shapes@shapes.second: vit_11b

@@ -10,4 +10,5 @@ log_every_n_steps: 10
 num_sanity_val_steps: 0 # a full validation precedes training
 enable_checkpointing: true
 enable_progress_bar: true
+enable_model_summary: false
 default_root_dir: ${hydra:runtime.output_dir}

@@ -37,7 +37,7 @@ class TransformerLayer(nn.Module):
 
 
 class PacedLayer(nn.Module):
-    """One matrix product forward and two backward."""
+    """A layer of the paced model: one matrix product forward and two backward."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -115,7 +115,7 @@ class VisionEncoder(nn.Module):
 
 
 class Generator(nn.Module):
-    """Returns a loss on the LLM's last hidden state."""
+    """Stands for a generator behind the LLM. It returns a loss on the LLM's last hidden state."""
 
     def __init__(self, size: Dimensions) -> None:
         super().__init__()

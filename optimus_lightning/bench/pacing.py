@@ -62,7 +62,7 @@ class PacedDevice:
 
 
 class Link(NamedTuple):
-    """One rank's connection to the other lanes of its stage (tp), or to other stages and replicas (dp)."""
+    """One rank's connection to the other TP ranks of its stage (tp), or to other stages and replicas (dp)."""
 
     latency_ms: float
     megabytes_per_second: float
@@ -72,7 +72,7 @@ class Link(NamedTuple):
 
 
 class _Transfer:
-    """The real collective ends when its last member has joined. The paced one starts then, if the link is free."""
+    """A paced collective. It starts once the real one has ended, so all ranks have joined, and its link is free."""
 
     def __init__(self, work: Any, seconds: float, ahead: "_Transfer | None") -> None:
         self._work, self._seconds, self._ahead = work, seconds, ahead
@@ -94,7 +94,7 @@ class _Transfer:
 
 
 class PacedLinks:
-    """Each link carries one collective at a time. `busy` adds up their seconds."""
+    """Slows collectives down to the links' rates, one at a time on each link. `busy` adds up each link's seconds."""
 
     def __init__(self, links: Mapping[str, Link]) -> None:
         self._links = links
@@ -110,7 +110,7 @@ class PacedLinks:
             Communicator.link = None
 
     def _carry(self, communicator: Communicator, work: Any, size: int) -> Any:
-        """As on a cluster, the lanes of a stage exchange their shares, and each takes only its own to other stages."""
+        """Pace a collective. As on a cluster, TP ranks exchange their shards, and each sends only its own further."""
         near, stages = communicator.neighbours, communicator.size // communicator.neighbours
         sizes = {"tp": size * (1 - 1 / near), "dp": size / near * (1 - 1 / stages)}
         times = {name: link.seconds(sizes[name]) for name, link in self._links.items() if sizes[name]}

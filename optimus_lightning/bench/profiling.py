@@ -28,13 +28,13 @@ from optimus_lightning.schedule.actions import Kind
 from optimus_lightning.schedule.placement import LLM
 
 STEPS, _WARMUP = 8, 2
-_NO_LIMIT = 2.0**60  # under a limit, the strategy weighs what each task keeps
+_NO_LIMIT = 2.0**60  # under a limit, the strategy measures the memory that each task keeps
 _STAND_IN_LAYERS = 4
 _FITS = 4
 
 
 class _Collector(Callback):
-    """``outside`` has each step's seconds around its tasks and its update."""
+    """Collects task times. ``outside`` has each step's seconds that are in neither its tasks nor its update."""
 
     def __init__(self) -> None:
         self.seconds: dict[tuple[Kind, float], list[float]] = defaultdict(list)
@@ -54,12 +54,12 @@ class _Collector(Callback):
 
 
 def measure(job: Job, module: LightningModule, data: Any, layout: Layout | None, **options: Any) -> Profile:
-    """``job`` describes the module, which this trains for a few steps. ``options`` go to the strategy."""
+    """The profile of a module, from training it for a few steps. ``options`` go to the strategy."""
     count, cuda = len(job.shapes[LLM].layers), torch.cuda.is_available()
     llm = Plan(pp=1, layers=(1, 1, count - 3, 1) if count > 3 else (1,) * count)
     quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    weighed, timed = _Collector(), _Collector()
-    for collector, steps, limit in ((weighed, _WARMUP, _NO_LIMIT), (timed, STEPS, None)):
+    memory, timed = _Collector(), _Collector()
+    for collector, steps, limit in ((memory, _WARMUP, _NO_LIMIT), (timed, STEPS, None)):
         Trainer(
             accelerator="cuda" if cuda else "cpu",
             devices=1,
@@ -74,13 +74,13 @@ def measure(job: Job, module: LightningModule, data: Any, layout: Layout | None,
         raise OptimusError("No task was timed. Measuring needs batches with supervised tokens, and deterministic off.")
     layer_costs = LayerCosts(replace(job, recompute=False))
     trained = sum(bulk.trained for shape in job.shapes.values() for bulk in (*shape.bulk, shape.shared))
-    rates = {name: _rates(layer_costs, name, timed, weighed.graph.costs.footprints) for name in job.shapes}
+    rates = {name: _rates(layer_costs, name, timed, memory.graph.costs.footprints) for name in job.shapes}
     device, update = torch.cuda.get_device_name() if cuda else "CPU", median(timed.updates) / max(1.0, trained)
     return Profile(device, job.profile.precision, rates, median(timed.outside), update)
 
 
 def measure_stand_ins(job: Job) -> Profile:
-    """For a model that one device cannot hold: a few plain transformer layers of each module's width."""
+    """The profile of a model too large for one device, from a few plain transformer layers of each module's width."""
     profiles = {name: _measure_stand_in(job, name) for name in job.shapes}
     return replace(profiles[LLM], modules={name: profile.modules[LLM] for name, profile in profiles.items()})
 
@@ -101,7 +101,7 @@ def _measure_stand_in(job: Job, name: str) -> Profile:
 
 
 def _rates(layer_costs: LayerCosts, name: str, timed: _Collector, footprints: Mapping[Kind, Footprint]) -> Rates:
-    """What no sample reached keeps its analytic rate, and so do the logits, which only the step sees."""
+    """A module's fitted rates. Those that nothing measured, such as the logits' memory, stay analytic."""
     rates = layer_costs.job.profile.modules[name]
     runs = [Run(name, chunk.start, chunk.stop) for chunk in timed.graph.placement.chunks[name]]
     passes = [rates.forward, rates.backward]
@@ -117,7 +117,7 @@ def _rates(layer_costs: LayerCosts, name: str, timed: _Collector, footprints: Ma
             if (module, back) == (name, backward)
         ]
         # Where tasks are of one length, nothing tells a layer's fixed time from its rate. The rate then takes it all.
-        passes[backward] = Pass(*found) if (found := _fit(rows, shunned=1)) else passes[backward]
+        passes[backward] = Pass(*found) if (found := _fit(rows, penalised=1)) else passes[backward]
     sizes = [
         (layer_costs.bulk(run).kept, one.kept / one.tokens)
         for chunk, run in enumerate(runs)
@@ -127,7 +127,7 @@ def _rates(layer_costs: LayerCosts, name: str, timed: _Collector, footprints: Ma
     return Rates(passes[False], passes[True], kept, rates.logit_bytes)
 
 
-def _fit(rows: Sequence[Sequence[float]], shunned: int | None = None) -> list[float] | None:
+def _fit(rows: Sequence[Sequence[float]], penalised: int | None = None) -> list[float] | None:
     """Non-negative weights with which the other columns add up to the last, at the least relative error."""
     if not len(table := np.array([row for row in rows if row[-1] > 0])):
         return None
@@ -135,7 +135,7 @@ def _fit(rows: Sequence[Sequence[float]], shunned: int | None = None) -> list[fl
     sizes, count = wanted, columns.shape[1]
     for _ in range(_FITS):  # errors count against the last fit, as against a measurement they would favour low ones
         scales = np.maximum(np.linalg.norm(columns / sizes[:, None], axis=0), 1e-30)
-        penalty = np.diag([0.05 * (index == shunned) for index in range(count)])
+        penalty = np.diag([0.05 * (index == penalised) for index in range(count)])
         matrix = np.vstack([columns / sizes[:, None] / scales, penalty])
         weights = nnls(matrix, np.r_[wanted / sizes, np.zeros(count)])[0] / scales
         sizes = np.maximum(columns @ weights, wanted.min())

@@ -10,10 +10,10 @@ from statistics import fmean
 import torch.distributed as dist
 
 from optimus_lightning.bench.cuts import best_cut, one_f_one_b
-from optimus_lightning.bench.lane import Lane, TrainingLoop
 from optimus_lightning.bench.pacing import PacedDevice, PacedLinks
 from optimus_lightning.bench.results import Race, Record
 from optimus_lightning.bench.settings import OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
+from optimus_lightning.bench.stepping import SteppedLoop, TrainingLoop
 from optimus_lightning.bench.torch_pipelines import interleaved_order, train_pipeline
 from optimus_lightning.bench.trainers import train_alone, train_ddp, train_fsdp2, train_preset
 from optimus_lightning.bench.workload import Workload
@@ -29,7 +29,7 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
     paced = PacedDevice(rate / slowdown) if settings.mode == "paced" else None
     names = [ONE_PROCESS, *(name for name in settings.contenders if not settings.skip_reason(name))]
     records = {name: Record() for name in names}
-    lanes: dict[str, Lane] = {}
+    loops: dict[str, SteppedLoop] = {}
 
     def take_steps(name: str, steps: int, phase: str) -> None:
         for _ in range(steps):
@@ -37,15 +37,15 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
             # The paced bound is calculated, so there the single process only supplies losses, at full speed.
             links = PacedLinks(settings.links)
             with links.installed():
-                _step(lanes[name], records[name], None if name == ONE_PROCESS else paced, control)
+                _step(loops[name], records[name], None if name == ONE_PROCESS else paced, control)
             by_rank = gather_objects(links.busy, control) if settings.links else []
             records[name].link_seconds.append({key: fmean(busy[key] for busy in by_rank) for key in settings.links})
 
     for name in names:
         records[name].cut = _cut(name, workload)
-        lanes[name] = Lane(name, _loop(name, records[name].cut, workload), settings.device(dist.get_rank()))
+        loops[name] = SteppedLoop(name, _loop(name, records[name].cut, workload), settings.device(dist.get_rank()))
         take_steps(name, WARMUP_STEPS, "warm-up")
-        records[name].peak_bytes = max(gather_objects(lanes[name].memory.bytes, control))
+        records[name].peak_bytes = max(gather_objects(loops[name].memory.bytes, control))
     # Otherwise one contender's step would pay for a collection that walks all the others' objects.
     gc.collect()
     gc.freeze()
@@ -53,8 +53,8 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
         for name in reversed(names) if index % 2 else names:
             take_steps(name, settings.steps, f"round {index + 1} of {settings.rounds}")
     gc.unfreeze()
-    for lane in lanes.values():
-        lane.finish()
+    for loop in loops.values():
+        loop.finish()
 
     alone = records.pop(ONE_PROCESS)
     work = [workload.dimensions.step_flops(counts) / rate for counts in workload.counts] if paced else alone.seconds
@@ -86,13 +86,13 @@ def _loop(name: str, cut: tuple[int, ...] | None, workload: Workload) -> Trainin
     return partial({"ddp": train_ddp, "fsdp2": train_fsdp2, ONE_PROCESS: train_alone}[name], workload)
 
 
-def _step(lane: Lane, record: Record, paced: PacedDevice | None, control: dist.ProcessGroup) -> None:
+def _step(loop: SteppedLoop, record: Record, paced: PacedDevice | None, control: dist.ProcessGroup) -> None:
     """Time a step from the first rank's start to the last rank's end. The ranks share a machine, and so a clock."""
     flops_before = paced.flops if paced else 0
     with paced.installed() if paced else nullcontext():
         dist.barrier(control)
         start = time.monotonic()
-        step = lane.step()
+        step = loop.step()
         end = time.monotonic()
     due = (paced.flops - flops_before) / paced.flops_per_second if paced else 0.0
     starts, ends, losses, dues = zip(*gather_objects((start, end, float(step.loss), due), control), strict=True)

@@ -115,8 +115,8 @@ class Results:
         return np.reshape(seconds[WARMUP_STEPS:], (self.settings.rounds, self.settings.steps)).mean(axis=1)
 
 
-def _paired(peer: np.ndarray, own: np.ndarray) -> Ratio:
-    """The geometric mean over rounds of the peer's time over one's own, with its standard error."""
-    logs = np.log(peer / own)
+def _paired(baseline: np.ndarray, own: np.ndarray) -> Ratio:
+    """The geometric mean over rounds of the baseline's time over one's own, with its standard error."""
+    logs = np.log(baseline / own)
     value = float(np.exp(logs.mean()))
     return Ratio(value, value * float(logs.std(ddof=1) / np.sqrt(len(logs))) if len(logs) > 1 else None)

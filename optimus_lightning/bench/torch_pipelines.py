@@ -1,4 +1,4 @@
-"""The peers from `torch.distributed.pipelining`: the encoder and the LLM as one chain of stages."""
+"""The baselines from `torch.distributed.pipelining`: the encoder and the LLM as one chain of stages."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B, ScheduleZBVZeroBubble
 
 from optimus_lightning.bench.cuts import Action, Order
-from optimus_lightning.bench.lane import Step, StepDone
 from optimus_lightning.bench.model import BenchModule, make_optimizer, merge, token_loss
+from optimus_lightning.bench.stepping import Step, StepDone
 from optimus_lightning.bench.workload import Workload
 
 

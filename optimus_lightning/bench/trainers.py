@@ -16,14 +16,14 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from optimus_lightning import BubbleRatio, OptimusStrategy, Plan
 from optimus_lightning.bench.cuts import split_cut
-from optimus_lightning.bench.lane import Step, StepDone
 from optimus_lightning.bench.model import BenchModule, layout_of, make_optimizer
-from optimus_lightning.bench.settings import ABLATIONS, LLM_ONLY
+from optimus_lightning.bench.settings import LLM_ONLY, preset_of
+from optimus_lightning.bench.stepping import Step, StepDone
 from optimus_lightning.bench.workload import Workload, collate
-from optimus_lightning.runtime.scheduler import Scheduler
 from optimus_lightning.schedule.graph import Graph, Schedule
-from optimus_lightning.schedule.policies import POLICIES
-from optimus_lightning.schedule.policies.dip import interleave
+from optimus_lightning.schedule.presets import PRESETS
+from optimus_lightning.schedule.preset import Encoders
+from optimus_lightning.schedule.presets.dip import interleave
 from optimus_lightning.schedule.policies.greedy import Rules, play
 from optimus_lightning.schedule.policies.memory import deep_budget
 from optimus_lightning.schedule.policies.one_f_one_b import chained
@@ -52,9 +52,11 @@ class _ReportStep(Callback):
         self._held: list[Callable[[], None]] = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Our updated weights must travel in our own turn, and not during those of the others."""
+        """Put off the all-gather of updated weights, so that it is timed in our own turn and not in another's."""
         if isinstance(trainer.strategy, OptimusStrategy):
-            swap_policy(self.name, trainer.strategy._engine.scheduler)
+            if self.name in _ORDERS:
+                ablated = replace(PRESETS[preset_of(self.name)], name=self.name, candidates=_ORDERS[self.name])
+                trainer.strategy._engine.scheduler.presets = [ablated]
             overlap: Any = trainer.strategy._engine.overlap
             share = overlap.share_weights
             overlap.share_weights = lambda profiler: self._held.append(partial(share, profiler))
@@ -74,7 +76,7 @@ class _ReportStep(Callback):
 
 
 class _ShardedModule(BenchModule):
-    """Lightning asks the module itself to apply FSDP2."""
+    """The model under FSDP2, which Lightning asks the module itself to apply."""
 
     def configure_model(self) -> None:
         mesh = self.device_mesh["data_parallel"]  # type: ignore[index]
@@ -84,7 +86,7 @@ class _ShardedModule(BenchModule):
 
 
 def train_alone(workload: Workload, step_done: StepDone) -> None:
-    """The measure of the work, and the losses that every contender must match. Ranks above 0 only keep step."""
+    """Train on rank 0 alone, which gives the work bound and the reference losses. The other ranks only keep step."""
     settings = workload.settings
     if dist.get_rank() != 0:
         for _ in range(settings.total_steps):
@@ -111,11 +113,11 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
     """Train with one of our schedules; `cut` is the chain's, for the preset that has a chain."""
     settings = workload.settings
     llm = Plan(pp=settings.pp, tp=settings.tp)
-    preset = "optimus" if name == LLM_ONLY else name.partition("_")[0] if name in ABLATIONS else name
+    preset = PRESETS[preset_of(name)]
     encoders: dict[str, Plan] = {}
-    if preset not in ("first_stage", "balanced", "dip"):
+    if not preset.chained:
         encoders["vision"] = Plan(pp=settings.encoder_pp, tp=settings.encoder_tp)
-    if preset in ("phases", "optimus", "auto"):
+    if preset.encoders is Encoders.EVERY_STAGE:
         llm = replace(llm, interleave=settings.interleave)
     if cut is not None:
         encoder_layers, llm_layers = split_cut(cut, workload.dimensions.encoder_layers)
@@ -123,7 +125,7 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
     strategy = OptimusStrategy(
         llm=llm,
         encoders=encoders,
-        schedule=preset,
+        schedule=preset.name,
         microbatch_size=1,
         layout=layout_of(workload.dimensions),
         process_group_backend=settings.backend,
@@ -184,11 +186,5 @@ def _disttrain_unordered(graph: Graph) -> Iterator[Schedule]:
     yield play(graph, Rules(as_given(graph), deep_budget(graph)))
 
 
-_POLICIES = {"dip_segments": chained, "dip_unordered": _dip_unordered, "disttrain_unordered": _disttrain_unordered}
-
-
-def swap_policy(name: str, scheduler: Scheduler) -> None:
-    """If the contender has a policy of its own, run that on its preset's placement."""
-    if name in _POLICIES:
-        POLICIES[name] = _POLICIES[name]
-        scheduler.presets = (name,)
+# The ablations that order the tasks in their own way, on their preset's placement.
+_ORDERS = {"dip_segments": chained, "dip_unordered": _dip_unordered, "disttrain_unordered": _disttrain_unordered}

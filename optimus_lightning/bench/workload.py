@@ -84,7 +84,7 @@ class Dimensions:
 def draw_counts(kind: str, steps: int, samples: int, generator: np.random.Generator) -> np.ndarray:
     """Image counts, one row a step.
 
-    A step without any image is drawn again: the peers would then give the encoder a zero gradient where we give it
+    A step without any image is drawn again: the baselines would then give the encoder a zero gradient where we give it
     none, and AdamW would take the two apart.
     """
     if kind == "uniform":

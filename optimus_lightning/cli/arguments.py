@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -54,28 +55,28 @@ def rewritten(arguments: Sequence[str]) -> list[str]:
 
 
 def resume_command(arguments: Sequence[str], given: Sequence[str], folder: str) -> str:
-    """Flags such as ``--config-dir`` are not saved with a run, so they are repeated."""
+    """The command that resumes a run. It repeats flags such as ``--config-dir``, which are not saved with the run."""
     flags = [argument for argument in arguments if argument not in given]
     return shlex.join(["optimus", "train", *flags, f"resume={min(folder, os.path.relpath(folder), key=len)}"])
 
 
 def keep_overrides(folder: str) -> None:
-    """For ``resume=``, once training has begun. Hydra replaces its own file even for a command that is then refused."""
+    """Copy a run's overrides for ``resume=``, as Hydra replaces its own file even for a command that is refused."""
     if (latest := folder / _LATEST).exists():
         os.replace(shutil.copyfile(latest, latest.with_suffix(".partial")), folder / _TRAINED)
 
 
 def _planned(arguments: list[str]) -> list[str]:
-    """Overrides that are given beside a plan replace its own."""
+    """Replace ``plan=FILE`` with that plan's overrides, except those that the command line gives itself."""
     place = next((index for index, argument in enumerate(arguments) if argument.startswith("plan=")), None)
     if place is None:
         return arguments
-    saved, given = SavedPlan.load(_unquoted(arguments.pop(place).removeprefix("plan="))), set(map(_key, arguments))
+    saved, given = SavedPlan.load(_unquoted(arguments.pop(place).removeprefix("plan="))), set(map(key_of, arguments))
     given |= {"strategy.encoders" for key in given if re.fullmatch(r"strategy\.encoders\.[ptd]p", key)}
     place = min([place, *(index for index, argument in enumerate(arguments) if argument.startswith("strategy."))])
     return [
         *arguments[:place],
-        *(each for each in _plan_overrides(saved) if _key(each) not in given),
+        *(each for each in _plan_overrides(saved) if key_of(each) not in given),
         *arguments[place:],
     ]
 
@@ -98,14 +99,14 @@ def _plan_overrides(plan: SavedPlan) -> list[str]:
 
 
 def _written(value: Any) -> str:
-    """Hydra's grammar is JSON without quotes around keys."""
+    """A value in Hydra's override grammar, which is JSON without quotes around keys."""
     if isinstance(value, dict):
         return f"{{{','.join(f'{key}:{_written(each)}' for key, each in value.items())}}}"
     return json.dumps(value, separators=(",", ":"))
 
 
 def _resumed(arguments: list[str]) -> list[str]:
-    """Overrides that are given again replace the saved ones."""
+    """Replace ``resume=FOLDER`` with that run's saved overrides, except those that the command line gives again."""
     place = next((index for index, argument in enumerate(arguments) if argument.startswith("resume=")), None)
     if place is None:
         return arguments
@@ -115,19 +116,25 @@ def _resumed(arguments: list[str]) -> list[str]:
         saved = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
     except OSError:
         raise OptimusError(f"resume={folder} is not a run's output folder: it has no .hydra/overrides.yaml.") from None
-    earlier = [str(override) for override in saved or () if _key(str(override)) not in _RESUMING]
+    earlier = [str(override) for override in saved or () if key_of(str(override)) not in _RESUMING]
     run_dir = QuotedString(folder.replace("${", r"\${"), Quote.double).with_quotes()
-    given = set(map(_key, arguments))
-    added = [each for each in (*earlier, f"hydra.run.dir={run_dir}", "ckpt_path=last") if _key(each) not in given]
+    given = set(map(key_of, arguments))
+    added = [each for each in (*earlier, f"hydra.run.dir={run_dir}", "ckpt_path=last") if key_of(each) not in given]
     return [*arguments[:place], *added, *arguments[place:]]
 
 
-def _key(override: str) -> str:
+def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def typed_overrides(kind: str = "task") -> list[str]:
+    """The running command's overrides as they were typed: those of the ``"task"``, or of ``"hydra"`` itself."""
+    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides, resolve=False)
+    return overrides[kind]
+
+
 def _protected(argument: str, sweeps: bool) -> str:
-    """A path is taken as it is typed. Only a list, or in a sweep a choice, is divided at its commas."""
+    """Quote a path so that Hydra takes it as typed. Only a list, or a sweep's choices, is split at its commas."""
     key, equals, value = argument.partition("=")
     if key.lstrip("+") not in _PATHS or not equals:
         return argument

@@ -5,7 +5,7 @@ With ``data.path=``, it checks that data instead.
 
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.cli.arguments import key_of, typed_overrides
+from optimus_lightning.cli.console import without_banners
 from optimus_lightning.cli.inputs import exit_on_bad_input
 from optimus_lightning.cli.recording import Record, Recorder
 from optimus_lightning.cli.reference import Errors, Reference, measure
@@ -34,7 +36,7 @@ _QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
 
 @dataclass(frozen=True)
 class Verdict:
-    """``noise`` is the error between two runs of the one process. It is measured only after a failure."""
+    """The check's result. ``noise`` is the error between two one-process runs, measured only after a failure."""
 
     errors: Errors
     tolerance: float
@@ -68,6 +70,7 @@ class Verdict:
 
 @hydra.main(config_path=CONF_DIR, config_name="check", version_base="1.3")
 @exit_on_bad_input("check")
+@without_banners()
 def main(cfg: DictConfig) -> None:
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         sys.exit("optimus check does not support --multirun. Run one command for each setting.")
@@ -88,8 +91,7 @@ def main(cfg: DictConfig) -> None:
 def _check_data(cfg: DictConfig) -> bool:
     from optimus_lightning.cli.check_data import check_data  # matplotlib takes most of a second to import
 
-    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False)
-    for key in (override.partition("=")[0].lstrip("+~") for override in overrides):
+    for key in map(key_of, typed_overrides()):
         if not re.fullmatch(r"experiment|(data|model)(\..*)?", key):
             raise OptimusError(f"With data.path, only the data is checked, which does not read {key}. Leave it out.")
     options: Any = OmegaConf.to_container(cfg.data, resolve=True)
@@ -98,7 +100,7 @@ def _check_data(cfg: DictConfig) -> bool:
 
 
 def check(cfg: DictConfig, tolerance: float | None) -> Verdict | None:
-    """All ranks call it. Rank 0 runs the one process, and gets the verdict."""
+    """Compare one step's gradient with that of one process. All ranks call it, and rank 0 gets the verdict."""
     trainer, records = _record(cfg)
     if not trainer.is_global_zero:
         return None
@@ -114,7 +116,7 @@ def check(cfg: DictConfig, tolerance: float | None) -> Verdict | None:
     verdict = Verdict(errors, tolerance or _tolerance(trainer, records), batches)
     if verdict.passed:
         return verdict
-    return Verdict(errors, verdict.tolerance, batches, measure([reference.gradients(seed=1)], expected).overall)
+    return replace(verdict, noise=measure([reference.gradients(seed=1)], expected).overall)
 
 
 def _record(cfg: DictConfig) -> tuple[Trainer, list[Record]]:

@@ -94,7 +94,7 @@ def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _inspect(inspector: Inspector, sources: Sequence[Sequence[Sample]], workers: int) -> Tally:
-    """Bad rows go to standard output as they are found, and the bar to standard error."""
+    """Inspect every row. Bad rows go to standard output as they are found, and the bar to standard error."""
     tally, console = Tally(), Console(stderr=True, soft_wrap=True)
     for number, source in enumerate(sources):
         findings = inspector.findings(source, workers)  # forks, so before the bar's thread starts

@@ -14,7 +14,7 @@ from optimus_lightning.errors import OptimusError
 
 @contextmanager
 def exit_on_bad_input(command: str) -> Iterator[None]:
-    """An ``OptimusError``, also one that Hydra has wrapped, ends ``optimus COMMAND`` with status 1."""
+    """End ``optimus COMMAND`` with one message and status 1 on an ``OptimusError``, even if Hydra has wrapped it."""
     try:
         yield
     except (OptimusError, InstantiationException) as error:

@@ -26,6 +26,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from optimus_lightning.cli.arguments import typed_overrides
 from optimus_lightning.cli.summary import SUMMARY
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import JobResult, one_line
@@ -53,9 +54,7 @@ def launch(cfg: DictConfig, command: Sequence[str], task_name: str) -> Any:
     task = int(os.environ["SLURM_PROCID"]) if slurm_tasks() > 1 else 0  # Each task of submitit's is one rank.
     records, folder = Path(hydra.runtime.cwd, hydra.sweep.dir, RECORDS), Path(hydra.runtime.output_dir)
     exchange, log = records / f"{hydra.job.num}.{task}", folder / (f"output-{task}.log" if task else "output.log")
-    overrides = OmegaConf.to_container(hydra.overrides.task, resolve=False)
-    assert isinstance(overrides, list)
-    result = JobResult(job=hydra.job.num, overrides=overrides, folder=str(folder), reason="It did not finish.")
+    result = JobResult(job=hydra.job.num, overrides=typed_overrides(), folder=str(folder), reason="It did not finish.")
 
     def record(result: JobResult) -> None:
         if task == 0:
@@ -86,7 +85,7 @@ def launch(cfg: DictConfig, command: Sequence[str], task_name: str) -> Any:
 
 
 def _failed_trial(sweeper: Any) -> float | list[float] | None:
-    """None, which Optuna takes for a failure. Its sweeper crashes if a grid ends on one, so a grid gets the worst."""
+    """A failed job's objective: None, or for Optuna's grid the worst value, as a grid that ends on None crashes."""
     if not str(OmegaConf.select(sweeper, "sampler._target_")).endswith(".GridSampler"):
         return None
     directions = sweeper.direction if OmegaConf.is_list(sweeper.direction) else [sweeper.direction]
@@ -104,7 +103,7 @@ def _save(cfg: DictConfig, exchange: Path) -> None:
 
 
 class _ConfigPickler(pickle.Pickler):
-    """Hydra imports its plugins anew whenever it scans for them, so pickle rejects their config classes as stale."""
+    """Pickles the config classes of Hydra's plugins by name. Hydra reimports them, so pickle finds them stale."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value.__module__.startswith("hydra_plugins."):
@@ -113,7 +112,7 @@ class _ConfigPickler(pickle.Pickler):
 
 
 def _run(command: Sequence[str], job: dict[str, Any], log: Path, terminated: threading.Event) -> int:
-    """The exit status of the job's first process. None of its processes outlives this call."""
+    """Run the job's command, and return its first process's exit status. None of its processes outlives this call."""
     lifeline, held = os.pipe()
     environment = os.environ | {_VARIABLE: json.dumps(job | {"lifeline": lifeline}), "PYTHONUNBUFFERED": "1"}
     if "SLURM_NTASKS" in environment and slurm_tasks() == 1:

@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from optimus_lightning.cli import CONF_DIR
+from optimus_lightning.cli.arguments import key_of, typed_overrides
 from optimus_lightning.cli.inputs import exit_on_bad_input, writable
 from optimus_lightning.cli.subject import build_job, option
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.planner.candidates import CHAINED
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.plan import Plan, check_count
 from optimus_lightning.planner.ranking import Ranking, rank
@@ -30,11 +30,10 @@ _JOB = ("cluster", "cluster_file", "shapes", "devices", "batch", "precision", "r
 _SEARCH = ("schedules", "llm", "encoders", "microbatch_size", "unfixed", "effort", "save", "output", "chart")
 _RECIPE = ("experiment", "seed", "model", "data", "strategy.layout", "strategy.loss_weight")
 _TRAINER = ("trainer.devices", "trainer.num_nodes", "trainer.precision", "trainer.accumulate_grad_batches")
-_INTERLEAVING = ("auto", "balanced", "phases", "optimus")
 
 
 @dataclass(frozen=True)
-class _Degrees:
+class _Sizes:
     pp: int | None = None
     tp: int | None = None
     dp: int | None = None
@@ -45,7 +44,7 @@ class _Degrees:
 
 
 def main() -> None:
-    """Hydra would look for a cluster's file among the group's options."""
+    """Run the command. ``cluster=FILE`` is renamed first, or Hydra would look for it among the group's options."""
     for index, argument in enumerate(sys.argv):
         if argument.startswith("cluster=") and argument.rstrip("'\"").endswith((".yaml", ".yml", ".json")):
             sys.argv[index] = argument.replace("cluster=", "cluster_file=", 1)
@@ -91,14 +90,14 @@ def search(cfg: DictConfig, job: Job) -> Ranking:
 
 
 def _fixed(cfg: DictConfig, job: Job) -> dict[str, Fixed]:
-    """A schedule that has no use for a degree is searched without it."""
-    llm, encoders = (option(cfg, key, _Degrees) for key in ("llm", "encoders"))
+    """What each schedule's search must leave as it is. A size that a schedule has no use for is left out."""
+    llm, encoders = (option(cfg, key, _Sizes) for key in ("llm", "encoders"))
     if (size := cfg.microbatch_size) is not None:
         check_count("microbatch_size=", size)
     found, unfixed = {}, _schedules(cfg, "unfixed")
     for name in _schedules(cfg, "schedules"):
-        own = llm if name in _INTERLEAVING else replace(llm, interleave=None)
-        given = [key for key in job.shapes if key != LLM and encoders != _Degrees() and name not in CHAINED]
+        own = llm if PRESETS[name].interleaves else replace(llm, interleave=None)
+        given = [key for key in job.shapes if key != LLM and encoders != _Sizes() and not PRESETS[name].chained]
         plans = dict.fromkeys(given, encoders.plan())
         fixed = Fixed(llm=own.plan(), free_tp=llm.tp is None, encoders=plans, microbatch_size=size)
         found[name] = Fixed() if name in unfixed else fixed
@@ -115,12 +114,11 @@ def _schedules(cfg: DictConfig, key: str) -> tuple[str, ...]:
 
 
 def _check_overrides(cfg: DictConfig) -> None:
-    """The config is `optimus train`'s with more keys, but planning reads only a part of that."""
+    """Refuse overrides that have no effect: the config includes `optimus train`'s, but planning reads only a part."""
     known = [*_JOB, *_SEARCH, *_RECIPE, *_TRAINER]
     unread = ["model", "data", "strategy", "trainer.precision"] if cfg.shapes is not None else []
     unread += ["cluster"] * (cfg.cluster_file is not None)
-    for override in HydraConfig.get().overrides.task:
-        key = override.lstrip("+~").partition("=")[0]
+    for key in map(key_of, typed_overrides()):
         if not any(f"{key}.".startswith(f"{each}.") for each in known):
             raise OptimusError(f"{key} has no effect on a plan. These keys do: {', '.join(known)}.")
         if group := next((each for each in unread if f"{key}.".startswith(f"{each}.")), None):

@@ -39,7 +39,7 @@ class Record:
 
 
 def switch_off_dropout(root: nn.Module) -> None:
-    """Zero the rates, as evaluation mode would also turn off gradient checkpointing and much else."""
+    """Zero all dropout rates. Evaluation mode would also turn off gradient checkpointing and much else."""
     for module in root.modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
             module.p = 0.0
@@ -50,7 +50,7 @@ def switch_off_dropout(root: nn.Module) -> None:
 
 
 def _join_shares(records: list[Record]) -> None:
-    """Each rank's share of a gradient is completed with the first copies of the other shares, so all are compared."""
+    """Make split parameters whole. Each rank's gradient gets the other ranks' shards, so every copy is compared."""
     for name in {name for record in records for name in record.parts}:
         holders = [record for record in records if name in record.parts]
         first = {record.parts[name]: record for record in reversed(holders)}
@@ -63,7 +63,7 @@ def _join_shares(records: list[Record]) -> None:
 
 
 class Recorder(pl.Callback):
-    """After the fit, ``records`` holds every rank's record on rank 0."""
+    """Records the first optimizer step. After the fit, ``records`` holds every rank's record on rank 0."""
 
     def __init__(self) -> None:
         self.records: list[Record] = []
@@ -78,10 +78,10 @@ class Recorder(pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         strategy = trainer.strategy
-        unheard = (
+        unused = (
             isinstance(strategy, OptimusStrategy) and strategy._run.by_replica and strategy._engine.groups.replica_rank
         )
-        if not (self._done or unheard):
+        if not (self._done or unused):
             self._own.batches.append((move_data_to_device(copy.deepcopy(batch), _HOST), batch_idx))
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any) -> None:

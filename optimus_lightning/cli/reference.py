@@ -49,12 +49,12 @@ class Reference:
         indexed = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
         for batch, index in (entry for record in self._records for entry in record.batches):
             on_device = move_data_to_device(copy.deepcopy(batch), module.device)
-            for sub_batch in [on_device] if self._split is None else self._split(on_device):
-                given, rows = given_weight(self._loss_weight, sub_batch), len(Guess.of(sub_batch).lengths)
+            for microbatch in [on_device] if self._split is None else self._split(on_device):
+                given, rows = given_weight(self._loss_weight, microbatch), len(Guess.of(microbatch).lengths)
                 with self._trainer.precision_plugin.train_step_context(), LossWatch() as watch:
-                    output: Any = module.training_step(sub_batch, *[index] * indexed)
+                    output: Any = module.training_step(microbatch, *[index] * indexed)
                 loss = output["loss"] if isinstance(output, Mapping) else output
-                weight = watch.weight(loss, sub_batch, rows, self._loss_weight) if given is None else given
+                weight = watch.weight(loss, microbatch, rows, self._loss_weight) if given is None else given
                 weight = 1.0 if weight is None else weight
                 if weight and loss.requires_grad:
                     (weight * loss).backward()
@@ -63,7 +63,7 @@ class Reference:
 
 
 def _load(root: nn.Module, state: Mapping[str, Tensor], frozen: set[str]) -> None:
-    """Unlike ``load_state_dict``, this fills a meta model, keeps ties, and covers the buffers that are not saved."""
+    """Set all tensors. Unlike ``load_state_dict``, it fills a meta model, keeps ties, and covers unsaved buffers."""
     values: dict[Tensor, Tensor] = {buffer: state[name] for name, buffer in root.named_buffers()}
     values |= {old: nn.Parameter(state[name], name not in frozen) for name, old in root.named_parameters()}
     for module in root.modules():
@@ -95,7 +95,7 @@ def measure(ranks: Sequence[Gradients], reference: Gradients) -> Errors:
 
 
 def _distance(actual: Tensor | None, expected: Tensor | None) -> float:
-    """A missing gradient counts as zero."""
+    """The 2-norm of the difference. A missing gradient counts as zero."""
     difference = (0 if actual is None else actual.double()) - (0 if expected is None else expected.double())
     distance = float(torch.as_tensor(difference, dtype=torch.float64).norm())
     return math.inf if math.isnan(distance) else distance

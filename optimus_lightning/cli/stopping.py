@@ -17,10 +17,10 @@ from optimus_lightning.strategy.strategy import OptimusStrategy
 
 
 class SaveOnSignal(pl.Callback):
-    """With ``at_end``, it also saves when training is complete. ``saved`` is then that checkpoint's path.
+    """Saves a checkpoint and stops after a signal. With ``at_end``, it also saves when training is complete.
 
-    ``received`` is the number of the signal that this rank got, or 0. Lightning puts the original handlers back when
-    the fit ends.
+    ``saved`` is that final checkpoint's path, and ``received`` the number of the signal that this rank got, or 0.
+    Lightning puts the original handlers back when the fit ends.
     """
 
     def __init__(self, at_end: bool) -> None:

@@ -126,7 +126,7 @@ def _count(cfg: DictConfig, key: str, *factors: Any) -> int:
 
 
 def _module(cfg: DictConfig) -> LightningModule:
-    """Under a strategy with ``weights=``, a module builds its model on the meta device, and nothing is read."""
+    """The config's module. Under ``weights=`` it builds its model on the meta device, so no weights are read."""
     seed_everything(cfg.seed, verbose=False)
     module, strategy = instantiate(cfg.model, _convert_="all"), OptimusStrategy(weights=_plain(cfg.strategy, "weights"))
     module.trainer = Trainer(strategy=strategy, accelerator="cpu", devices=1, logger=False)

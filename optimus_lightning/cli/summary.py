@@ -42,7 +42,7 @@ class RunSummary(pl.Callback):
         self._seconds, self._until = 0.0, None
 
     def _pause(self, *args: Any, **kwargs: Any) -> None:
-        """What happens from here to the next batch is no part of a step. Only now does the clock wait for a GPU."""
+        """Stop timing until the next batch, as this time is no part of a step. Only this waits for a GPU."""
         if self._until is not None:
             self._seconds += self._clock.between(self._since, self._until)
         self._since = self._until = None

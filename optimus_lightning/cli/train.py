@@ -3,24 +3,27 @@
 import itertools
 import signal
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from hydra.utils import instantiate
 from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from optimus_lightning import MFU, BubbleRatio, OptimusStrategy, export_checkpoint
 from optimus_lightning.cli import CONF_DIR, rendezvous
-from optimus_lightning.cli.arguments import keep_overrides, resume_command
+from optimus_lightning.cli.arguments import keep_overrides, resume_command, typed_overrides
+from optimus_lightning.cli.console import StepBar, without_banners
 from optimus_lightning.cli.inputs import check_keys, exit_on_bad_input
 from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.cli.summary import RunSummary
@@ -36,18 +39,23 @@ _KEYS = ("seed", "ckpt_path", "save_every", "export", "objective", *_GROUPS)
 def main(cfg: DictConfig) -> float | None:
     _check(cfg)
     _restore_command_line("train")
-    with exit_on_bad_input("train"):  # As a decorator, it would hold a generator, which submitit cannot pickle.
+    # As decorators, these would hold generators, which submitit cannot pickle.
+    with exit_on_bad_input("train"), without_banners():
         return _train(cfg)
 
 
 def _train(cfg: DictConfig) -> float | None:
-    """The value of `objective`, for a sweeper."""
+    """Validate, fit, validate and export. Returns the value of `objective`, for a sweeper."""
     seed_everything(cfg.seed, workers=True, verbose=False)
     trainer, summary, checkpoint = _join_ranks(cfg), RunSummary(), cfg.get("ckpt_path")
     saver = SaveOnSignal(at_end=bool(cfg.get("export") or (cfg.get("save_every") and trainer.checkpoint_callback)))
     folder = HydraConfig.get().runtime.output_dir
     keeper = LambdaCallback(on_train_start=lambda *_: keep_overrides(folder) if trainer.is_global_zero else None)
     trainer.callbacks[:0] = summary, saver, keeper  # type: ignore[attr-defined]
+    if not trainer.is_global_zero:
+        transformers.logging.disable_progress_bar()  # Rank 0 shows the same downloads and loading.
+    if str(cfg.data._target_).startswith("optimus_lightning.zoo."):  # The digits are in memory, and need no workers.
+        warnings.filterwarnings("ignore", ".* does not have many workers")
     data = instantiate(cfg.data, _convert_="all")
     model = instantiate(cfg.model, _convert_="all")
     if checkpoint and trainer.is_global_zero:
@@ -82,6 +90,8 @@ def build_trainer(cfg: DictConfig) -> Trainer:
         # Under the name that "last" finds. A resumed run replaces the checkpoint that a signal left.
         every, fresh = cfg.get("save_every"), not cfg.get("ckpt_path")
         callbacks.append(ModelCheckpoint(filename="last", every_n_train_steps=every, enable_version_counter=fresh))
+    if cfg.trainer.get("enable_progress_bar") and not any(isinstance(each, ProgressBar) for each in callbacks):
+        callbacks.append(StepBar())
     options: dict[str, Any] = {"accelerator": _accelerator(cfg.trainer)}
     if cfg.trainer.get("precision") == "auto":
         has_bf16 = options["accelerator"] in ("cuda", "gpu") and torch.cuda.is_bf16_supported(False)
@@ -153,7 +163,7 @@ def _objective(cfg: DictConfig, trainer: Trainer, validation: Sequence[Mapping[s
 
 
 def _keep_earlier_metrics(trainer: Trainer) -> None:
-    """CSVLogger would delete the file of the run that this one resumes."""
+    """Rename the metrics file of the run that this one resumes, which CSVLogger would delete."""
     for logger in trainer.loggers:
         if isinstance(logger, CSVLogger):
             _set_aside(Path(logger.log_dir, "metrics.csv"))
@@ -166,9 +176,7 @@ def _set_aside(path: Path) -> None:
 
 
 def _overrides() -> list[str]:
-    """As they were typed."""
-    groups: Any = OmegaConf.to_container(HydraConfig.get().overrides, resolve=False)
-    return [*groups["task"], *groups["hydra"]]
+    return [*typed_overrides(), *typed_overrides("hydra")]
 
 
 def _restore_command_line(command: str) -> None:

@@ -18,7 +18,7 @@ from optimus_lightning.planner.mix import Size
 from optimus_lightning.report.sweep_table import one_line
 
 COUNTS = ("samples", "bad", "too_long", "truncated", "dropped_items")
-_BALANCED = 1024  # About the most samples that a rank sizes for one step. Beyond that, ranks balance in teams.
+_BALANCED = 1024  # About the most samples that a rank sizes for one step. Beyond that, ranks balance in groups.
 _PROBED = 64
 _NOTHING = Size(1)
 
@@ -38,7 +38,7 @@ class Settings:
 
 
 class Order(NamedTuple):
-    """Asks for a rank's batch ``number`` of an epoch, and if it ``foresees``, for the sizes of the step after it."""
+    """A request for a rank's batch ``number`` of an epoch, and if it ``foresees``, for the next step's sizes."""
 
     epoch: int
     number: int
@@ -116,12 +116,12 @@ class Batches:
         step = self._rows(order.epoch)[first * order.ranks * size : (first + batches) * order.ranks * size]
         own = step[order.rank :: order.ranks].tolist()
         if self.settings.balance and order.ranks * batches > 1:
-            teams = max(1, min(ceil(len(step) / _BALANCED), order.ranks // 2))
-            team = range(order.rank % teams, order.ranks, teams)  # spread over the replicas
-            shares = [step[rank :: order.ranks].tolist() for rank in team]
+            groups = max(1, min(ceil(len(step) / _BALANCED), order.ranks // 2))
+            group = range(order.rank % groups, order.ranks, groups)  # spread over the replicas
+            shares = [step[rank :: order.ranks].tolist() for rank in group]
             sizes = {row: self._size(row) for share in shares for row in share}
             costs = {row: self._sizer.cost(size) for row, size in sizes.items()}
-            own = _even_out(shares, costs)[team.index(order.rank)]
+            own = _even_out(shares, costs)[group.index(order.rank)]
             if self.settings.packing:  # Packed batches are best about equally long, and padded ones each of one length.
                 return [own[start::batches] for start in range(batches)]
             own.sort(key=lambda row: sizes[row].tokens)
@@ -160,7 +160,7 @@ class Batches:
         return self._epoch[1]
 
     def _size(self, row: int) -> Size:
-        """A bad row has none. It is reported by the rank that gets it."""
+        """A row's size, cached. A bad row counts as empty here, and is reported by the rank that gets it."""
         if row not in self._sizes:
             if len(self._sizes) > 4 * _BALANCED:
                 del self._sizes[next(iter(self._sizes))]
@@ -178,7 +178,7 @@ class Batches:
 
 
 def _even_out(shares: Sequence[list[int]], costs: dict[int, float]) -> list[list[int]]:
-    """The costliest row first, each to the least loaded rank that has room. Ranks keep their numbers of rows."""
+    """Deal the rows again, the costliest first, each to the least loaded rank. Ranks keep their numbers of rows."""
     dealt: list[list[int]] = [[] for _ in shares]
     loads = [(0.0, rank) for rank, share in enumerate(shares) if share]
     for row in sorted((row for share in shares for row in share), key=lambda row: -costs[row]):

@@ -154,5 +154,5 @@ def _parsed(name: str, text: str) -> Any:
 
 
 def _without_numpy(token: re.Match[str]) -> str:
-    """pandas writes a list as Python prints it. For a NumPy array, that is without commas, or as ``array(...)``."""
+    """Rewrite a token of a printed NumPy array, which lacks commas or reads ``array(...)``, as Python source."""
     return token["value"] + ("," if token["gap"] else "") if token["value"] else "None" if token["nan"] else ""

@@ -41,14 +41,14 @@ class Encoded(NamedTuple):
 
 
 class SampleEncoder:
-    """The processor gets one item at a time, so an item's tokens and its features are kept or dropped together."""
+    """Encodes samples. Items are processed singly, so their tokens and features are kept or dropped together."""
 
     def __init__(self, processor: Any, template: Template, max_length: int | None) -> None:
         self._processor, self._template, self._max_length = processor, template, max_length or float("inf")
         self._types = [key for key in processor(text="a", return_tensors="pt") if key in _TYPES]
 
     def __call__(self, sample: Sample) -> Encoded:
-        """It ends with its last supervised token that fits, and is empty if none does."""
+        """The sample up to its last supervised token that fits, or an empty one if none does."""
         with naming(sample.origin):
             sources = {"image": iter(sample.images), "audio": iter(sample.audios)}
             columns: dict[str, list[int]] = {key: [] for key in ("input_ids", "labels", *self._types)}
@@ -76,7 +76,7 @@ class SampleEncoder:
         return Encoded({key: torch.full((2,), values.get(key, 0)) for key in (*values, *self._types)}, [])
 
     def _item(self, kind: str, sources: Iterator[Any]) -> tuple[dict[str, list[int]], dict[str, Tensor], bool]:
-        """Its tokens, its features, and whether it is a clip that outlasts the encoder's window."""
+        """The next image's or clip's tokens and features, and whether it outlasts the audio encoder's window."""
         inputs: dict[str, Any]
         if kind == "image":
             inputs, clipped = {"images": [load_image(next(sources))]}, False
@@ -97,7 +97,7 @@ class SampleEncoder:
 
 
 def padded(samples: Sequence[Encoded], processor: Any) -> dict[str, Any]:
-    """The mask comes from the lengths, so it is right where the padding token also ends a turn."""
+    """A batch with a row for each sample. The mask comes from lengths, as the padding token may also end a turn."""
     batch = {
         key: pad_sequence([sample.tokens[key] for sample in samples], True, _padding(key, processor))
         for key in samples[0].tokens
@@ -107,7 +107,7 @@ def padded(samples: Sequence[Encoded], processor: Any) -> dict[str, Any]:
 
 
 def packed(samples: Sequence[Encoded], processor: Any, max_length: int) -> dict[str, Any]:
-    """What is left of a row becomes a document without labels."""
+    """A batch whose samples share rows. What is left of a row becomes a document without labels."""
     rows = [[samples[index] for index in row] for row in fill_rows([sample.length for sample in samples], max_length)]
     width = max(sum(sample.length for sample in row) for row in rows)
     for row in rows:
@@ -146,7 +146,7 @@ def _padding(key: str, processor: Any) -> int:
 
 
 def _positions(document: Encoded, processor: Any) -> Tensor:
-    """Qwen-VL takes the text's positions, and then each token's time, row and column."""
+    """A document's position ids. Qwen-VL takes the text's positions, and then each token's time, row and column."""
     plain = torch.arange(document.length)
     if not is_gridded(processor):
         return plain
@@ -167,7 +167,7 @@ def _positions(document: Encoded, processor: Any) -> Tensor:
 
 
 def _media(rows: Sequence[Sequence[Encoded]]) -> dict[str, Tensor]:
-    """Items follow each other along the first dimension, except that Idefics3 has an entry for each row."""
+    """The batch's media tensors: items along the first dimension, or for Idefics3 an entry for each row."""
     by_row = [[item for sample in row for item in sample.media] for row in rows]
     items = [item for row in by_row for item in row]
     batch = {}
@@ -182,7 +182,7 @@ def _media(rows: Sequence[Sequence[Encoded]]) -> dict[str, Tensor]:
 
 
 def _stacked(values: Sequence[Tensor]) -> Tensor:
-    """Joined along the first dimension, and padded with zeros along the others."""
+    """The tensors joined along the first dimension, and padded with zeros along the others."""
     sizes = [max(each) for each in zip(*(value.shape[1:] for value in values), strict=True)]
     result = values[0].new_zeros(sum(map(len, values)), *sizes)
     for part, value in zip(result.split([len(value) for value in values]), values, strict=True):

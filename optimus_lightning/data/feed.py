@@ -31,7 +31,7 @@ _LATECOMERS = 2.0  # seconds that the other producers get, once one has answered
 
 
 class _Task(threading.Thread):
-    """``work`` gets an event that asks it to stop."""
+    """Runs ``work`` on a daemon thread, and keeps its result or error. ``work`` gets an event that asks it to stop."""
 
     def __init__(self, work: Callable[[threading.Event], Any]) -> None:
         super().__init__(daemon=True)
@@ -131,7 +131,7 @@ class Feed:
         self._met = True
 
     def supply(self, identity: dict[str, Any], local: Batches, orders: Iterable[Order]) -> Generator[Made, None, None]:
-        """While no producer is up, ``local`` makes the batches."""
+        """The ordered batches, fetched ahead from the producers. While none is up, ``local`` makes them."""
         if not self._met:
             self.meet(identity)
         orders, name = iter(orders), digest(identity)

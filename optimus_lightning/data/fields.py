@@ -42,7 +42,7 @@ Turn = tuple[str, Any]  # a role, and its text or typed parts
 
 @functools.lru_cache(maxsize=1024)
 def field_name(key: object) -> str:
-    """`` File Name`` is ``file_name``."""
+    """A field's name in its usual form: `` File Name`` is ``file_name``."""
     return "_".join(str(key).lower().replace("-", " ").split())
 
 
@@ -84,7 +84,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 def listed_media(fields: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Beside other media, a file's name may be a mere label. It counts if its suffix is of the other kind."""
+    """The row's images and clips. Beside those, a file name may be a label, so it counts only for the other kind."""
     if as_list(first(fields, VIDEOS)):
         raise OptimusError("It has a video, which is not supported. Give its frames as images.")
     listed = {"image": as_list(first(fields, IMAGES)), "audio": as_list(first(fields, AUDIOS))}
@@ -138,7 +138,7 @@ def is_chat(value: Any) -> bool:
 
 
 def _answer_names(fields: Mapping[str, Any], names: set[str]) -> tuple[str, ...]:
-    """Where the answer may be. Neither a question nor a title stands in for one that was left empty."""
+    """The fields that may hold the answer. Neither a question nor a title stands in for one that was left empty."""
     asks = first(fields, ("text",) if names.isdisjoint(PROMPTS) else PROMPTS) is not None
     if asks and not names.isdisjoint(REPLIES):
         return REPLIES
@@ -146,7 +146,7 @@ def _answer_names(fields: Mapping[str, Any], names: set[str]) -> tuple[str, ...]
 
 
 def _prompts(fields: Mapping[str, Any], answer: Any) -> list[Any]:
-    """Beside a reply, ``text`` asks too. Alpaca sets keep the whole row again in it, or in ``prompt``."""
+    """The prompt's parts, with ``text`` if there is a reply. Alpaca's copies of the whole row are left out."""
     replied = first(fields, REPLIES) is not None
     found: list[Any] = []
     for name in (*PROMPTS, "input", "text") if replied else (*PROMPTS, "input"):

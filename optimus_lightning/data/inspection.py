@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
@@ -37,7 +39,7 @@ class Finding(NamedTuple):
 
 
 class Inspector:
-    """Without a processor, it only decodes the media."""
+    """Encodes samples as training would, and reports on each. Without a processor, it only decodes the media."""
 
     def __init__(self, processor: Any, max_length: int | None, skips_long: bool) -> None:
         self._skips_long = skips_long
@@ -45,10 +47,19 @@ class Inspector:
         self._encode = self._sizer and SampleEncoder(processor, self._sizer.template, max_length)
 
     def findings(self, samples: Sequence[Sample], workers: int) -> Iterator[Finding | str]:
-        """In order, with a message for a bad row. The workers start at once."""
-        rows: Any = _Rows(self, samples)
-        chunks = iter(DataLoader(rows, _CHUNK, num_workers=min(workers, len(samples) // _CHUNK), collate_fn=list))
-        return (finding for chunk in chunks for finding in chunk)
+        """A finding for each row in order, or a message for a bad row. The workers start at once."""
+        indices: Any = range(len(samples))
+        workers, inspect = min(workers, len(samples) // _CHUNK), partial(self._inspect_rows, samples)
+        return chain.from_iterable(iter(DataLoader(indices, _CHUNK, num_workers=workers, collate_fn=inspect)))
+
+    def _inspect_rows(self, samples: Sequence[Sample], indices: list[int]) -> list[Finding | str]:
+        found: list[Finding | str] = []
+        for index in indices:
+            try:
+                found.append(self(samples[index]))
+            except OptimusError as error:
+                found.append(str(error))
+        return found
 
     def __call__(self, sample: Sample) -> Finding:
         length, size, cut, decoded = sum(len(message["content"]) for message in sample.messages), None, False, 0
@@ -67,24 +78,9 @@ class Inspector:
         return Finding(length, len(sample.images), len(sample.audios), size, cut, sample.origin if stray else None)
 
 
-@dataclass(frozen=True)
-class _Rows:
-    inspector: Inspector
-    samples: Sequence[Sample]
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> Finding | str:
-        try:
-            return self.inspector(self.samples[index])
-        except OptimusError as error:
-            return str(error)
-
-
 @dataclass
 class Tally:
-    """``lengths``, ``images`` and ``clips`` say how many usable rows have each value."""
+    """The findings added up. ``lengths``, ``images`` and ``clips`` say how many usable rows have each value."""
 
     lengths: Counter[int] = field(default_factory=Counter)
     images: Counter[int] = field(default_factory=Counter)
@@ -112,7 +108,7 @@ class Tally:
             self._sizes.setdefault(source, Counter())[key] += 1
 
     def sizes(self, weights: Sequence[float | None]) -> list[Size]:
-        """Those of the first sources, each of which counts as much as its weight, or with None as its rows."""
+        """The sample sizes of the first sources. Each source counts as much as its weight, or with None as its rows."""
         found = []
         for source, weight in enumerate(weights):
             counts = self._sizes.get(source, Counter()) if weight != 0 else Counter()

@@ -42,7 +42,7 @@ class _Loaded:
 
 
 def open_json(path: Path, encoding: str) -> Rows | None:
-    """None if the file is not JSON."""
+    """The rows of a JSON or JSON Lines file, or None if it is neither."""
     rows = TextRows(path, encoding, parse_json)
     with rows.open() as file:
         head = file.read(_CHUNK).lstrip(BLANK)

@@ -20,7 +20,7 @@ Supply = Callable[[Iterable[Order]], Generator[Made, None, None]]
 
 
 class Share(NamedTuple):
-    """Which of how many ranks loads, and how many batches make a step."""
+    """A loader's rank, the number of ranks that load, and the batches that make a step."""
 
     rank: int
     ranks: int
@@ -28,7 +28,7 @@ class Share(NamedTuple):
 
 
 class Loader:
-    """Serves a DataModule.
+    """Iterates over one rank's batches for ``ChatDataModule``, and can resume at any of them.
 
     Args:
         share: Is asked once, when it is first needed.
@@ -60,7 +60,7 @@ class Loader:
 
     @property
     def sampler(self) -> "Loader":
-        """Where Lightning looks for ``set_epoch``."""
+        """The loader itself, as Lightning looks here for ``set_epoch``."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -89,7 +89,7 @@ class Loader:
         return self._batches.count(self.share.ranks)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Nothing happens until the first batch is asked for, as Lightning sets the epoch after this call."""
+        """The epoch's remaining batches. It starts lazily, as Lightning sets the epoch after this call."""
         self.close()
         self._done, self._start = self._trained() or self._start, 0
         self._running = running = self._supply(self._orders(self._epoch, self._done))
@@ -119,7 +119,7 @@ class Loader:
 
 
 def locally(batches: Any, workers: int, orders: Iterable[Order]) -> Generator[Made, None, None]:
-    """The generator of its own keeps a DataLoader from drawing on the run's random numbers."""
+    """Make the batches on this node. The DataLoader has its own generator, to leave the run's random numbers alone."""
     yield from DataLoader(
         batches,
         batch_size=None,
@@ -142,7 +142,7 @@ def _unchanged(made: Any) -> Any:
 
 
 def _outlast_signals(_: int) -> None:
-    """Terminals and schedulers signal every process, and a worker that died would stop its rank from saving."""
+    """Make a worker ignore signals but its parent's. All processes get them, and a dead worker would prevent saving."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

@@ -19,7 +19,7 @@ from optimus_lightning.errors import OptimusError
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,20})://", re.IGNORECASE)
 _LONGEST_PATH = 4096
-_PIECE = 2**16  # bytes of a download
+_BLOCK = 2**16  # bytes of a download
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
 
 
 def download(address: str) -> bytes:
-    """A thread does the work, as a socket's timeout covers neither name look-ups nor a server that trickles."""
+    """Fetch a URL within the limits. A thread does it, as a socket's timeout misses look-ups and slow servers."""
     result: futures.Future[bytes] = futures.Future()
 
     def work() -> None:
@@ -149,9 +149,9 @@ def _fetch(address: str) -> bytes:
         while len(data) + (response.length or 0) <= limits.DOWNLOAD_BYTES:
             if time.monotonic() > deadline:
                 raise TimeoutError
-            if not (piece := response.read1(_PIECE)):
+            if not (block := response.read1(_BLOCK)):
                 if response.length:
                     raise OSError(f"The server stopped {response.length:,} bytes short")
                 return bytes(data)
-            data += piece
+            data += block
     raise OSError(f"It is larger than the limit of {limits.DOWNLOAD_BYTES:,} bytes")

@@ -36,7 +36,7 @@ _REFUSED = {  # by the first bytes
 
 
 class Manifest(Sequence[Sample]):
-    """Reads a row when it is indexed. ``skipped`` has the message of each row that ``bad_rows="skip"`` left out."""
+    """Samples that are read when indexed. ``skipped`` has a message for each row that ``bad_rows="skip"`` left out."""
 
     def __init__(self, files: Sequence[Rows], media_root: Path | None, allow_urls: bool) -> None:
         self._files, self._media_root, self._allow_urls = files, media_root, allow_urls
@@ -137,7 +137,7 @@ def _check_options(names: Any, media_root: Any, allow_urls: Any, encoding: Any, 
 
 
 def _open_rows(name: str, encoding: str | None) -> Iterator[Rows]:
-    """``name`` is a file, a folder, a glob or a brace pattern."""
+    """The rows of each file that a file name, a folder, a glob or a brace pattern stands for."""
     for path in _expand(os.path.expanduser(name)):
         try:
             yield from _open_folder(path, encoding) if path.is_dir() else [_open_file(path, encoding)]

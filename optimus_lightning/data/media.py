@@ -33,7 +33,7 @@ class Waveform:
 
 
 def load_image(path: Any) -> Image.Image:
-    """Upright and in RGB. What is transparent becomes white, and an animation gives its first frame.
+    """Decode an image, upright and in RGB. What is transparent becomes white, and an animation gives its first frame.
 
     ``path`` is a path, or any entry of a sample's ``images``.
     """

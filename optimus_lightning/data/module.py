@@ -1,4 +1,4 @@
-"""``ChatDataModule``."""
+"""The DataModule that turns a user's conversations into batches for a multimodal model."""
 
 import os
 import warnings
@@ -184,7 +184,7 @@ class ChatDataModule(LightningDataModule):
         return self._loader(self._val, supply, training=False) if len(self._held_out) else []
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """Every rank comes here with every batch, so this is where one rank's bad row stops them all."""
+        """Stop all ranks if one has met a bad row. This hook serves because every rank calls it for every batch."""
         assert self.trainer is not None
         self._settle()
         return self.trainer.lightning_module.on_before_batch_transfer(batch, dataloader_idx)
@@ -263,7 +263,7 @@ class ChatDataModule(LightningDataModule):
 
 
 def _check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Both are states of the DataModule. Other text in as many rows leaves the order as it was, so it only warns."""
+    """Refuse to resume on data with another order. Other text in as many rows keeps the order, so it only warns."""
     if saved.get("version") != VERSION:
         raise OptimusError(
             f"The checkpoint's data state has version {saved.get('version')}, not {VERSION}. Upgrade optimus-lightning."

@@ -53,7 +53,7 @@ def loading(what: str, name: object) -> Iterator[None]:
 
 @functools.cache
 def without_video(kind: Any) -> Any:
-    """A processor class less its video processor, which needs torchvision."""
+    """A subclass of a processor class that lacks the video processor, which needs torchvision."""
 
     def get_attributes(_: Any) -> list[str]:
         return [name for name in kind.get_attributes() if name != "video_processor"]

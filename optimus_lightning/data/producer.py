@@ -52,7 +52,7 @@ class Producer:
         self._store.set(wire.SETTINGS, json.dumps(wire.VERSION | identity))
 
     def serve(self) -> None:
-        """Until a worker dies. The whole producer then ends, so that trainers turn to the others at once."""
+        """Serve until a worker dies. The whole producer then ends, so that trainers turn to the others at once."""
         try:
             wait([worker.sentinel for worker in self._workers])
         finally:
@@ -67,7 +67,7 @@ class Producer:
 
 
 def _work(listener: socket.socket, host: str, batches: Batches, identity: str) -> None:
-    """It ends when the store does."""
+    """A worker's loop, which answers orders until the store ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)

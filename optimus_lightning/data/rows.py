@@ -27,7 +27,7 @@ _QWEN_PICTURE = re.compile(r"<img>([^<>\n]+)</img>")
 
 
 def parse_row(row: Mapping[str, Any], root: str | Path | None, origin: str, *, allow_urls: bool = False) -> Sample:
-    """Relative paths start at ``root``, or else at the working folder. Errors begin with ``origin``.
+    """A row as a sample. Relative paths start at ``root`` or the working folder, and errors begin with ``origin``.
 
     Media may also be what Hugging Face ``datasets`` gives: Pillow images, or dicts of ``bytes`` and ``path``, or of
     ``array`` and ``sampling_rate``.
@@ -71,7 +71,7 @@ def _content(content: Any, placed: dict[str, list[Any]]) -> str:
     """The text, with a tag for each media part. ``placed`` gains what the part names, or None if it names nothing."""
     if isinstance(content, str):
         return as_text(content, "A message")
-    pieces = []
+    segments = []
     for part in content if isinstance(content, list | tuple) else [content]:
         fields = named(part, "A part") if isinstance(part, Mapping) else {"type": "text", "text": part}
         name = fields.get("type") or next((key for key in fields if key in _PART_KINDS), None)
@@ -81,17 +81,17 @@ def _content(content: Any, placed: dict[str, list[Any]]) -> str:
         if kind == "text":
             if (text := fields.get("text", fields.get("value"))) is None:
                 raise OptimusError("A text part has no text.")
-            pieces.append(as_text(text, "A message's content"))
+            segments.append(as_text(text, "A message's content"))
         else:
             placed[kind].append(first(fields, (str(name), kind, f"{kind}_url", "url", "path", "value")))
             if "base64" in fields:
                 placed[kind][-1] = {"data": fields["base64"]}
-            pieces.append(f"<{kind}>")
-    return "".join(pieces)
+            segments.append(f"<{kind}>")
+    return "".join(segments)
 
 
 def _merged(kind: str, placed: list[Any], listed: list[Any]) -> list[Any]:
-    """Parts that name no file take theirs from the row's list, in order."""
+    """The row's media of one kind. Parts that name no file take theirs from the row's list, in order."""
     vacant = sum(each is None for each in placed)
     if not placed or (not vacant and len(listed) in (0, len(placed))):
         return placed or listed
@@ -123,7 +123,7 @@ def _source(value: Any, kind: str, root: Path, allow_urls: bool) -> Any:
 
 
 def _refuse_tags_in_answers(messages: list[dict[str, str]], kind: str) -> None:
-    """In a sample with media of its kind, every tag places an item, so none can stay text."""
+    """Refuse a media tag in an answer: where the sample has such media, it would place an item and not stay text."""
     if any(message["role"] == "assistant" and f"<{kind}>" in message["content"] for message in messages):
         raise OptimusError(
             f"Its answer or caption holds <{kind}>, which would move the {kind} there. "

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Sample(Mapping[str, Any]):
-    """Its fields are read as attributes or by key. Samples that differ only in ``origin`` are equal.
+    """A conversation with its media. Fields are read as attributes or by key, and equality ignores ``origin``.
 
     ``messages`` are dicts of ``role`` (system, user or assistant) and ``content``, a string. It has one ``<image>``
     for each of ``images``, in order, and likewise ``<audio>``. Without media of its kind, a tag is plain text.
@@ -37,6 +37,6 @@ class Sample(Mapping[str, Any]):
 
 
 def _typed(content: str, kinds: Mapping[str, str]) -> list[dict[str, str]]:
-    pieces = re.split(f"({'|'.join(kinds)})", content) if kinds else [content]
-    parts = [{"type": kinds[each]} if each in kinds else {"type": "text", "text": each} for each in pieces if each]
+    segments = re.split(f"({'|'.join(kinds)})", content) if kinds else [content]
+    parts = [{"type": kinds[each]} if each in kinds else {"type": "text", "text": each} for each in segments if each]
     return parts or [{"type": "text", "text": ""}]

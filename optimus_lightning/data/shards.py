@@ -30,7 +30,7 @@ _Entry = tuple[str, int, int]  # a file's name and, in a shard, its offset and s
 
 
 class Groups:
-    """``path`` is a shard or a folder, and each of ``groups`` lists the files of one sample."""
+    """The samples of a shard or a folder, each of which is a group of files with one name."""
 
     def __init__(self, path: Path, groups: Iterable[list[_Entry]], encoding: str | None) -> None:
         self.path, self._encoding = path, encoding
@@ -92,7 +92,7 @@ class Groups:
 
 
 def open_shard(path: Path, encoding: str | None) -> Groups:
-    """Reads the headers only. A sample's files share their name up to the first dot, and need not be adjacent."""
+    """Index a tar shard by its headers. A sample's files share their name up to the first dot, and may lie apart."""
     latest: dict[str, dict[str, _Entry]] = {}
     found: list[dict[str, _Entry]] = []
     try:
@@ -118,7 +118,7 @@ def open_shard(path: Path, encoding: str | None) -> Groups:
 
 
 def open_pairs(folder: Path, encoding: str | None) -> Groups | None:
-    """None if no picture or clip in the folder has a text file of its name. A caption without media is a bad row."""
+    """A folder's media with the text files of their names, or None if none has one. A lone caption is a bad row."""
     groups: dict[str, list[_Entry]] = {}
     for entry in os.scandir(folder):
         if _wanted(entry.name) and entry.is_file():
@@ -148,7 +148,7 @@ def _ending(files: Mapping[str, Path | Member], suffixes: tuple[str, ...]) -> li
 
 
 def _natural(entry: _Entry) -> str:
-    """Sorts ``a.2.jpg`` before ``a.10.jpg``."""
+    """A sort key that puts ``a.2.jpg`` before ``a.10.jpg``."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), entry[0])
 
 

@@ -42,7 +42,7 @@ class Sizer:
         self.shares = {name: _share(config, f"{name}_config") for name in ("vision", "audio")}
 
     def __call__(self, sample: Sample, fetch: bool = True) -> Size:
-        """Without ``fetch``, media at URLs count as of one fixed size."""
+        """The sample's size. Without ``fetch``, media at URLs count as of one fixed size."""
 
         def read(header: Callable[[Any], Any], media: list[Any], guess: Any) -> list[Any]:
             return [guess if isinstance(each, Url) and not fetch else header(each) for each in media]
@@ -57,7 +57,7 @@ class Sizer:
         return Size(kinds[None] + sum(item.tokens for items in found.values() for item in items), items, each)
 
     def cost(self, size: Size) -> float:
-        """The work that it makes, counted in tokens of the LLM."""
+        """The work that a sample of this size makes, counted in tokens of the LLM."""
         return size.tokens + sum(self.shares[name] * size.encoder_tokens(name) for name in size.items)
 
     @functools.lru_cache(maxsize=10_000)  # noqa: B019 (a process makes few Sizers)
@@ -75,7 +75,7 @@ class Sizer:
         return _Item(tokens, 1, patches) if is_gridded(processor) else _Item(tokens, patches, tokens)
 
     def _clip(self, seconds: float) -> _Item:
-        """As in Qwen2-Audio: the encoder halves a whole window's frames, and those with sound are pooled in pairs."""
+        """A clip's size as in Qwen2-Audio, which halves a whole window's frames and pools those with sound in pairs."""
         extractor = self.processor.feature_extractor
         frames = min(ceil(round(seconds * extractor.sampling_rate) / extractor.hop_length), extractor.nb_max_frames)
         return _Item((frames + 1) // 4, 1, extractor.nb_max_frames // 2)

@@ -22,13 +22,13 @@ _PROBED_ROWS, _HASHED_BYTES = 64, 2**30
 
 
 def listed(sources: Any) -> list[Any]:
-    """A list or tuple holds sources, unless it holds rows."""
+    """The argument as a list of sources. A list of rows is one source."""
     is_many = isinstance(sources, list | tuple) and sources and not hasattr(sources[0], "keys")
     return list(sources) if is_many else [sources]
 
 
 class Sources:
-    """Rows are numbered through all sources. A bad row raises when it is read."""
+    """Several data sets, with their rows numbered through all of them. A bad row raises when it is read."""
 
     def __init__(self, sources: Sequence[Any], media_root: Any, allow_urls: bool, encoding: str | None) -> None:
         self._root, self._allow_urls = media_root, allow_urls
@@ -59,7 +59,7 @@ class Sources:
         return found if isinstance(found, Sample) else parse_row(found, self._root, origin, allow_urls=self._allow_urls)
 
     def describe(self) -> list[str]:
-        """What tells a source from another, wherever it lies: its length, a file's first GiB, and some rows' text."""
+        """Each source's fingerprint, wherever it lies: its length, a file's first GiB, and some rows' text."""
         found = []
         for number, path in enumerate(self._paths):
             checksum, rows = 0, self.rows(number)

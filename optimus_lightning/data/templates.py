@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
 
 
 class Template:
-    """``placeholders`` has the token that stands for an ``"image"`` or ``"audio"``, and ``kinds`` each id's kind."""
+    """A processor's chat template. ``placeholders`` has each kind of media's token, and ``kinds`` each id's kind."""
 
     def __init__(self, processor: Any) -> None:
         self._processor, self._tokenizer = processor, processor.tokenizer
@@ -81,29 +81,29 @@ class Template:
         eos, start, said = self._tokenizer.eos_token, None, 0
         answers: list[Span] = []
         breaks: list[Span] = []
-        for mark, piece in zip(rest[::2], rest[1::2], strict=True):
+        for mark, segment in zip(rest[::2], rest[1::2], strict=True):
             if mark == _ANSWER and start is None:
                 cue = text.rfind(self._cue, said)
                 start = len(text) if cue < 0 else cue + len(self._cue)
             if mark in (_PROMPT, _ANSWER):
                 done = 0
-                for literal in self._control.finditer(piece):  # With a token in its midst, it is read as text.
-                    text, done = text + piece[done : literal.start() + 1] + eos, literal.start() + 1
+                for literal in self._control.finditer(segment):  # With a token in its midst, it is read as text.
+                    text, done = text + segment[done : literal.start() + 1] + eos, literal.start() + 1
                     breaks.append((len(text) - len(eos), len(text)))
-                piece = piece[done:]
+                segment = segment[done:]
             elif mark == _ANSWER_END and start is not None:
-                piece = piece if self._ends_turns else eos + piece  # or the model would never learn to stop
-                end = self._end_token.match(piece)
+                segment = segment if self._ends_turns else eos + segment  # or the model would never learn to stop
+                end = self._end_token.match(segment)
                 answers.append((start, len(text) + (end.end() if end else 0)))
                 start = None
-            said, text = len(text), text + piece
+            said, text = len(text), text + segment
         if len(answers) != sum(message["role"] == "assistant" for message in messages):
             raise OptimusError("The model's chat template rewrites or leaves out one of its assistant turns.")
         return text, answers, breaks
 
 
 def _marked(message: dict[str, Any]) -> dict[str, Any]:
-    """White space stays outside the marks, where a template can trim it."""
+    """The message with marks around each text. White space stays outside them, where a template can trim it."""
     parts, answers = list(message["content"]), message["role"] == "assistant"
     if answers and parts[-1]["type"] != "text":
         parts.append({"type": "text", "text": ""})
@@ -118,7 +118,7 @@ def _marked(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _overlaps(spans: list[Span], token: Span) -> bool:
-    """A tokenizer that trims offsets gives a lone space no width, and puts it at its end."""
+    """Whether a token lies in a span. A tokenizer that trims offsets gives a lone space no width, at its end."""
     last = token[1] - 1
     index = bisect_right(spans, last, key=lambda span: span[0]) - 1
     return index >= 0 and min(token[0], last) < spans[index][1]

@@ -39,7 +39,7 @@ def too_long(path: Path, number: int, advice: str) -> OptimusError:
 
 
 def encoding_of(head: bytes, given: str | None) -> str:
-    """A Unicode encoding that the first bytes show wins over ``given``. The result keeps a byte-order mark as text."""
+    """The encoding that the first bytes show, or else ``given``. It keeps a byte-order mark as text."""
     found: str = json.detect_encoding(head)
     if found == "utf-8" and given:
         found = codecs.lookup(given).name
@@ -60,7 +60,7 @@ def decode(data: bytes, encoding: str) -> str:
 
 
 class TextRows:
-    """A scanner passes all of the file's text, in order, to ``skip`` and ``add``. ``parse`` turns a row into fields."""
+    """An index of a file's rows. A scanner passes all text to ``skip`` and ``add``, and ``parse`` reads a row."""
 
     def __init__(self, path: Path, encoding: str, parse: Callable[[str], Any]) -> None:
         self.path, self.root, self.encoding, self.parse = path, path.parent, encoding, parse
@@ -74,7 +74,7 @@ class TextRows:
         return self.path.open(encoding=self.encoding, errors=self._errors, newline="")
 
     def lines(self) -> Iterator[str]:
-        """A line that passes the limit is cut one character after it."""
+        """The file's lines. One that passes the limit is cut one character after it."""
         with self.open() as file:
             while line := file.readline(limits.ROW_CHARACTERS + 1):
                 yield line

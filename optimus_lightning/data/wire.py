@@ -31,7 +31,7 @@ _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dty
 
 
 def address_of(text: Any) -> tuple[str, int]:
-    """From ``host:port`` or ``[host]:port``."""
+    """The host and the port of ``host:port`` or ``[host]:port``."""
     host, _, port = str(text).rpartition(":")
     if not host or not (port.isascii() and port.isdigit()) or int(port) > 65535:
         raise OptimusError(f"A producer's address is host:port, such as 127.0.0.1:{PORT}, not {text!r}.")
@@ -51,7 +51,7 @@ def encode(made: Made) -> tuple[str, list[bytes]]:
 
 
 def decode(header: dict[str, Any], read: Callable[[int], bytes]) -> Made:
-    """``read`` gives a part by its number. Each is copied once, and small enough not to hold up the training thread."""
+    """Rebuild a batch from the parts that ``read`` gives by number. Small parts do not hold up the training thread."""
     described = [Described(tuple(shape), _DTYPES[dtype], True, False) for shape, dtype in header["tensors"].values()]
     flat = torch.empty(flat_size(described), dtype=torch.uint8, device=_HOST)
     for number, part in enumerate(flat.split(_PART)):

@@ -13,7 +13,7 @@ plain_table = partial(Table, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=Fals
 
 @dataclass(frozen=True)
 class Ratio:
-    """A speed-up over a peer. One round gives no standard error."""
+    """A speed-up over a baseline. One round gives no standard error."""
 
     value: float
     standard_error: float | None

@@ -37,7 +37,7 @@ class Timeline(StrategyCallback):
         dirpath: The folder for the files. By default ``timelines`` in ``trainer.log_dir``.
         steps: The steps to draw. The first one is 1, as ``trainer.global_step`` is after it.
         every_n_steps: Also draw the steps that are multiples of this.
-        ranks: The ranks to draw. By default the first pod, or a part of it if it has more than 64.
+        ranks: The ranks to draw. By default the first balance group, or a part of it if it has more than 64.
         format: The picture's: ``"png"`` or ``"svg"``.
         predicted: Whether to draw the step as the scheduler predicted it, beneath the measured one.
     """
@@ -140,7 +140,7 @@ class Timeline(StrategyCallback):
 
 
 def default_ranks(placement: Placement) -> Sequence[int]:
-    """The first pod, or else its first replica, or else one lane of each of that replica's stages."""
+    """The first balance group, or if that is too large its first replica, or else one TP rank of each stage."""
     grid = placement.grid
     whole = (
         range(count)
@@ -152,7 +152,7 @@ def default_ranks(placement: Placement) -> Sequence[int]:
 
 @contextmanager
 def _survived(what: str, number: int) -> Iterator[None]:
-    """No picture is worth a training run. This logs, as a warning may be set to raise."""
+    """Log a failure to draw, so that it cannot end the training. A warning might be set to raise."""
     try:
         yield
     except Exception as error:

@@ -32,7 +32,7 @@ _WIDTH, _MARGIN, _TITLE, _AXIS = 800.0, 20.0, 32.0, 28.0
 _ROW, _THIN_ROW, _PANEL, _TALLEST = 24.0, 10.0, 240.0, 720.0  # rows shrink to fit a panel, and thin ones to the tallest
 _BAR = 0.86  # of a row
 _DIGITS, _DIGIT_WIDTH, _PADDING = 7.0, 4.5, 3.0
-_MOSTLY = 0.5  # of the time under one number is that batch's, and not a guest's
+_MOSTLY = 0.5  # of the time under one number is that batch's, and not an overlapped task's
 _DPI = 144
 _BARS_A_PATH = 2000  # the rasteriser refuses a path that is too complex
 _RC = {"text.parse_math": False, "font.size": 9, "hatch.linewidth": 0.5, "svg.hashsalt": "0", "path.snap": False}
@@ -62,7 +62,7 @@ _OTHERS: dict[Activity, Style] = {
 
 
 class _Run(NamedTuple):
-    """What one number stands for."""
+    """A stretch of one batch's work that is labelled with one number."""
 
     start: float
     end: float
@@ -161,7 +161,7 @@ def _add_bars(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style]) -> No
 
 
 def _add_marks(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style], points_a_second: float) -> None:
-    """Where there is room: a line between batches of one colour, and their numbers."""
+    """Draw the batches' numbers, and a line between batches of one colour, where there is space."""
     rows = [_runs(work, _PADDING / points_a_second) for work in panel.work]
     # All need the room of the longest, or a crowded picture would show only the batches below ten.
     room = len(str(max((run.batch for runs in rows for run in runs), default=0))) * _DIGIT_WIDTH + _PADDING
@@ -188,7 +188,7 @@ def _add_marks(axes: Axes, panel: _Panel, styles: Mapping[Activity, Style], poin
 
 
 def _runs(work: Sequence[Span], longest_break: float) -> list[_Run]:
-    """Joins a batch's stretches of one activity, across short breaks and the guests that fill those."""
+    """Join a batch's stretches of one activity, across short breaks and the overlapped tasks that fill those."""
     latest: dict[tuple[Activity, int], _Run] = {}
     ended: list[_Run] = []
     for span in work:
@@ -205,7 +205,7 @@ def _runs(work: Sequence[Span], longest_break: float) -> list[_Run]:
 
 
 def _glyphs(number: int) -> Path:
-    """Centred on the origin."""
+    """A number's outline, centred on the origin."""
     path = TextPath((0, 0), str(number), size=_DIGITS, prop=FontProperties())
     return path.transformed(Affine2D().translate(*-path.get_extents().get_points().mean(axis=0)))
 
@@ -216,16 +216,16 @@ def _styles_of(activities: Collection[Activity]) -> dict[Activity, Style]:
     usual = [module for module in (LLM, "vision", "audio") if module in modules]
     styles: dict[Activity, Style] = {}
     for number, module in enumerate([*usual, *sorted(modules - set(usual))]):
-        lap, hue = divmod(number, len(HUES))
+        repeat, hue = divmod(number, len(HUES))
         for index, colour in enumerate(HUES[hue]):
-            styles[module, index] = {"facecolor": colour, "edgecolor": "white", "hatch": "--" * lap or None}
+            styles[module, index] = {"facecolor": colour, "edgecolor": "white", "hatch": "--" * repeat or None}
     styles |= {(STEP, index): {"facecolor": grey, "edgecolor": "white"} for index, grey in enumerate(_STEP_GREYS)}
     styles |= {activity: style | {"edgecolor": _HATCHING} for activity, style in _OTHERS.items()}
     return {activity: style for activity, style in styles.items() if activity in activities}
 
 
 def _add_legend(figure: Figure, styles: Mapping[Activity, Style]) -> None:
-    """Below the figure, with each module's passes one above the other."""
+    """Put the legend below the figure, with each module's passes one above the other."""
     columns: dict[str | int, list[Activity]] = {}
     for activity in styles:
         if isinstance(activity, tuple):

@@ -25,7 +25,7 @@ def activity_name(activity: Activity) -> str:
 
 
 def rank_name(rank: int, grid: Grid | None) -> str:
-    """With its stage, where that is another number."""
+    """A rank's label, with its stage where that is another number."""
     if grid is None or grid.pp == 1 or grid.dp == grid.tp == 1:
         return f"rank {rank}"
     return f"rank {rank}, stage {grid.stage(rank)}"

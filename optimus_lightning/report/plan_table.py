@@ -17,8 +17,8 @@ _REJECTIONS = 10  # that are printed
 _WIDTH = 120  # of the table, where there is no terminal to fit
 
 
-def print_plans(ranking: Ranking, notes: Sequence[str] = (), console: Console | None = None) -> None:
-    console, job = console or Console(), ranking.job
+def print_plans(ranking: Ranking, notes: Sequence[str]) -> None:
+    console, job = Console(), ranking.job
     console.width = console.width if console.is_terminal else _WIDTH
     causes = dict(zip(_HEADINGS, CAUSES, strict=True)) if console.width >= _WIDTH else {}
     costs = "analytic costs" if job.profile.device == "analytic" else f"costs measured on {job.profile.device}"

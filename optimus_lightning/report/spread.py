@@ -14,7 +14,7 @@ _COLOUR, _WARNING = "#3b6ea5", "#c0392b"
 
 
 def quantile(counts: Mapping[int, int], share: float) -> int:
-    """``counts`` has the number of samples with each value."""
+    """The value that ``share`` of the samples do not exceed. ``counts`` has the number of samples with each value."""
     values = sorted(counts)
     ends = np.cumsum([counts[value] for value in values])
     return values[np.searchsorted(ends, share * ends[-1])]

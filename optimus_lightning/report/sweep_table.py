@@ -21,7 +21,7 @@ _UNLIMITED = 10_000  # columns, for a file or a pipe
 
 @dataclass(frozen=True, kw_only=True)
 class JobResult:
-    """``reason`` says why the job failed. ``objective`` is what it returned to the sweeper."""
+    """One job's outcome. ``reason`` says why it failed, and ``objective`` is what it returned to the sweeper."""
 
     job: int
     overrides: list[str]
@@ -36,7 +36,7 @@ class JobResult:
 
 
 def ranked(results: Iterable[JobResult]) -> list[tuple[int | None, JobResult]]:
-    """The fastest first, then jobs without a step time, then failures. Only timed jobs have a place."""
+    """Each job with its place: the fastest first, then those without a step time or a place, then failures."""
     order = sorted(results, key=lambda r: (r.reason is not None, r.step_seconds or math.inf, r.job))
     return [(place if r.reason is None and r.step_seconds else None, r) for place, r in enumerate(order, 1)]
 

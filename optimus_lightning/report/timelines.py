@@ -72,7 +72,7 @@ def _unwritable(path: str | os.PathLike[str], error: Exception) -> OptimusError:
 
 
 def trace(timelines: Mapping[str, Timeline]) -> bytes:
-    """In the Trace Event Format, which Perfetto opens. A timeline is a process, and a rank a thread."""
+    """The timelines in Perfetto's Trace Event Format. A timeline is a process, and a rank a thread."""
     events: list[dict[str, Any]] = []
     ids = count(1)  # as in an operating system, no two processes or threads share one, and 0 is taken
     for title, timeline in timelines.items():
@@ -98,7 +98,7 @@ def _declare(kind: str, name: str, ids: dict[str, int]) -> list[dict[str, Any]]:
 
 
 def _slices(timeline: Timeline, rank: int) -> Iterator[dict[str, Any]]:
-    """In whole microseconds, so that rounding makes no neighbours overlap."""
+    """A rank's trace events, in whole microseconds so that rounding makes no neighbours overlap."""
     found: list[tuple[str, str, float, float, dict[str, Any]]] = []
     for span in timeline.spans[rank]:
         if span.computes:

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 IGNORED = -100  # The label of a token that Hugging Face's losses skip.
@@ -75,7 +75,12 @@ class DigitsDataModule(LightningDataModule, ABC):
         return StatefulDataLoader(self.train_set, batch_size=self.batch_size, collate_fn=self.collate)
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader(self.val_set, batch_size=self.batch_size, collate_fn=self.collate)
+        # Lightning would add the same sampler, and warn that it repeats questions. It does only if the shares differ.
+        ranks = self.trainer.distributed_sampler_kwargs if self.trainer and self.trainer.validating else None
+        sampler: DistributedSampler | None = None
+        if ranks and len(self.val_set) % ranks["num_replicas"] == 0:
+            sampler = DistributedSampler(self.val_set, shuffle=False, **ranks)
+        return DataLoader(self.val_set, batch_size=self.batch_size, sampler=sampler, collate_fn=self.collate)
 
 
 def _cut(rows: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:

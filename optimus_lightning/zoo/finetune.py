@@ -28,8 +28,9 @@ _SETTINGS = "fine_tune"  # in a checkpoint
 
 
 class FineTune(LightningModule):
-    """``train/loss`` and ``val/loss`` are means over all ranks' supervised tokens. Checkpoints hold no frozen weights.
+    """Fine-tunes a pretrained multimodal model of Transformers: its projector, LoRA adapters, or all of it.
 
+    ``train/loss`` and ``val/loss`` are means over all ranks' supervised tokens. Checkpoints hold no frozen weights.
     Under ``OptimusStrategy(weights=name)``, the model is built on the meta device and each rank reads its own part.
 
     Args:
@@ -120,7 +121,7 @@ class FineTune(LightningModule):
             checkpoint[PORTABLE] = portable(self, self.trainer.datamodule)  # type: ignore[attr-defined]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Loading is not strict, so it would pass over weights that were trained in another way."""
+        """Refuse a checkpoint that was tuned in another way, whose weights non-strict loading would pass over."""
         for key, value in self._settings().items():
             if (saved := checkpoint.get(_SETTINGS, {}).get(key)) != value:
                 raise OptimusError(

@@ -46,7 +46,7 @@ class DigitReader(LightningModule):
             self.log(f"val/{name}", self.accuracies[name], prog_bar=name == "accuracy", batch_size=len(expected))
 
     def scores(self, right: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """What each of `accuracies` counts, of the batch's digits."""
+        """For each of `accuracies`, the entries of ``right`` that it counts."""
         return {"accuracy": right}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -57,7 +57,7 @@ class DigitReader(LightningModule):
 
 
 def adamw_with_cosine_decay(trainer: Trainer, groups: list[dict[str, Any]], lr: float) -> OptimizerLRScheduler:
-    """The rate rises to ``lr`` over the first tenth of the steps."""
+    """AdamW whose rate rises to ``lr`` over the first tenth of the steps, and then falls as a cosine."""
     optimizer, steps = torch.optim.AdamW(groups, lr=lr), int(trainer.estimated_stepping_batches)
     scheduler = get_cosine_schedule_with_warmup(optimizer, num_warmup_steps=steps // 10, num_training_steps=steps)
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
