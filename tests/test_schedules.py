@@ -252,9 +252,7 @@ def test_each_kind_of_overlap_hides_more():
     shares = []
     for overlaps in ((), ("pp",), ("pp", "dp"), ("pp", "dp", "tp")):
         graph = graph_with_collectives(Plan(), overlaps)
-        best = min(
-            (Simulation(graph, one) for one in PRESETS["optimus"].candidates(graph)), key=lambda s: s.seconds
-        )
+        best = min((Simulation(graph, one) for one in PRESETS["optimus"].candidates(graph)), key=lambda s: s.seconds)
         hidden, total = encoder_seconds(best)
         shares.append(hidden / total)
     assert shares == sorted(set(shares)) and shares[-1] > 0.9

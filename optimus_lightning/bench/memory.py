@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
-from torch.utils._pytree import tree_leaves
+
+from optimus_lightning import internals
+from optimus_lightning.internals import TorchDispatchMode, tree_leaves
 
 
 class PeakMemory(TorchDispatchMode):
@@ -27,7 +28,9 @@ class PeakMemory(TorchDispatchMode):
         if self._device.type == "cuda":
             self._held_by_others = torch.cuda.memory_allocated(self._device)
         else:
-            _push_mode(self)  # `with` also sets flags of the process, which contenders that take turns would upset
+            internals.push_dispatch_mode(
+                self
+            )  # `with` also sets flags of the process, which contenders that take turns would upset
 
     def reset_peak(self) -> None:
         gc.collect()
@@ -38,8 +41,8 @@ class PeakMemory(TorchDispatchMode):
     def stop(self) -> None:
         if self._device.type == "cuda":
             self.bytes = torch.cuda.max_memory_allocated(self._device) - self._held_by_others
-        elif _get_current_dispatch_mode() is self:
-            _pop_mode()
+        elif self in internals.dispatch_modes()[-1:]:
+            internals.pop_dispatch_mode()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:

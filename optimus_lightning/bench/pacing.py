@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.collectives import Communicator
 
 
@@ -33,7 +34,7 @@ class PacedDevice:
         try:
             yield
         finally:
-            library._destroy()
+            internals.destroy_library(library)()
 
     # The `out=` overloads are operators of their own, so they still reach the real kernels.
     def _mm(self, left: Tensor, right: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from optimus_lightning.bench.cuts import best_cut, one_f_one_b
 from optimus_lightning.bench.pacing import PacedDevice, PacedLinks
 from optimus_lightning.bench.results import Race, Record
-from optimus_lightning.bench.settings import OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
+from optimus_lightning.bench.settings import BASELINE, OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
 from optimus_lightning.bench.stepping import SteppedLoop, TrainingLoop
 from optimus_lightning.bench.torch_pipelines import interleaved_order, train_pipeline
 from optimus_lightning.bench.trainers import train_alone, train_ddp, train_fsdp2, train_preset
@@ -73,7 +73,7 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
 def _cut(name: str, workload: Workload) -> tuple[int, ...] | None:
     """The layers per stage with which a contender that has a chain is fastest."""
     settings = workload.settings
-    if name in ("balanced", "torch_1f1b") and not settings.generator_layers:
+    if name in (BASELINE, "torch_1f1b") and not settings.generator_layers:
         return best_cut(workload, one_f_one_b(settings.pp, settings.microbatches // settings.dp))
     return best_cut(workload, interleaved_order(name, workload)) if name in TORCH_PIPELINES else None
 

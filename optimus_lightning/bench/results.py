@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from optimus_lightning.bench.settings import LLM_ONLY, OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
+from optimus_lightning.bench.settings import BASELINE, LLM_ONLY, OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
 from optimus_lightning.report.bench_table import Ratio, Standing, Standings
 
 # Relative. Rounding differs with the order of sums, and far more so in a GPU's TF32 products.
@@ -93,7 +93,7 @@ class Results:
                     loss_error=loss_error,
                     loss_agrees=loss_error <= LOSS_TOLERANCE[settings.mode],
                     cut=record.cut,
-                    versus_balanced=_paired(rounds["balanced"], rounds[name]) if "balanced" in rounds else None,
+                    versus_balanced=_paired(rounds[BASELINE], rounds[name]) if BASELINE in rounds else None,
                     hidden=hidden,
                     reported_hidden=reported_hidden,
                     link_shares={key: float(np.mean([one[key] for one in busy]) / seconds) for key in settings.links},

@@ -10,12 +10,19 @@ import torch
 from optimus_lightning.bench.pacing import Link
 from optimus_lightning.data.loader import usable_cores
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.schedule.preset import Encoders, Preset
+from optimus_lightning.schedule.presets import PRESETS, balanced, optimus
 
 MODES = ("paced", "real", "gpu")
 COUNTS = ("uniform", "skewed")
-PRESETS = ("first_stage", "balanced", "phases", "optimus", "disttrain", "dip", "auto")
 TORCH_PIPELINES = ("torch_1f1b", "torch_interleaved", "torch_zbv")
-CONTENDERS = (*PRESETS, *TORCH_PIPELINES, "ddp", "fsdp2")
+BASELINE = balanced.PRESET.name
+CONTENDERS = (
+    *["first_stage", "balanced", "phases", "optimus", "disttrain", "dip", "auto"],
+    *TORCH_PIPELINES,
+    "ddp",
+    "fsdp2",
+)
 # Presets with a part of their method, and `optimus` with no images at all. They run only when they are named.
 ABLATIONS = ("optimus_coarse", "optimus_pp", "optimus_dp", "dip_segments", "dip_unordered", "disttrain_unordered")
 LLM_ONLY = "llm_only"
@@ -25,6 +32,11 @@ OURS = (*PRESETS, *ABLATIONS, LLM_ONLY)
 WARMUP_STEPS = 4
 PRODUCT_MS = 8.0
 _LATER: Any = None  # the default of an option that `choose_settings` fills in
+
+
+def preset_of(contender: str) -> Preset:
+    """The preset that one of ``OURS`` runs. An ablation's name begins with its preset's."""
+    return optimus.PRESET if contender == LLM_ONLY else PRESETS.get(contender) or PRESETS[contender.partition("_")[0]]
 
 
 class SettingsError(OptimusError):
@@ -80,7 +92,8 @@ class Settings:
             return "it is raced as one pipeline over all ranks only"
         if self.generator_layers and contender in TORCH_PIPELINES:
             return "it is raced without a generator only"
-        if contender.startswith("disttrain") and self.pp <= self.encoder_pp + (self.generator_layers > 0):
+        apart = contender in OURS and preset_of(contender).encoders is Encoders.UNITS
+        if apart and self.pp <= self.encoder_pp + (self.generator_layers > 0):
             return "it needs a stage for each module"
         if self.links and contender in ("ddp", "fsdp2"):
             return "its collectives would not use the paced links"

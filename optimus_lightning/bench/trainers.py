@@ -21,13 +21,12 @@ from optimus_lightning.bench.settings import LLM_ONLY, preset_of
 from optimus_lightning.bench.stepping import Step, StepDone
 from optimus_lightning.bench.workload import Workload, collate
 from optimus_lightning.schedule.graph import Graph, Schedule
-from optimus_lightning.schedule.presets import PRESETS
-from optimus_lightning.schedule.preset import Encoders
-from optimus_lightning.schedule.presets.dip import interleave
 from optimus_lightning.schedule.policies.greedy import Rules, play
 from optimus_lightning.schedule.policies.memory import deep_budget
 from optimus_lightning.schedule.policies.one_f_one_b import chained
 from optimus_lightning.schedule.policies.ordering import as_given
+from optimus_lightning.schedule.preset import Encoders
+from optimus_lightning.schedule.presets.dip import interleave
 
 GAPS = {"optimus_coarse": (), "optimus_pp": ("pp",), "optimus_dp": ("pp", "dp")}
 
@@ -55,7 +54,7 @@ class _ReportStep(Callback):
         """Put off the all-gather of updated weights, so that it is timed in our own turn and not in another's."""
         if isinstance(trainer.strategy, OptimusStrategy):
             if self.name in _ORDERS:
-                ablated = replace(PRESETS[preset_of(self.name)], name=self.name, candidates=_ORDERS[self.name])
+                ablated = replace(preset_of(self.name), name=self.name, candidates=_ORDERS[self.name])
                 trainer.strategy._engine.scheduler.presets = [ablated]
             overlap: Any = trainer.strategy._engine.overlap
             share = overlap.share_weights
@@ -113,7 +112,7 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
     """Train with one of our schedules; `cut` is the chain's, for the preset that has a chain."""
     settings = workload.settings
     llm = Plan(pp=settings.pp, tp=settings.tp)
-    preset = PRESETS[preset_of(name)]
+    preset = preset_of(name)
     encoders: dict[str, Plan] = {}
     if not preset.chained:
         encoders["vision"] = Plan(pp=settings.encoder_pp, tp=settings.encoder_tp)

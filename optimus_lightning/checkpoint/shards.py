@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
+from optimus_lightning import internals
 from optimus_lightning.checkpoint.folder import MANIFEST, Folder, Location, describe, unreadable
+from optimus_lightning.internals import FsspecWriter
 
 INDEX = ".metadata"
 
@@ -82,7 +82,7 @@ class _IndexUnpickler(pickle.Unpickler):
     """``weights_only=True`` for the index, which torch itself would read with plain pickle."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module in ("torch", dcp.metadata.__name__, _StorageInfo.__module__, "torch.serialization"):
+        if module in ("torch", dcp.metadata.__name__, internals.StorageInfo.__module__, "torch.serialization"):
             found = vars(__import__(module, fromlist=[name])).get(name)
             is_record = isinstance(found, type) and found.__module__ == dcp.metadata.__name__
             if is_record or isinstance(found, torch.dtype) or any(found is kind for kind in _INDEX_PARTS):
@@ -90,7 +90,7 @@ class _IndexUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is no part of an index")
 
 
-_INDEX_PARTS = (_StorageInfo, torch.Size, torch.serialization._get_layout)
+_INDEX_PARTS = (internals.StorageInfo, torch.Size, internals.get_layout)
 
 
 class Reader:
@@ -102,7 +102,7 @@ class Reader:
             index = _IndexUnpickler(io.BytesIO(data)).load()
         except Exception as error:
             raise unreadable(folder.shards / INDEX, describe(error)) from error
-        self._places: dict[str, _StorageInfo] = {item.fqn: place for item, place in index.storage_data.items()}
+        self._places: dict[str, internals.StorageInfo] = {item.fqn: place for item, place in index.storage_data.items()}
 
     def fill(self, key: str, tensor: Tensor) -> None:
         if (place := self._places.get(key)) is None:

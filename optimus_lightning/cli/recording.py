@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
+from optimus_lightning import internals
 from optimus_lightning.model.parts import Part, assemble, part_of
 from optimus_lightning.strategy.strategy import OptimusStrategy
 
@@ -41,7 +42,7 @@ class Record:
 def switch_off_dropout(root: nn.Module) -> None:
     """Zero all dropout rates. Evaluation mode would also turn off gradient checkpointing and much else."""
     for module in root.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
+        if isinstance(module, internals.Dropout):
             module.p = 0.0
         for owner in (module, vars(module).get("config")):
             for name, value in list(getattr(owner, "__dict__", {}).items()):

@@ -11,6 +11,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
+from optimus_lightning import internals
 from optimus_lightning.cli.recording import Record, switch_off_dropout
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.runtime.loss import LossWatch, LossWeight, given_weight
@@ -67,7 +68,7 @@ def _load(root: nn.Module, state: Mapping[str, Tensor], frozen: set[str]) -> Non
     values: dict[Tensor, Tensor] = {buffer: state[name] for name, buffer in root.named_buffers()}
     values |= {old: nn.Parameter(state[name], name not in frozen) for name, old in root.named_parameters()}
     for module in root.modules():
-        for name, old in [*module._parameters.items(), *module._buffers.items()]:
+        for name, old in [*internals.parameters(module).items(), *internals.buffers(module).items()]:
             if old is not None and old in values:
                 setattr(module, name, values[old])
 

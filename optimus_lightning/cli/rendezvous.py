@@ -18,6 +18,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import environments
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from optimus_lightning import internals
 from optimus_lightning.cli.job import slurm_tasks
 from optimus_lightning.errors import OptimusError
 
@@ -57,7 +58,7 @@ def join(trainer: Trainer, cfg: DictConfig) -> bool:
 
 def _meet(trainer: Trainer, cfg: DictConfig, own: str) -> str:
     environment = getattr(trainer.strategy, "cluster_environment", None)
-    if not isinstance(environment, _LAUNCHERS) or getattr(trainer.strategy, "_start_method", "popen") != "popen":
+    if not isinstance(environment, _LAUNCHERS) or internals.start_method.get(trainer.strategy, "popen") != "popen":
         return own
     external = environment.creates_processes_externally
     kind, index, count = (
@@ -68,7 +69,7 @@ def _meet(trainer: Trainer, cfg: DictConfig, own: str) -> str:
     if count == 1:
         return own
     address, port = environment.main_address, environment.main_port
-    timeout = getattr(trainer.strategy, "_timeout", None) or timedelta(minutes=30)
+    timeout = internals.timeout.get(trainer.strategy) or timedelta(minutes=30)
     serves = index == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     settings, awaited = dict(_leaves(OmegaConf.to_container(cfg))), 0
     try:

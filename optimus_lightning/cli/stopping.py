@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
+from optimus_lightning import internals
 from optimus_lightning.strategy.signals import Signals
 from optimus_lightning.strategy.strategy import OptimusStrategy
 
@@ -63,7 +64,7 @@ class SaveOnSignal(pl.Callback):
     @override
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         callback = trainer.checkpoint_callback
-        if isinstance(callback, ModelCheckpoint) and callback._last_global_step_saved == trainer.global_step:
-            self.saved = callback._last_checkpoint_saved or None
+        if isinstance(callback, ModelCheckpoint) and internals.last_step(callback) == trainer.global_step:
+            self.saved = internals.last_path(callback) or None
         if self._at_end and self.saved is None:
             self.saved = Signals(trainer).save()

@@ -16,6 +16,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import rank_zero_info
 
+from optimus_lightning import internals
 from optimus_lightning.data.batches import COUNTS, Batches, Made, Settings
 from optimus_lightning.data.encoding import PACKABLE
 from optimus_lightning.data.feed import Feed
@@ -245,7 +246,7 @@ class ChatDataModule(LightningDataModule):
         (attempt, self._attempt), own = (self._attempt, Attempt()), [self._unsettled.pop(name, 0) for name in COUNTS]
         drift, self._drift = self._drift, 0
         if self.trainer is not None and self._in_trainer and self.trainer.world_size > 1:
-            timeout: timedelta | None = getattr(self.trainer.strategy, "_timeout", None)
+            timeout: timedelta | None = internals.timeout.get(self.trainer.strategy)
             totals, world = torch.tensor([*own, drift, attempt.error is not None], device="cpu"), host_world(timeout)
             dist.all_reduce(totals, group=world)
             if totals[-1]:

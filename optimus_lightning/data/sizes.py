@@ -7,6 +7,7 @@ from contextlib import suppress
 from math import ceil
 from typing import Any, NamedTuple
 
+from optimus_lightning import internals
 from optimus_lightning.data.locations import Url
 from optimus_lightning.data.media import audio_seconds, image_size
 from optimus_lightning.data.processors import IMAGE_SIZE, is_gridded, is_tiled
@@ -68,9 +69,9 @@ class Sizer:
             tiles = rows * columns + 1
             patches = (images.max_image_size["longest_edge"] // self._patch) ** 2
             return _Item(_tiled_tokens(processor, processor.image_seq_len, rows, columns), tiles, tiles * patches)
-        if not hasattr(processor, "_get_num_multimodal_tokens"):
+        if not internals.count_media_tokens.get(processor):
             return _Item(_UNKNOWN_IMAGE, 1, _UNKNOWN_IMAGE)
-        counts = processor._get_num_multimodal_tokens(image_sizes=[[height, width]])
+        counts = internals.count_media_tokens(processor)(image_sizes=[[height, width]])
         tokens, patches = int(counts["num_image_tokens"][0]), int(counts["num_image_patches"][0])
         return _Item(tokens, 1, patches) if is_gridded(processor) else _Item(tokens, patches, tokens)
 

@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.collectives import Communicator, Wait
 from optimus_lightning.model.watched import Watched, storage_users
 
@@ -70,7 +71,7 @@ class Bucket:
 
     def adopt(self) -> None:
         """Take in the values of parameters whose data something has replaced."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             for parameter, view in zip(self.parameters, self._views, strict=True):
                 if parameter.data_ptr() != view.data_ptr():
                     self.await_weights()

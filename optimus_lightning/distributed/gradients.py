@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.buckets import Bucket, batches, take_flat
 from optimus_lightning.distributed.collectives import Wait
 from optimus_lightning.distributed.groups import Groups
@@ -67,7 +68,7 @@ class Gradients:
 
         Lightning may zero the gradients between two such spans, so they wait off the parameters until ``put_back``.
         """
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             parameters = [weight.parameter for _, weight in self._held]
             narrow = [parameter for parameter in parameters if parameter.dtype in (torch.bfloat16, torch.float16)]
             for parameter in parameters:
@@ -78,13 +79,13 @@ class Gradients:
         try:
             yield
         finally:
-            with torch._C.DisableTorchFunctionSubclass():
+            with internals.without_subclasses():
                 self.take_off()
                 for parameter in narrow:
                     parameter.grad_dtype = None  # any, so that the parameter may be converted later
 
     def take_off(self) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             self._kept = [(w.parameter, w.parameter.grad) for _, w in self._held if w.parameter.grad is not None]
             for parameter, _ in self._kept:
                 parameter.grad = None
@@ -96,7 +97,7 @@ class Gradients:
 
     def reached(self) -> int:
         """A bit for each parameter that has had a gradient here in this window."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             for index, weight in self._held:
                 if (gradient := weight.parameter.grad) is not None:
                     if gradient.is_sparse:
@@ -118,7 +119,7 @@ class Gradients:
 
     def finish(self, reached: int, late: bool, scale: float) -> None:
         """Complete and scale the sums for the parameters that any rank ``reached``. The others keep ``grad=None``."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             self.start(llm=False, again=late)
             self._finish(reached, scale)
 
@@ -156,7 +157,7 @@ class Gradients:
         square = torch.zeros((), dtype=torch.float64, device=self._device)
         if gradients:
             wide = torch.float64 if any(gradient.dtype == torch.float64 for gradient in gradients) else torch.float32
-            square += torch.stack(torch._foreach_norm(gradients, 2, dtype=wide)).double().square().sum()
+            square += torch.stack(internals.foreach_norm(gradients, 2, dtype=wide)).double().square().sum()
         dist.all_reduce(square)
         return square.sqrt().float()
 

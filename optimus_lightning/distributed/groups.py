@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.collectives import Communicator
 from optimus_lightning.schedule.placement import Placement
 
@@ -118,7 +119,9 @@ def make_mesh(placement: Placement) -> DeviceMesh:
     """
     grid, replicas = placement.grid, placement.balance_replicas
     ranks = torch.arange(grid.dp * grid.replica_size).view(-1, replicas, grid.pp, grid.tp)
-    return DeviceMesh("cpu", ranks, mesh_dim_names=("balance", "replica", "pp", "tp"), _init_backend=False)
+    return DeviceMesh(
+        "cpu", ranks, mesh_dim_names=("balance", "replica", "pp", "tp"), **{internals.init_backend.name: False}
+    )
 
 
 Sharing = tuple[frozenset[int], int]  # the stages that hold a weight, and its ``tp_size``

@@ -7,8 +7,9 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from optimus_lightning import internals
+from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.trees import is_in_place, tensors_in
 from optimus_lightning.model.watched import MOVES, Intercepted, operation
 
@@ -45,7 +46,7 @@ class OnHost(Intercepted):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation(func), kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             tensors = list(tensors_in((args, kwargs)))
             if name not in MOVES and (device := next((t.device for t in tensors if not t.is_cpu), None)):
                 edited = is_in_place(name) and isinstance(tensors[0], cls)

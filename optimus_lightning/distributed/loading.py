@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.weights import Weight
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model import pretrained
@@ -104,13 +105,15 @@ def _load_buffers(root: nn.Module, readers: Mapping[int, Callable[[], Tensor]], 
         for name, buffer in unloaded.items():
             if id(buffer) not in readers:
                 marks[name] = torch.nan if buffer.is_floating_point() else 111  # shows a buffer that stays unfilled
-                module._buffers[name] = torch.full(buffer.shape, marks[name], dtype=buffer.dtype, device=device)
+                internals.buffers(module)[name] = torch.full(
+                    buffer.shape, marks[name], dtype=buffer.dtype, device=device
+                )
         if marks and module in models and all(parameter.is_meta for _, parameter in module.named_parameters()):
             pretrained.fill_buffers(models[module], module)
         for name, buffer in unloaded.items():
             filled = getattr(module, name)
             if name not in marks:
-                module._buffers[name] = _read(f"{path}.{name}", buffer, readers[id(buffer)], device)
+                internals.buffers(module)[name] = _read(f"{path}.{name}", buffer, readers[id(buffer)], device)
             elif filled.numel() and bool((filled.isnan() | (filled == marks[name])).all()):
                 raise OptimusError(
                     f"The buffer {path}.{name} is on the meta device and in no file of weights=. "

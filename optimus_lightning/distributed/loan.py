@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.host import HOST, OnHost
 from optimus_lightning.distributed.weights import ModelWeights, Weight
 from optimus_lightning.errors import OptimusError
@@ -48,7 +49,7 @@ class Loan:
                 self._put(weight, value.to(device), gradient if gradient is None else gradient.to(device))
         for reference, weight, place in views if device is not None else ():
             if (tensor := reference()) is not None:
-                with torch._C.DisableTorchFunctionSubclass():
+                with internals.without_subclasses():
                     value = torch.empty(0, dtype=tensor.dtype, device=device)
                     swap(tensor, value.set_(weight.parameter.untyped_storage(), *place))
                 self._reveal(tensor, Tensor)
@@ -130,7 +131,7 @@ class Loan:
     def _checksum(self) -> Tensor:
         """A tensor's version would miss an edit through ``.data``."""
         sums = torch.zeros(len(self._weights), dtype=torch.int64, device=self._model_weights.device)
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             for index, weight in enumerate(self._weights if self.device is not None else ()):
                 values = weight.parameter.data.reshape(-1)
                 sums[index] = values.view(_INTEGERS.get(values.element_size(), torch.int32)).sum()
@@ -139,7 +140,7 @@ class Loan:
     def _find_views(self) -> list[View]:
         """Searching all objects is slow, so it is done only if a weight's memory has more users than are known."""
         known = [view for view in self._views if view.tensor() is not None]
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             pairs = zip(self._own, self._users, strict=True)
             lost = len(self._views) - len(known)
             shared = [weight for (weight, _), users in pairs if storage_users(weight.parameter) > users - lost]
@@ -149,7 +150,7 @@ class Loan:
             others = {id(view.tensor()) for view in known} | {id(weight.parameter) for weight in shared}
             for tensor in gc.get_objects():
                 if type(tensor) in (Tensor, nn.Parameter, OnHost) and id(tensor) not in others:
-                    has_memory = torch._C._has_storage(tensor) and tensor.layout == torch.strided and tensor.numel()
+                    has_memory = internals.has_storage(tensor) and tensor.layout == torch.strided and tensor.numel()
                     if has_memory and (weight := by_address.get(tensor.untyped_storage().data_ptr())):
                         place = tensor.storage_offset(), tensor.shape, tensor.stride()
                         known.append(View(weakref.ref(tensor), weight, place))

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.weights import ModelWeights, Weight
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.watched import METADATA, UNAVAILABLE, operation
 
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
@@ -91,7 +92,7 @@ class _Gradient(Tensor):
     weight: Weight
 
     def __new__(cls, owner: RemoteGradients, weight: Weight, device: torch.device) -> "_Gradient":
-        gradient = Tensor._make_wrapper_subclass(cls, weight.part.shape, dtype=weight.parameter.dtype, device=device)
+        gradient = internals.make_wrapper_subclass(cls, weight.part.shape, dtype=weight.parameter.dtype, device=device)
         gradient.owner, gradient.weight = owner, weight
         return gradient
 
@@ -99,7 +100,7 @@ class _Gradient(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, first = operation(func), kwargs or {}, args[0] if args else None
         if name in METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with internals.without_subclasses():
                 return func(*args, **kwargs)
         if isinstance(first, cls) and first.weight.name in first.owner._norms:
             if name in ("data", "detach") and all(other is first for other in args):
@@ -111,8 +112,8 @@ class _Gradient(Tensor):
             if name in _PRODUCTS and len(args) == 2 and not getattr(args[1], "ndim", 0):
                 first.owner.scale(first.weight, args[1])
                 return first
-        if name in ("_foreach_norm", "_foreach_mul_") and not isinstance(args[-1], list | tuple):
-            method = torch.linalg.vector_norm if name == "_foreach_norm" else Tensor.mul_
+        if func in (internals.foreach_norm, internals.foreach_mul_) and not isinstance(args[-1], list | tuple):
+            method = torch.linalg.vector_norm if func is internals.foreach_norm else Tensor.mul_
             return [method(tensor, *args[1:], **kwargs) for tensor in args[0]]
         return cls.__torch_dispatch__(func, types, args, kwargs)
 

@@ -16,6 +16,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.coroutine import Coroutine
 from optimus_lightning.distributed.groups import sever_all
 
@@ -36,7 +37,7 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._rank, self._world = dist.get_rank(), dist.get_world_size()
-        self._store = dist.PrefixStore(f"optimus/{next(_runs)}", dist.distributed_c10d._get_default_store())
+        self._store = dist.PrefixStore(f"optimus/{next(_runs)}", internals.default_store())
         self._watched = threading.get_ident()
         self._cause = ""
         self._stopped = threading.Event()

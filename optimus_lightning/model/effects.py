@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from optimus_lightning import internals
 from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.model.state import (
     LIBRARIES,
@@ -20,7 +21,7 @@ from optimus_lightning.model.state import (
     package_of,
 )
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HOOKS = [hooks.name for hooks in internals.call_hooks]
 _FLAGS = (bool, int, float, type(None))
 _SMALL = 4096  # elements of a tensor that is copied for every task, so that a change to it can be taken back
 
@@ -40,7 +41,7 @@ class PartState:
         inner = [(index, module) for index, module in enumerate(modules) if id(module) not in called]
         self._hooks = [((index, kind), vars(module)[kind]) for index, module in inner for kind in _HOOKS]
         self._code = list(dict.fromkeys(type(m).forward for m in modules if package_of(type(m)) not in LIBRARIES))
-        self._norms = [module for module in modules if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+        self._norms = [module for module in modules if isinstance(module, internals.BatchNorm)]
         self._flags = [(vars(m), key) for m in modules for key, value in vars(m).items() if isinstance(value, _FLAGS)]
         self._holds_root = spec.root in modules
         self._set_by_steps: dict[Any, set[Any]] = {}
@@ -48,7 +49,12 @@ class PartState:
 
     def begin(self) -> None:
         self.baseline, self.known_hooks = Snapshot(self.containers()), frozenset(self.hooks())
-        self.buffers = [(m._buffers, key) for m in self._modules for key, t in m._buffers.items() if t is not None]
+        self.buffers = [
+            (internals.buffers(m), key)
+            for m in self._modules
+            for key, t in internals.buffers(m).items()
+            if t is not None
+        ]
         self.touched = False
 
     def hooks(self) -> dict[Any, Any]:
@@ -63,7 +69,7 @@ class PartState:
 
     def why_whole(self) -> str | None:
         """Why calls may be neither divided nor repeated, as far as that shows before they run."""
-        if self.hooks() or nn.modules.module._global_forward_hooks:
+        if self.hooks() or internals.global_forward_hooks:
             return "it has hooks"
         if any(norm.training or not norm.track_running_stats for norm in self._norms):
             return "it has batch statistics"
@@ -120,7 +126,7 @@ class TensorWatch:
     def __init__(self, state: PartState, snapshot: Snapshot, thorough: bool) -> None:
         self._slots, self._thorough = state.buffers, thorough
         self._tensors: list[Any] = [*(buffers[name] for buffers, name in self._slots), *snapshot.tensors]
-        with torch._C.DisableTorchFunction():
+        with internals.without_torch_function():
             self._versions = list(map(_version, self._tensors))
             self._copies = [t.detach().clone() if thorough or t.numel() <= _SMALL else None for t in self._tensors]
 
@@ -128,7 +134,7 @@ class TensorWatch:
         """Whether a buffer has changed, and whether another tensor has."""
         if not self._tensors:
             return False, False
-        with torch._C.DisableTorchFunction():
+        with internals.without_torch_function():
             edited = list(map(self._is_edited, self._tensors, self._versions, self._copies))
         rebound = any(slots[key] is not old for (slots, key), old in zip(self._slots, self._tensors, strict=False))
         return rebound or any(edited[: len(self._slots)]), any(edited[len(self._slots) :])
@@ -151,7 +157,7 @@ class TensorWatch:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else internals.version(tensor)
 
 
 def graph_nodes(tensors: list[Tensor]) -> Iterator[Any]:
@@ -171,10 +177,10 @@ def injects_gradient(node: Any) -> bool:
     It is a custom function that takes a computed scalar and returns more. Such a gradient does not scale with the
     loss's weight, and it counts once for each microbatch.
     """
-    if not isinstance(node, BackwardCFunction) or all(not len(meta.shape) for meta in node._input_metadata):  # type: ignore[attr-defined]
+    if not isinstance(node, BackwardCFunction) or all(not len(meta.shape) for meta in internals.input_metadata(node)):  # type: ignore[attr-defined]
         return False
     computed = ((edge, slot) for edge, slot in node.next_functions if edge is not None and edge.next_functions)
-    return any(not len(edge._input_metadata[slot].shape) for edge, slot in computed)
+    return any(not len(internals.input_metadata(edge)[slot].shape) for edge, slot in computed)
 
 
 def adds_term(node: Any) -> bool:
@@ -182,7 +188,11 @@ def adds_term(node: Any) -> bool:
 
     It is a custom function that returns a scalar, and takes a computed one together with more.
     """
-    if not isinstance(node, BackwardCFunction) or any(len(meta.shape) for meta in node._input_metadata):  # type: ignore[attr-defined]
+    if not isinstance(node, BackwardCFunction) or any(len(meta.shape) for meta in internals.input_metadata(node)):  # type: ignore[attr-defined]
         return False
-    taken = [(edge, len(edge._input_metadata[slot].shape)) for edge, slot in node.next_functions if edge is not None]
+    taken = [
+        (edge, len(internals.input_metadata(edge)[slot].shape))
+        for edge, slot in node.next_functions
+        if edge is not None
+    ]
     return any(axes for _, axes in taken) and any(edge.next_functions and not axes for edge, axes in taken)

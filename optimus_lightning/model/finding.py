@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import nn
 
+from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.layout import Encoder, Layout
 from optimus_lightning.model.parts import part_of
@@ -54,7 +55,7 @@ def find_layout(root: nn.Module, given: Layout | None) -> Layout:
     decoder = max(decoders or stacks, key=lambda path: _likelihood(root, path))
     others = [path for path in decoders if path != decoder]
     towers: dict[str, str] = {}
-    for path in sorted(stacks, key=lambda path: (-len(stacks[path]._modules), -_size(stacks[path]))):
+    for path in sorted(stacks, key=lambda path: (-len(internals.modules(stacks[path])), -_size(stacks[path]))):
         tower = _branch(root, path, decoder)
         # A teacher or an average of the weights is a whole model, and stays with the step.
         if tower != path and not any(_within(other, tower) for other in others):
@@ -80,7 +81,9 @@ def _stacks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _is_block(module: nn.Module) -> bool:
-    return bool(module._modules) and not is_pretrained(module) and any(p.ndim > 1 for p in module.parameters())
+    return (
+        bool(internals.modules(module)) and not is_pretrained(module) and any(p.ndim > 1 for p in module.parameters())
+    )
 
 
 def _takes_tokens(module: nn.Module) -> bool:
@@ -114,7 +117,7 @@ def _encoders(root: nn.Module, towers: dict[str, str]) -> dict[str, Encoder]:
         owner, prefix = root.get_submodule(_parent(tower)), tower[: tower.rfind(".") + 1]
         runs = {prefix + name: _modules_run(owner, name) for name in dir(type(owner)) if _FEATURES.fullmatch(name)}
         methods = [path for path, used in runs.items() if tower[len(prefix) :] in used and path not in taken]
-        used = [prefix + name for name in owner._modules if any(name in runs[method] for method in methods)]
+        used = [prefix + name for name in internals.modules(owner) if any(name in runs[method] for method in methods)]
         further = [path for path in used if path in towers and path != tower and path not in taken]
         helpers = [path for path in used if path not in towers and not _holds_embedding(root.get_submodule(path))]
         taken |= {tower, *methods, *further}

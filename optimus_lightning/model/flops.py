@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
+
+from optimus_lightning import internals
+from optimus_lightning.internals import TorchDispatchMode
 
 _COUNTED_SHAPES = 16  # of each chunk, before further ones are predicted
 
@@ -29,22 +31,22 @@ class FlopCounter(TorchDispatchMode):
 
     def start_backward(self) -> None:
         self._backward = True
-        self._nodes.append(range(torch.autograd._get_sequence_nr(), 2**62))  # those of recomputed layers
+        self._nodes.append(range(internals.next_sequence_number(), 2**62))  # those of recomputed layers
 
     @contextmanager
     def divided(self) -> Iterator[None]:
-        first, outer, self._dividing = torch.autograd._get_sequence_nr(), self._dividing, True
+        first, outer, self._dividing = internals.next_sequence_number(), self._dividing, True
         try:
             yield
         finally:
             self._dividing = outer
-            self._nodes.append(range(first, torch.autograd._get_sequence_nr()))
+            self._nodes.append(range(first, internals.next_sequence_number()))
 
     def _is_own(self) -> bool:
         if self._leads or self._dividing:
             return True
-        node = torch._C._current_autograd_node() if self._backward else None
-        return node is not None and any(node._sequence_nr() in nodes for nodes in self._nodes)
+        node = internals.current_node() if self._backward else None
+        return node is not None and any(internals.sequence_number(node)() in nodes for nodes in self._nodes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from optimus_lightning import internals
 from optimus_lightning.model.state import Changes
 
-_ADAPTERS = ("_active_adapter", "_disable_adapters")  # where peft's layers keep them
+_ADAPTERS = [switch.name for switch in internals.adapter_switches]  # where peft's layers keep them
 
 
 class Numerics(NamedTuple):
@@ -73,7 +74,7 @@ class Modes:
         self.read()
 
     def read(self) -> Mode:
-        with torch._C.DisableTorchFunction():
+        with internals.without_torch_function():
             trainable = bytes([parameter.requires_grad for parameter in self._parameters])
         adapters = tuple(_frozen(getattr(module, name)) for module, name in self._adapters)
         self.current = Mode(bytes([module.training for module in self._modules]), trainable, adapters)
@@ -86,7 +87,7 @@ class Modes:
             owners = self._modules, self._parameters, [owner for owner, _ in self._adapters]
             self._places[module] = [[at for at, each in enumerate(found) if id(each) in inside] for found in owners]
         modules, parameters, adapters = self._places[module]
-        with torch._C.DisableTorchFunction():
+        with internals.without_torch_function():
             return (
                 all(self._modules[at].training == mode.training[at] for at in modules)
                 and all(self._parameters[at].requires_grad == mode.trainable[at] for at in parameters)
@@ -98,7 +99,7 @@ class Modes:
             return
         for module, training in zip(self._modules, mode.training, strict=True):
             vars(module)["training"] = bool(training)
-        with torch._C.DisableTorchFunction():
+        with internals.without_torch_function():
             for parameter, trainable in zip(self._parameters, mode.trainable, strict=True):
                 parameter.requires_grad_(bool(trainable))
         for (module, name), value in zip(self._adapters, mode.adapters, strict=True):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optimus_lightning import internals
 from optimus_lightning.model.stored import StoredTensors
 
 Readers = dict[str, Callable[[], Tensor]]
@@ -16,12 +17,12 @@ Readers = dict[str, Callable[[], Tensor]]
 
 def is_pretrained(module: nn.Module) -> bool:
     """Looks at the class, as a ``peft`` wrapper passes for its model in all else."""
-    return hasattr(type(module), "base_model_prefix") and hasattr(type(module), "_init_weights")
+    return hasattr(type(module), "base_model_prefix") and hasattr(type(module), internals.init_weights.name)
 
 
 def output_collector() -> dict[str, list[Any]] | None:
     """The lists in which the model that is running gathers what was asked of it, such as router logits."""
-    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    collector = internals.collector.get(sys.modules.get(internals.collector.owner))
     return None if collector is None else collector.get()
 
 
@@ -31,7 +32,9 @@ def pin_kernel_device(root: nn.Module, device: torch.device) -> None:
     Transformers reads this attribute first, as it has the same trouble with offloaded weights.
     """
     for model in filter(is_pretrained, root.modules()):
-        vars(model)["_kernels_device"] = device if any(p.is_meta for _, p in model.named_parameters()) else None
+        vars(model)[internals.kernels_device.name] = (
+            device if any(p.is_meta for _, p in model.named_parameters()) else None
+        )
 
 
 def readers(model: Any, stored: StoredTensors, wanted: dict[str, Tensor]) -> Readers:
@@ -70,4 +73,4 @@ def readers(model: Any, stored: StoredTensors, wanted: dict[str, Tensor]) -> Rea
 
 def fill_buffers(model: Any, module: nn.Module) -> None:
     """Compute a module's unsaved buffers, such as rotary frequencies. Its parameters must still be on meta."""
-    model._init_weights(module)
+    internals.init_weights(model)(module)

@@ -4,8 +4,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from optimus_lightning import internals
+from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.parts import bounds
 from optimus_lightning.model.trees import ELEMENTWISE, function_name, tensors_in
 
@@ -14,7 +15,15 @@ SEQUENCE, VOCABULARY = -2, -1
 _OF_THE_PART = frozenset(
     {"dtype", "device", "ndim", "dim", "layout", "is_floating_point", "is_meta", "is_cuda", "is_cpu", "is_leaf"}
     | {"requires_grad", "requires_grad_", "grad", "grad_fn", "backward", "__set__", "__hash__", "is_nested"}
-    | {"_version", "_is_view", "get_device", "element_size", "is_sparse", "is_complex", "retains_grad"}
+    | {
+        internals.version.name,
+        internals.is_view.name,
+        "get_device",
+        "element_size",
+        "is_sparse",
+        "is_complex",
+        "retains_grad",
+    }
 )
 
 
@@ -52,14 +61,14 @@ class Shard(Tensor):
         return self._whole
 
     def _part(self) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             return self.as_subclass(Tensor)
 
     def _edited(self) -> bool:
-        return self._whole is not None and (self._whole.is_inference() or self._whole._version > 0)
+        return self._whole is not None and (self._whole.is_inference() or internals.version(self._whole) > 0)
 
     def _shape(self) -> torch.Size:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             shape = list(self.shape)
         shape[SEQUENCE] = self._length
         return torch.Size(shape)
@@ -68,7 +77,7 @@ class Shard(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), kwargs or {}
         if name in _OF_THE_PART:
-            with torch._C.DisableTorchFunctionSubclass():
+            with internals.without_subclasses():
                 return func(*args, **kwargs)
         if args and isinstance(shard := args[0], cls):
             if name in ("shape", "size", "numel"):

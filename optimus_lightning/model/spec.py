@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.finding import FoundEncoder, find_layout
 from optimus_lightning.model.layout import Encoder, Layout
@@ -51,11 +52,11 @@ def resolve(root: nn.Module, path: str, option: str) -> Any:
 
 def entry_of(module: nn.Module) -> tuple[nn.Module, str]:
     """Where a module's call is taken over: inside its hooks, but outside what ``Module.compile`` compiled."""
-    return module, "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+    return module, "forward" if internals.compiled_call(module) is None else internals.compiled_call.name
 
 
 def tracking_norms(root: nn.Module) -> list[Any]:
-    return [m for m in root.modules() if isinstance(m, nn.modules.batchnorm._NormBase) and m.track_running_stats]
+    return [m for m in root.modules() if isinstance(m, internals.Norm) and m.track_running_stats]
 
 
 def all_modules(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -76,7 +77,7 @@ class ModelSpec:
         layout, names = self.layout, str(self.layout.layers).split(".")
         layers = _layers(root, str(layout.layers), "Layout(layers)")
         around = [resolve(root, ".".join(names[:depth]), "") for depth in range(1, len(names))]
-        if "_orig_mod" in names or any(getattr(m, "_compiled_call_impl", None) for m in (root, *around)):
+        if internals.uncompiled_module.name in names or any(internals.compiled_call.get(m) for m in (root, *around)):
             raise OptimusError("The model is compiled as a whole. Compile each of its layers instead.")
         self.talkers = [module for module in around if hasattr(module, "generate") and hasattr(module, "config")]
         self.title = type(self.talkers[-1] if self.talkers else root).__name__

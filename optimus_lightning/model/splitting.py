@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import Split, part_of
 
@@ -14,7 +15,7 @@ Slot = tuple[nn.Module, str]
 
 def _is_linear(module: Any) -> bool:
     plain = isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
-    return plain and isinstance(module._parameters.get("weight"), nn.Parameter)
+    return plain and isinstance(internals.parameters(module).get("weight"), nn.Parameter)
 
 
 def _is_lora(module: Any) -> bool:
@@ -66,7 +67,7 @@ class Splitting:
                 "if its layers hold nothing but attention and MLP projections of a known kind."
             )
         for index, layer in enumerate(layers if column else ()):
-            if layer._compiled_call_impl is not None or hasattr(layer, "_orig_mod"):
+            if internals.compiled_call(layer) is not None or hasattr(layer, internals.uncompiled_module.name):
                 self.unsplittable = f"{path}.{index} is compiled, and a compiled layer cannot be split."
                 break
             for name, fused in column.items():
@@ -86,11 +87,11 @@ class Splitting:
         """Leave whole a vocabulary that is too small, or whose weight some other module reads too."""
         slots: dict[int, list[Slot]] = {}
         for module in root.modules():
-            for name, parameter in module._parameters.items():
+            for name, parameter in internals.parameters(module).items():
                 slots.setdefault(id(parameter), []).append((module, name))
         ends = [*self.embeddings, *self.outputs]
         for (module, name), split in list(self.splits.items()):
-            parameter = module._parameters[name]
+            parameter = internals.parameters(module)[name]
             assert parameter is not None
             shared = any(self.splits.get(slot) != split for slot in slots[id(parameter)])
             if module in ends and (shared or part_of(parameter).shape[0] < tp_size):
@@ -121,7 +122,7 @@ class Splitting:
 
     def _split(self, module: nn.Module, split: Split) -> None:
         self.splits[module, "weight"] = split
-        if split.dim == 0 and module._parameters.get("bias") is not None:
+        if split.dim == 0 and internals.parameters(module).get("bias") is not None:
             self.splits[module, "bias"] = split
 
     def _add_column(self, index: int, name: str, fused: int) -> None:

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from optimus_lightning import internals
+
 Path = tuple[Any, ...]
 Containers = dict[Path, Any]  # each a list or a mutable mapping
 
@@ -25,8 +27,13 @@ LIBRARIES = frozenset({"torch", "lightning", "lightning_utilities", "torchmetric
 LIBRARIES |= {"accelerate", "diffusers", "bitsandbytes", "liger_kernel", "timm", "optimus_lightning"}
 LIBRARIES |= {"pytorch_lightning", "lightning_fabric"}
 # A module's own bookkeeping, and what travels with every call in another way.
-_IGNORED = frozenset({*vars(nn.Module()), "forward", "_compiled_call_impl", "_active_adapter", "_disable_adapters"})
-_IGNORED |= {"_output_capturing_hooks_installed", "_current_fx_name", "_metric_attributes", "log"}
+_IGNORED = frozenset({*vars(nn.Module()), "forward", "log", *(each.name for each in internals.adapter_switches)})
+_IGNORED |= {
+    internals.compiled_call.name,
+    internals.captures.name,
+    internals.current_hook.name,
+    internals.metric_attributes.name,
+}
 _SCALARS = (bool, int, float, str, type(None))
 _LEAVES = (*_SCALARS, Tensor, type)
 _DEPTH = 3

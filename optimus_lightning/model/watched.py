@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.trees import Function, function_name, tensors_in
@@ -16,7 +17,7 @@ METADATA = frozenset(
     {"dtype", "shape", "ndim", "size", "dim", "numel", "stride", "layout", "is_floating_point", "is_meta", "is_leaf"}
     | {"requires_grad", "grad", "grad_fn", "is_cuda", "is_cpu", "element_size", "__len__", "requires_grad_", "device"}
     | {"__hash__", "grad_dtype", "nbytes", "itemsize", "nelement", "ndimension", "is_sparse", "is_complex"}
-    | {"_has_compatible_shallow_copy_type"}
+    | {internals.can_set_data.__name__}
 )
 MOVES = ("to", "cpu", "cuda")
 UNAVAILABLE = (
@@ -38,15 +39,15 @@ def operation(func: Function) -> str:
 
 def swap(tensor: Tensor, other: Tensor) -> None:
     """Exchange values and gradients. Each object keeps its identity, so optimizers and callbacks may hold it."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.without_subclasses():
         if tensor.is_leaf:
             other.requires_grad_(tensor.requires_grad)
-        torch._C._swap_tensor_impl(tensor, other)
+        internals.swap_tensor_impl(tensor, other)
 
 
 def storage_users(tensor: Tensor) -> int:
     """It grows by one with each tensor that shares this one's memory."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return internals.storage_use_count(internals.storage_address(tensor.untyped_storage()))
 
 
 class Intercepted(nn.Parameter):
@@ -66,7 +67,7 @@ class Intercepted(nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         value = self.data
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             plain = value.as_subclass(Tensor)
         return (nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain).__reduce_ex__(
             protocol
@@ -126,7 +127,7 @@ class RemoteParameter(Intercepted):
             return func(*args, **kwargs)
         if not stepping and (name in MOVES or (name == "data" and args[1:] and args[1] is remote)):
             return remote  # Module.to() leaves it as it is
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             if name not in METADATA and not (cls._tolerant and all(tensor.is_meta for tensor in tensors)):
                 raise OptimusError((_IN_STEP if stepping else UNAVAILABLE).format(remote.path))
             result = func(*args, **kwargs)
@@ -161,5 +162,5 @@ class Watched(Intercepted):
                     on_use()
         if any(kind is not cls and kind is not Tensor for kind in types):
             return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             return func(*args, **kwargs)

@@ -10,6 +10,7 @@ from optimus_lightning.planner.ranking import Ranking
 from optimus_lightning.planner.saved import SavedPlan
 from optimus_lightning.planner.trial import Row
 from optimus_lightning.report.bench_table import plain_table
+from optimus_lightning.schedule.presets import balanced
 from optimus_lightning.schedule.timeline import CAUSES, Timeline
 
 _HEADINGS = ("dp\ngather", "dp\nreduce", "warm\nup", "cool\ndown", "pp\nother", "tp", "host")  # of the CAUSES
@@ -68,6 +69,6 @@ def as_json(ranking: Ranking, precision: str | None) -> dict[str, Any]:
 
 def timelines(ranking: Ranking) -> dict[str, Timeline]:
     """The first simulated step of the best plan, beneath the same under ``balanced``."""
-    baseline = next((row for row in ranking.rows if row.schedule == "balanced"), None)
+    baseline = next((row for row in ranking.rows if row.schedule == balanced.PRESET.name), None)
     rows = (row for row in (baseline, ranking.best) if row is not None)
     return {f"{row.schedule}, {row.plan} (simulated)": row.trial.simulations[0].timeline() for row in rows if row.trial}

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.internals import tree_map_only, without_dispatch_modes
 from optimus_lightning.model.modes import Context, Numerics
 from optimus_lightning.model.packing import pack
 from optimus_lightning.model.state import Changes, Snapshot, containers_in, same_changes
@@ -133,10 +133,10 @@ def probe(layer: nn.Module, real: Function, arguments: Arguments, shape: torch.S
     """Run a layer on the meta device. None if that fails, or if the layer leaves something that the step may read."""
     state = Snapshot(containers_in([*enumerate(layer.modules()), ("code", type(layer).forward)]))
     try:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             arguments = pack(arguments).map(_to_meta).unpack()
         shared = Snapshot(containers_in(arguments.named().items()))
-        with _disable_current_modes(), handled_by(Handler()), torch.compiler.set_stance("force_eager"):  # noqa: SIM117
+        with without_dispatch_modes(), handled_by(Handler()), torch.compiler.set_stance("force_eager"):  # noqa: SIM117
             with torch.no_grad(), _OnMeta():
                 result = arguments.to(real)
         return None if state.changes() or shared.changes() else Form.of(result, shape)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 
+from optimus_lightning import internals
+from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.modes import Numerics
 from optimus_lightning.model.trees import ELEMENTWISE, function_name, tensors_in
 
@@ -34,9 +35,9 @@ class Deferred(Tensor):
     def of(
         cls, fetch: Callable[[], Tensor], registry: Registry, like: Tensor, shape: Sequence[int] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             options = {"dtype": like.dtype, "device": like.device, "requires_grad": torch.is_grad_enabled()}
-        deferred = Tensor._make_wrapper_subclass(cls, shape or (), **options)  # type: ignore[arg-type]
+        deferred = internals.make_wrapper_subclass(cls, shape or (), **options)  # type: ignore[arg-type]
         deferred._fetch, deferred._value, deferred._registry = fetch, None, registry
         deferred._known = frozenset() if shape is None else _SHAPE
         registry.append(weakref.ref(deferred))
@@ -57,7 +58,7 @@ class Deferred(Tensor):
         name, kwargs = function_name(func), kwargs or {}
         if args and isinstance(first := args[0], Deferred) and first._value is None:
             if name in first._known:
-                with torch._C.DisableTorchFunctionSubclass():
+                with internals.without_subclasses():
                     return func(*args, **kwargs)
             if isinstance(first, Trimmed) and (result := first._by_token(name, func, args[1:], kwargs)) is not None:
                 return result

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.trees import Arguments, Function, children, function_name
 
@@ -117,11 +118,11 @@ class LossWatch(TorchFunctionMode):
 
     def _note(self, tensor: Tensor, reduction: str, used: Tensor, divisor: Tensor | None = None) -> None:
         if not tensor.is_inference():
-            self._terms[id(tensor)] = _Term(tensor, tensor._version, reduction, used, divisor)
+            self._terms[id(tensor)] = _Term(tensor, internals.version(tensor), reduction, used, divisor)
 
     def _term(self, value: Any) -> _Term | None:
         term = self._terms.get(id(value))
-        return term if term is not None and term.version == value._version else None
+        return term if term is not None and term.version == internals.version(value) else None
 
 
 def _is_mask(index: Any) -> bool:

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimus_lightning.distributed.collectives import Wait
 from optimus_lightning.distributed.coroutine import Coroutine
+from optimus_lightning.internals import TorchDispatchMode
 from optimus_lightning.model.flops import kernel_flops
 from optimus_lightning.model.seeding import Borrowed
 from optimus_lightning.runtime.profiler import Profiler, Stopwatch

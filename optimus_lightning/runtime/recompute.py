@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.seeding import Borrowed, Seeder
 from optimus_lightning.model.state import is_cache
@@ -42,7 +43,7 @@ class Recompute:
 
     def __call__(self, index: int, real: Function) -> Function:
         """A layer that the model checkpoints itself is left alone, as is one that would update statistics twice."""
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        hooks = internals.saved_tensors_hooks(True)
         if index not in self._chosen or not torch.is_grad_enabled() or (hooks and hooks[0] != self._keep):
             return real
         if any(getattr(m, "track_running_stats", False) and m.training for m in self._layers[index].modules()):
@@ -59,13 +60,13 @@ class Recompute:
             with saved_tensors_hooks(_to_host, lambda saved: saved[0].to(saved[1], non_blocking=True)):
                 return real(*args, **kwargs)
         tensors, layer = list(tensors_in((args, kwargs))), self._layers[index]
-        before = [(tensor, tensor._version) for tensor in (*tensors, *layer.buffers())]
+        before = [(tensor, internals.version(tensor)) for tensor in (*tensors, *layer.buffers())]
         contexts = nullcontext(), Borrowed(self._seeder)  # the second run draws as the first has
         # The tensors only show their devices and versions. Those that checkpoint() gives back may lose their class.
         result = checkpoint(
             lambda *_: real(*args, **kwargs), *tensors, use_reentrant=False, context_fn=lambda: contexts
         )
-        after = [(id(tensor), tensor._version) for tensor in (*tensors, *layer.buffers())]
+        after = [(id(tensor), internals.version(tensor)) for tensor in (*tensors, *layer.buffers())]
         if after != [(id(tensor), version) for tensor, version in before]:
             raise OptimusError(
                 f"A {type(layer).__name__} changes its arguments or its buffers, so it cannot be recomputed. Make it "
@@ -79,7 +80,7 @@ class Recompute:
             return real(*args, **kwargs)
         for tensor in tensors_in((args, kwargs)):
             self._keep(tensor)
-        drop, fetch = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        drop, fetch = internals.saved_tensors_hooks(True)
         saved: list[Tensor] = []
 
         def note(tensor: Tensor) -> Any:
@@ -110,7 +111,9 @@ def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
 
 def _storage(tensor: Tensor) -> tuple[int, int]:
     """The address and size of an activation's memory. A weight has none."""
-    with torch._C.DisableTorchFunctionSubclass():
-        if tensor.layout != torch.strided or any(isinstance(one, nn.Parameter) for one in (tensor, tensor._base)):
+    with internals.without_subclasses():
+        if tensor.layout != torch.strided or any(
+            isinstance(one, nn.Parameter) for one in (tensor, internals.view_base(tensor))
+        ):
             return 0, 0
         return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch.distributed import ProcessGroup
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.groups import before_collectives, is_ours
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import Patch, patched
@@ -62,12 +63,12 @@ def handled_by(handler: Handler) -> Iterator[None]:
 @contextmanager
 def unwatched(watch: TorchFunctionMode | None) -> Iterator[None]:
     """Switch a mode off, if it is the innermost one."""
-    mode = _pop_mode() if watch is not None and _get_current_function_mode_stack()[-1:] == [watch] else None
+    mode = internals.pop_function_mode() if watch is not None and internals.function_modes()[-1:] == [watch] else None
     try:
         yield
     finally:
         if mode is not None:
-            _push_mode(mode)
+            internals.push_function_mode(mode)
 
 
 def current_handler() -> Handler:
@@ -108,7 +109,9 @@ class Router:
         for path, (_, owner, attribute) in self._spec.entries.items():
             yield self._patch(owner, attribute, path)
         for model in self._spec.talkers[-1:]:
-            if package_of(model.forward) in LIBRARIES and "_loss_function" not in vars(model):  # its loss is its own
+            if package_of(model.forward) in LIBRARIES and internals.loss_function.name not in vars(
+                model
+            ):  # its loss is its own
                 yield self._patch(model, "forward", None)
 
     def _patch(self, owner: Any, attribute: str, key: str | tuple[str, int] | None) -> Patch:
@@ -133,9 +136,9 @@ def _before_collective(group: ProcessGroup, name: str) -> None:
 
 
 def _torch_patches() -> Iterator[Patch]:
-    unwrap = torch._functorch.utils.unwrap_dead_wrappers
+    unwrap = internals.functorch_utils.unwrap_dead_wrappers
     # An autograd function passes its arguments through this one, and shows them to no __torch_function__.
-    yield torch._functorch.utils, "unwrap_dead_wrappers", lambda args: unwrap(tuple(map(resolve, args)))
+    yield internals.functorch_utils, "unwrap_dead_wrappers", lambda args: unwrap(tuple(map(resolve, args)))
     yield NOT_REENTRANT
 
 

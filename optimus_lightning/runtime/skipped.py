@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from optimus_lightning import internals
+from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.trees import function_name, is_in_place, tensors_in
 
 # These turn values into Python objects or into shapes.
@@ -42,7 +43,7 @@ class Skipped(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), kwargs or {}
         if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with internals.without_subclasses():
                 return func(*args, **kwargs)
         layers, target = layers_in((args, kwargs)), kwargs.get("out", args[0] if args else None)
         if is_in_place(name) or kwargs.get("inplace") or kwargs.get("out") is not None:
@@ -56,7 +57,7 @@ class Skipped(Tensor):
         indexed = name == "__getitem__" and layers_in(args[1:])
         if name in _READS or indexed or (name == "where" and len(args) == 1):
             raise NeedLayers(layers)
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             result = func(*args, **kwargs)
         converts = name in ("to", "type_as", "view_as", "expand_as") and not layers_in(args[0])
         if name.startswith("new_") or name.endswith("_like") or converts:  # these take only its shape, type or device
@@ -76,11 +77,11 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 
 def _mark(tensor: Tensor, layers: frozenset[int]) -> Skipped:
-    marked = Tensor._make_subclass(Skipped, tensor)
+    marked = internals.make_subclass(Skipped, tensor)
     marked.layers = layers
     return marked
 
 
 def _is_view(tensor: Tensor) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.without_subclasses():
         return tensor.untyped_storage().nbytes() != tensor.numel() * tensor.element_size()

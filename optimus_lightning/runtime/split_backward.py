@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import Patch
 
@@ -25,7 +26,7 @@ class Postponed(NamedTuple):
     @torch.no_grad()
     def compute(self) -> None:
         weight, inputs, gradient, versions = self
-        if versions != (inputs._version, gradient._version):
+        if versions != (internals.version(inputs), internals.version(gradient)):
             raise OptimusError(
                 "A backward edits a linear module's input or gradient in place, so the gradient of its weight cannot "
                 "be put off. Use schedule='optimus'."
@@ -42,20 +43,28 @@ class SplitBackward:
     """It changes only plain, trained ``nn.Linear`` modules. All other weights get their gradients as usual."""
 
     def __init__(self, root: nn.Module) -> None:
-        compiled = (m for m in root.modules() if m._compiled_call_impl is not None or "_orig_mod" in m._modules)
+        compiled = (
+            m
+            for m in root.modules()
+            if internals.compiled_call(m) is not None or internals.uncompiled_module.name in internals.modules(m)
+        )
         skipped = {inner for module in compiled for inner in module.modules()}
         linears = (module for module in root.modules() if type(module) is nn.Linear and module not in skipped)
         # The same functions in every step, or code that is compiled around them would be compiled again.
         self._forwards = {linear: partial(self._forward, linear) for linear in linears}
         self._others = [
-            p for m in root.modules() if m not in self._forwards for p in m._parameters.values() if p is not None
+            p
+            for m in root.modules()
+            if m not in self._forwards
+            for p in internals.parameters(m).values()
+            if p is not None
         ]
         self._unreached: list[nn.Parameter] = []
         self.queue: deque[Postponed] | None = None
 
     def patches(self) -> list[Patch]:
         """For one step. Weights may still be on their way from other replicas, and looking at them must not wait."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclasses():
             self._unreached = [p for p in self._others if p.requires_grad and not p.is_meta]
             return [(linear, "forward", forward) for linear, forward in self._forwards.items() if _can_wait(linear)]
 
@@ -68,7 +77,7 @@ class SplitBackward:
         finally:
             self.queue = None
         if queue:
-            with torch._C.DisableTorchFunctionSubclass():
+            with internals.without_subclasses():
                 self._separate(queue)
 
     def _separate(self, queue: deque[Postponed]) -> None:
@@ -90,10 +99,10 @@ class SplitBackward:
 
 
 def _can_wait(linear: nn.Linear) -> bool:
-    weight: Any = linear._parameters.get("weight")
+    weight: Any = internals.parameters(linear).get("weight")
     if weight is None or weight.is_meta or not (weight.requires_grad and weight.is_floating_point()):
         return False
-    return not (weight._backward_hooks or weight._post_accumulate_grad_hooks or "forward" in vars(linear))
+    return not (internals.tensor_hooks(weight) or internals.accumulation_hooks(weight) or "forward" in vars(linear))
 
 
 def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
@@ -105,9 +114,9 @@ def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
         and inputs.layout == torch.strided
         and not (inputs.is_nested or inputs.is_meta)
         and torch.is_grad_enabled()
-        and torch._C._current_graph_task_id() < 0
-        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-        and not torch._C._are_functorch_transforms_active()
+        and internals.current_graph_task() < 0
+        and internals.saved_tensors_hooks(True) is None
+        and not internals.functorch_is_active()
     )
 
 
@@ -126,7 +135,7 @@ class _Linear(torch.autograd.Function):
         to_inputs = rows.mm(weight.to(rows.dtype)).view(inputs.shape) if ctx.needs_input_grad[0] else None
         to_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
         # A step may take gradients of its own, with autograd.grad().
-        if queue is None or torch.is_grad_enabled() or not torch.autograd._is_checkpoint_valid():
+        if queue is None or torch.is_grad_enabled() or not internals.backward_is_whole():
             return to_inputs, rows.t().mm(flat), to_bias, None
-        queue.append(Postponed(weight, flat.detach(), rows, (flat._version, rows._version)))
+        queue.append(Postponed(weight, flat.detach(), rows, (internals.version(flat), internals.version(rows))))
         return to_inputs, None, to_bias, None

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.internals import without_dispatch_modes
 from optimus_lightning.model.effects import TensorWatch, graph_nodes, injects_gradient
 from optimus_lightning.model.finding import FoundEncoder
 from optimus_lightning.model.joining import Omitted, Unavailable
@@ -342,5 +342,5 @@ def run_checks(tools: Tools, chunk: int, checks: list[StageOutput]) -> list[Stag
     """Run the whole call and its microbatches, without gradients or dropout, to check a division."""
     if not checks:
         return []
-    with _disable_current_modes(), torch.compiler.set_stance("force_eager"), _WithoutDropout():
+    with without_dispatch_modes(), torch.compiler.set_stance("force_eager"), _WithoutDropout():
         return [check if check.job is None else Stage(tools, chunk, check).forward() for check in checks]

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
-from torch.utils import _python_dispatch as dispatching
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.coroutine import Coroutine
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.effects import adds_term, graph_nodes, injects_gradient
@@ -64,7 +63,7 @@ class Step(Handler):
         self._made = dict.fromkeys(tools.spec.parts, 0)
         self._shares_graph = self._staying = False
         stream = torch.cuda.current_stream(tools.device) if tools.device.type == "cuda" else None
-        modes = _get_current_function_mode_stack(), dispatching._get_current_dispatch_mode_stack()
+        modes = internals.function_modes(), internals.dispatch_modes()
         inherited = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), *modes
         self._thread = Coroutine(partial(self._run, function, *inherited), stream)
 
@@ -164,7 +163,7 @@ class Step(Handler):
         self.held |= any(map(injects_gradient, graph_nodes(list(arguments.tensors))))
         self.waiting = dispatch
         self._thread.pause()
-        self._resumed_at = torch.autograd._get_sequence_nr()
+        self._resumed_at = internals.next_sequence_number()
 
     def inline(self, function: Callable[[], Any]) -> Any:
         self._inlined += 1
@@ -188,11 +187,11 @@ class Step(Handler):
     def _run(self, function: Callable[[], Any], inference: bool, grad: bool, modes: list, watchers: list) -> None:
         with ExitStack() as stack:
             for mode in modes:  # such as a default device
-                _push_mode(mode)
-                stack.callback(_pop_mode)
+                internals.push_function_mode(mode)
+                stack.callback(internals.pop_function_mode)
             for mode in watchers:  # such as a counter of FLOPs or of memory
-                dispatching._push_mode(mode)
-                stack.callback(dispatching._pop_mode, getattr(mode, "_mode_key", None))
+                internals.push_dispatch_mode(mode)
+                stack.callback(internals.pop_dispatch_mode, internals.mode_key.get(mode))
             for context in (torch.inference_mode(inference), torch.set_grad_enabled(grad), handled_by(self)):
                 stack.enter_context(context)
             with self.counter or nullcontext(), self._watch or nullcontext():
@@ -221,7 +220,7 @@ class Step(Handler):
             if (added := adds_term(node)) and self._option is None:  # the loss only looks like a mean
                 self.weight = None
             self.held |= added or injects_gradient(node)
-            self._shares_graph |= node._sequence_nr() < self._resumed_at
+            self._shares_graph |= internals.sequence_number(node)() < self._resumed_at
         self._loss, self._watch = loss, None
         self.output = {**self.output, "loss": loss.detach()} if isinstance(self.output, Mapping) else loss.detach()
 
@@ -263,4 +262,4 @@ class _Backward(Handler):
 
 
 def _checkpointed() -> bool:
-    return torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return torch.is_grad_enabled() and internals.saved_tensors_hooks(True) is not None

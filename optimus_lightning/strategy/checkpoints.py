@@ -10,7 +10,6 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from optimus_lightning.checkpoint.folder import remove
 from optimus_lightning.checkpoint.provenance import describe_models, processor_files
@@ -18,6 +17,7 @@ from optimus_lightning.checkpoint.saving import OURS, Save, collect
 from optimus_lightning.distributed.consensus import gather_objects, together
 from optimus_lightning.distributed.groups import host_world
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.internals import keystr, tree_leaves_with_path
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.watched import RemoteParameter, swap
 from optimus_lightning.strategy.packages import AsyncPlugins, ModelCheckpoints

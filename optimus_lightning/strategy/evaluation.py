@@ -6,6 +6,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.lending import Lender
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.runtime.engine import Engine
@@ -57,7 +58,7 @@ class Evaluation:
                 _, step = self._round(lambda: Step(self._engine.tools, function, batch, seed, trains=False))
             assert step is not None
             logs.replay(logs.take(step), step.batch)
-        if trainer._active_loop.batch_progress.is_last_batch:  # type: ignore[union-attr]
+        if internals.active_loop(trainer).batch_progress.is_last_batch:  # type: ignore[union-attr]
             self._serve_others()
         return step.output
 

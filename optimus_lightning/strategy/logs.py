@@ -8,6 +8,7 @@ import lightning.pytorch as pl
 from torch import Tensor
 from torchmetrics import Metric
 
+from optimus_lightning import internals
 from optimus_lightning.model.patching import patched
 from optimus_lightning.runtime.deferred import resolve
 from optimus_lightning.runtime.routing import current_handler
@@ -80,14 +81,15 @@ class Logs:
 
     def replay(self, entries: list[Entry], batch: Any) -> None:
         """Lightning takes the batch size of an epoch's mean from the batch that is under way."""
-        results = self._module.trainer._results
+        results = internals.results(self._module.trainer)
         if not entries or results is None:
             return
         with patched([(results, "batch", batch), (results, "batch_size", None)]):
             for name, value, options, path in entries:
                 if path is not None:
                     metric: Any = self._module.get_submodule(path)
-                    metric._forward_cache, value = value, metric
+                    internals.forward_cache.set(metric, value)
+                    value = metric
                 self._module.log(name, value, **options)
 
     def _record(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
@@ -98,6 +100,6 @@ class Logs:
         path = None
         if isinstance(value, Metric):
             path = next((path for path, module in self._module.named_modules() if module is value), None)
-            value = value if path is None else value._forward_cache
+            value = value if path is None else internals.forward_cache(value)
         value = value.detach().clone() if isinstance(value, Tensor) else value
         self._entries.setdefault(step, []).append(Entry(name, value, options, path))

@@ -6,8 +6,9 @@ from copy import deepcopy
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.fabric.utilities.types import _Stateful
+from torch.distributed.checkpoint.stateful import Stateful
 
+from optimus_lightning import internals
 from optimus_lightning.model.seeding import Seeder
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.spec import ModelSpec
@@ -37,7 +38,7 @@ class Lookahead:
 
     def peek(self, trainer: pl.Trainer) -> list[Any]:
         """The batches of the next window, as the loader made them."""
-        fetcher: Any = trainer.fit_loop._data_fetcher
+        fetcher: Any = internals.data_fetcher(trainer.fit_loop)
         count = trainer.accumulate_grad_batches
         if fetcher.length is None:  # Lightning has read one ahead itself
             return [batch for batch, *_ in fetcher.batches] if count == 1 else []
@@ -47,10 +48,10 @@ class Lookahead:
         count = int(min(count, trainer.num_training_batches - fetcher.fetched))
         if not self._enabled or self._waiting or count < 1 or trainer.global_step + 1 == trainer.max_steps:
             return []
-        if trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher):  # its loader would draw a seed in between
+        if internals.should_validate(trainer.fit_loop.epoch_loop)(fetcher):  # its loader would draw a seed in between
             return []
         loaders = fetcher.combined_loader.flattened
-        self.states = [deepcopy(loader.state_dict()) for loader in loaders if isinstance(loader, _Stateful)]
+        self.states = [deepcopy(loader.state_dict()) for loader in loaders if isinstance(loader, Stateful)]
         with self._seeder.preserved():
             for _ in range(count):
                 before = self._seeder.state()

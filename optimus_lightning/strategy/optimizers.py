@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from optimus_lightning import internals
 from optimus_lightning.checkpoint.saving import collect
 from optimus_lightning.checkpoint.tensors import NAMES
 from optimus_lightning.distributed.consensus import gather_objects
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.parts import Part, assemble
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.trees import tensors_in
@@ -101,9 +102,9 @@ class LocalOptimizer:
             self._guard.remove()
 
     def _own_state_dict(self) -> dict[str, Any]:
-        hooks = self.optimizer._optimizer_state_dict_pre_hooks if self._guard is not None else {}
+        hooks = internals.state_dict_pre_hooks(self.optimizer) if self._guard is not None else {}
         others = OrderedDict((key, hook) for key, hook in hooks.items() if hook is not _refuse_partial_state)
-        with patched([(self.optimizer, "_optimizer_state_dict_pre_hooks", others)] if hooks else []):
+        with patched([(self.optimizer, internals.state_dict_pre_hooks.name, others)] if hooks else []):
             return self.optimizer.state_dict()
 
     def fitted(self, saved: Mapping[str, Any], names: Mapping[int, str]) -> dict[str, Any]:

@@ -5,9 +5,10 @@ import inspect
 from typing import Any
 
 import lightning.pytorch as pl
-from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
 
+from optimus_lightning import internals
+from optimus_lightning.internals import tree_leaves
 from optimus_lightning.model.modes import Modes
 from optimus_lightning.model.state import LIBRARIES, Changes, Snapshot, containers_in, package_of
 from optimus_lightning.strategy.hooks import is_users
@@ -21,7 +22,9 @@ class ModuleWatch:
     def __init__(self, root: pl.LightningModule, modes: Modes) -> None:
         self._modules = [module for module in root.modules() if not isinstance(module, Metric)]
         shared = [(name, value) for name, value in vars(type(root)).items() if isinstance(value, list | dict)]
-        self.snapshot = Snapshot(containers_in([*enumerate(self._modules), ("buffers", root._buffers), *shared]))
+        self.snapshot = Snapshot(
+            containers_in([*enumerate(self._modules), ("buffers", internals.buffers(root)), *shared])
+        )
         self._modes, self._mode, self._versions = modes, modes.read(), self._read_versions()
 
     def changed(self, by_step: bool) -> bool:
@@ -32,7 +35,7 @@ class ModuleWatch:
         return any(counted) or self._modes.read() != self._mode or self._read_versions() != self._versions
 
     def _read_versions(self) -> list[int]:
-        return [tensor._version for tensor in self.snapshot.tensors if not tensor.is_inference()]
+        return [internals.version(tensor) for tensor in self.snapshot.tensors if not tensor.is_inference()]
 
 
 def needs_results(trainer: pl.Trainer) -> str | None:

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.consensus import combine
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.finding import has_layers
@@ -33,7 +34,7 @@ def why_plain(trainer: Any, has_layout: bool) -> tuple[str, str] | None:
     """Why the model's calls cannot travel, and what would have to change for that."""
     module = trainer.lightning_module
     modules = list(module.modules())
-    if module._compiler_ctx is not None:
+    if internals.compiler_context(module) is not None:
         return "the module is compiled as a whole", "Compile each of its layers instead."
     try:
         has_layout or ModelSpec(module)
@@ -48,7 +49,7 @@ def why_plain(trainer: Any, has_layout: bool) -> tuple[str, str] | None:
         return "the module overrides backward", "Remove that method: the schedule runs the backward passes."
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
         return "training_step takes dataloader_iter", "Take (batch, batch_idx) instead."
-    if trainer.strategy._layer_sync is not None:
+    if internals.layer_sync(trainer.strategy) is not None:
         return "the Trainer has sync_batchnorm=True", "Leave it off, so that batch norm sees each rank's batch."
     if any(isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse and m.weight.requires_grad for m in modules):
         return "an embedding has a sparse gradient", "Build it with sparse=False."
@@ -177,13 +178,13 @@ class PlainTraining:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or _is_compiled_function(module.forward)
+    return internals.compiled_call(module) is not None or _is_compiled_function(module.forward)
 
 
 def _is_compiled_function(function: Any) -> bool:
-    return hasattr(function, "_torchdynamo_orig_callable")
+    return hasattr(function, internals.uncompiled_function.name)
 
 
 def _has_own_loss(module: nn.Module) -> bool:
-    own = package_of(module.forward) in LIBRARIES and "_loss_function" not in vars(module)
+    own = package_of(module.forward) in LIBRARIES and internals.loss_function.name not in vars(module)
     return is_pretrained(module) and hasattr(module, "generate") and own

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import lightning.pytorch as pl
 import numpy as np
 import torch
-from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
-from lightning.fabric.utilities.types import _Stateful
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch.distributed.checkpoint.stateful import Stateful
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
+from optimus_lightning import internals
 from optimus_lightning.strategy.lookahead import Lookahead
 from optimus_lightning.strategy.packages import SamplerWrappers
 
@@ -50,20 +51,20 @@ class Position:
 
     def note_step(self, trainer: pl.Trainer) -> None:
         loop = trainer.fit_loop
-        assert loop._data_fetcher is not None
+        assert internals.data_fetcher(loop) is not None
         progress = loop.epoch_loop.batch_progress
         last = progress.is_last_batch or progress.current.ready == trainer.num_training_batches
         epoch = loop.epoch_progress.current.processed  # type: ignore[attr-defined]
         mark = Mark(epoch, progress.current.ready, progress.total.ready, last)
         if self._mark is None or self._mark.epoch != mark.epoch:
             # A loader without a length has seen its end, so from its last state it starts the next epoch.
-            ended = list(self._states)[-1:] if loop._data_fetcher.length is None else []
+            ended = list(self._states)[-1:] if internals.data_fetcher(loop).length is None else []
             self._states = deque([(0, states) for _, states in ended], maxlen=2)
         self._mark = mark
-        iterator: object = loop._data_fetcher.iterator
+        iterator: object = internals.data_fetcher(loop).iterator
         early = iterator.states if isinstance(iterator, Lookahead) else None
         states = early or [deepcopy(each.state_dict()) for each in _stateful(trainer)]
-        self._states.append((loop._data_fetcher.fetched, states))
+        self._states.append((internals.data_fetcher(loop).fetched, states))
         self._random = _random_state(trainer.strategy.root_device)
 
     def shared(self, trainer: pl.Trainer) -> dict[str, Any] | None:
@@ -109,13 +110,13 @@ class Position:
             epochs[scope] = {"ready": epoch + within, "started": epoch + within, "processed": epoch, "completed": epoch}
         batches["total"] = _counters(mark.total, within)
         batches["current"], batches["is_last_batch"] = _counters(mark.batches * within, within), False
-        rewound["epoch_loop.state_dict"]["_batches_that_stepped"] = step - within
+        rewound["epoch_loop.state_dict"][internals.batches_stepped.name] = step - within
         self._resumed = (mark, within, shared and shared["loading"], own)
         return rewound
 
     def note_loader(self, loader: object) -> None:
         """Lightning is about to read ahead in it, which moves a stream that keeps its own place."""
-        if self._resumed is not None and isinstance(loader, _Stateful) and sized_len(loader) is None:
+        if self._resumed is not None and isinstance(loader, Stateful) and sized_len(loader) is None:
             self._unread.append((loader, deepcopy(loader.state_dict())))
 
     def start(self, trainer: pl.Trainer) -> None:
@@ -131,14 +132,16 @@ class Position:
         if len(states) != len(_stateful(trainer)):
             count, states = 0, []
         for loader in _loaders(trainer):
-            _set_sampler_epoch(loader, max(mark.epoch, 0))
+            internals.set_sampler_epoch(loading)(loader, max(mark.epoch, 0))
         if within:
             batches = _batches_done(trainer, mark.batches, loading or now, now)
             mark = mark._replace(batches=batches)
             count, states = (count, states) if states and count <= batches else (0, [])
             _seek(trainer, count, states, batches)
             loop.epoch_loop.batch_progress.current.load_state_dict(_counters(batches, True))
-            loop._restarting = False  # or Lightning would not step ReduceLROnPlateau at the end of this epoch
+            internals.restarting.set(
+                loop, False
+            )  # or Lightning would not step ReduceLROnPlateau at the end of this epoch
         else:
             _finish_epoch(trainer, states)
             if trainer.current_epoch == 0:  # Lightning starts the iterator of any later epoch
@@ -163,10 +166,11 @@ def shuffle_once(loader: object) -> None:
     wrapper = getattr(loader if batch_sampler is None else batch_sampler, "sampler", None)
     if isinstance(wrapper, SamplerWrappers) and wrapper.shuffle:
         indices: Any = wrapper.dataset
-        inner = indices._sampler
+        inner = internals.wrapped_sampler(indices)
         is_torchdata = f"{type(inner).__module__}.{type(inner).__name__}" == _TORCHDATA_SHUFFLE
         if is_torchdata and not inner.replacement and len(inner) == len(inner.data_source):
-            indices._sampler, indices._sampler_list = SequentialSampler(inner.data_source), None
+            internals.wrapped_sampler.set(indices, SequentialSampler(inner.data_source))
+            internals.sampler_list.set(indices, None)
 
 
 def _counters(count: int, in_batch_end: bool) -> dict[str, int]:
@@ -174,12 +178,12 @@ def _counters(count: int, in_batch_end: bool) -> dict[str, int]:
 
 
 def _loaders(trainer: pl.Trainer) -> list[Any]:
-    combined = trainer.fit_loop._combined_loader
+    combined = internals.combined_loader(trainer.fit_loop)
     return [] if combined is None else combined.flattened
 
 
 def _stateful(trainer: pl.Trainer) -> list[Any]:
-    return [loader for loader in _loaders(trainer) if isinstance(loader, _Stateful)]
+    return [loader for loader in _loaders(trainer) if isinstance(loader, Stateful)]
 
 
 def describe_loading(trainer: pl.Trainer) -> dict[str, Any]:
@@ -213,7 +217,7 @@ def _batches_done(trainer: pl.Trainer, saved: int, then: Mapping[str, Any], now:
 
 def _seek(trainer: pl.Trainer, count: int, states: list[Any], batches: int) -> None:
     """Start from the loaders' states after ``count`` batches, and read on to ``batches``, or have them seek it."""
-    fetcher = trainer.fit_loop._data_fetcher
+    fetcher = internals.data_fetcher(trainer.fit_loop)
     assert fetcher is not None
     for loader, state in zip(_stateful(trainer), deepcopy(states), strict=False):
         loader.load_state_dict(state)

@@ -8,6 +8,7 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from torch.distributed import ProcessGroup
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.consensus import gather_objects
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import patched
@@ -25,7 +26,7 @@ def check_not_empty(batches: Any, group: ProcessGroup) -> None:
 
 def check_replica_samplers(trainer: pl.Trainer, replicas: int) -> None:
     """Only each replica's first rank is heard, so a sampler that divides the data among all ranks would lose most."""
-    combined = trainer.fit_loop._combined_loader
+    combined = internals.combined_loader(trainer.fit_loop)
     for loader in combined.flattened if combined else ():
         batches = getattr(loader, "batch_sampler", None)
         for sampler in (getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)):
@@ -46,4 +47,4 @@ def local_clipping() -> AbstractContextManager[None]:
             "or set Trainer(gradient_clip_val=)."
         )
 
-    return patched([(torch.nn.utils.clip_grad, "_get_total_norm", refuse)])
+    return patched([(torch.nn.utils.clip_grad, internals.total_norm.name, refuse)])

@@ -12,15 +12,16 @@ import lightning.pytorch as pl
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_map_only
 from typing_extensions import override
 
+from optimus_lightning import internals
 from optimus_lightning.checkpoint.folder import FORMAT_KEY, unreadable
 from optimus_lightning.checkpoint.loading import Saved
 from optimus_lightning.checkpoint.saving import OURS, RANKS
 from optimus_lightning.checkpoint.tensors import NAMES, map_tensors
 from optimus_lightning.distributed.consensus import together
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.parts import Part, part_of
 from optimus_lightning.model.watched import RemoteParameter
 from optimus_lightning.strategy.hooks import user_hooks
@@ -216,6 +217,6 @@ def _mismatch(module: nn.Module, saved: Mapping[str, Any], strict: bool) -> str 
 
 
 def _customises_loading(module: nn.Module) -> bool:
-    methods = (type(module).load_state_dict, type(module)._load_from_state_dict)
-    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    methods = (type(module).load_state_dict, internals.load_from_state_dict(type(module)))
+    hooks = internals.load_pre_hooks(module) or internals.load_post_hooks(module)
     return bool(hooks) or any(not method.__module__.startswith("torch.nn.") for method in methods)

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.consensus import gather_objects, together
 from optimus_lightning.distributed.groups import host_world, retire_all
 from optimus_lightning.distributed.lending import Lender, copied
@@ -100,7 +101,7 @@ class Run:
             f"Optimus runs {name} on {trainer.world_size} devices as DDP does, as {reason}. No work moves between "
             f"ranks, padding is not trimmed, {'batches count alike, ' * alike}and the update is not sharded"
         )
-        trainer.strategy._ddp_kwargs = {"find_unused_parameters": True}
+        internals.ddp_kwargs.set(trainer.strategy, {"find_unused_parameters": True})
         as_ddp(trainer)
         if signals is not None:
             self.optimizers = [LocalOptimizer(optimizer, {}) for optimizer in trainer.optimizers]
@@ -232,7 +233,7 @@ class EngineRun(Run):
         stack.callback(self._lender.guard)
         if self._module.example_input_array is not None:
             rank_zero_warn("example_input_array is not run, as no rank holds the whole model.")
-            stack.enter_context(patched([(self._module, "_example_input_array", None)]))
+            stack.enter_context(patched([(self._module, internals.example_input.name, None)]))
 
     def _show_model(self, names: frozenset[str]) -> None:
         """Let the hooks that follow fetch the weights, if the user has any of these."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from optimus_lightning import internals
 from optimus_lightning.model.patching import patched
 from optimus_lightning.strategy.packages import ModelCheckpoints, SLURMEnvironments
 
@@ -46,7 +47,7 @@ class Signals:
     def stop(self, number: int) -> None:
         """Called on all ranks after the same step. Lightning then raises ``SIGTERMException`` at the step's end."""
         self.agreed = number
-        self._trainer._signal_connector.received_sigterm = True
+        internals.signal_connector(self._trainer).received_sigterm = True
 
     def save(self) -> str | None:
         """Write the checkpoint that ``ckpt_path="last"`` finds, or let Lightning save and requeue the SLURM job."""
@@ -61,5 +62,5 @@ class Signals:
         if name.startswith(saver.CHECKPOINT_NAME_LAST) and os.path.realpath(folder) == saver.dirpath:
             saver.last_model_path = saver.last_model_path or os.path.join(saver.dirpath, name)
         with patched([(saver, "save_last", True)]):  # it passes over the names that other runs have taken
-            saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+            internals.save_last(saver)(trainer, internals.monitor_candidates(saver)(trainer))
         return saver.last_model_path

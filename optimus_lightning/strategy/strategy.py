@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.consensus import together
 from optimus_lightning.distributed.groups import host_world
 from optimus_lightning.distributed.loading import Sources
@@ -138,7 +139,7 @@ class OptimusStrategy(DDPStrategy):
         is_other = isinstance(accelerator, packages.other.accelerators.Accelerator)
         if is_other and packages.OtherDDPStrategy not in type(self).__mro__:
             self.__class__ = type(type(self).__name__, (type(self), packages.OtherDDPStrategy), {})
-            self._forward_redirection = packages.other.strategies.ddp._DDPForwardRedirection()
+            internals.forward_redirection.set(self, internals.redirection_class(packages.other.strategies.ddp)())
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the whole weights, on the CPU. All ranks must call it. Rank 0 gets it, and the others ``{}``."""
@@ -178,10 +179,10 @@ class OptimusStrategy(DDPStrategy):
         trainer, self._started = self._trainer, None
         if trainer.state.fn == "fit":
             self._position = Position()
-        self._saver = Saver(trainer, self._checkpoint_io, self._settings.sharded_checkpoints, self._timeout)
+        self._saver = Saver(trainer, self._checkpoint_io, self._settings.sharded_checkpoints, internals.timeout(self))
         super().setup_environment()
         self._watchdog = Watchdog()
-        self._resumer = Resumer(trainer, self._position, host_world(self._timeout))
+        self._resumer = Resumer(trainer, self._position, host_world(internals.timeout(self)))
 
     @override
     def setup_distributed(self) -> None:
@@ -205,7 +206,7 @@ class OptimusStrategy(DDPStrategy):
 
     def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
         start(fetcher)
-        refusals.check_not_empty(not fetcher.done, host_world(self._timeout))
+        refusals.check_not_empty(not fetcher.done, host_world(internals.timeout(self)))
 
     @property
     @override
@@ -217,8 +218,8 @@ class OptimusStrategy(DDPStrategy):
     @override
     def process_dataloader(self, dataloader: object) -> object:
         if self._trainer.training:
-            refusals.check_not_empty(dataloader, host_world(self._timeout))
-        if self._trainer.fit_loop._combined_loader is None and not self._trainer.sanity_checking:
+            refusals.check_not_empty(dataloader, host_world(internals.timeout(self)))
+        if internals.combined_loader(self._trainer.fit_loop) is None and not self._trainer.sanity_checking:
             self._position.note_loader(dataloader)
         shuffle_once(dataloader)
         return dataloader
@@ -274,7 +275,7 @@ class OptimusStrategy(DDPStrategy):
     def on_train_start(self) -> None:
         if self._run.by_replica:
             refusals.check_replica_samplers(self._trainer, self._engine.groups.grid.dp)
-        with together(host_world(self._timeout)):
+        with together(host_world(internals.timeout(self))):
             self._position.start(self._trainer)
 
     @override
@@ -355,7 +356,7 @@ class OptimusStrategy(DDPStrategy):
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        optimizer = getattr(optimizer, "_optimizer", optimizer)
+        optimizer = internals.wrapped_optimizer.get(optimizer, optimizer)
         if self._has_failed() or hasattr(optimizer, "consolidate_state_dict"):
             return super().optimizer_state(optimizer)
         return self._run.optimizer_state(optimizer)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.consensus import gather_objects, together
 from optimus_lightning.distributed.lending import Lender
 from optimus_lightning.errors import OptimusError
@@ -45,9 +46,17 @@ class Update:
         """Lightning clips and unscales in its precision plugin, which would see this rank's gradients only."""
         yield self._plugin, "clip_grad_by_norm", self._clip_by_norm
         yield self._plugin, "clip_grad_by_value", self._clip_by_value
-        yield self._plugin, "_after_closure", partial(self._after_closure, self._plugin._after_closure)
+        yield (
+            self._plugin,
+            internals.after_closure.name,
+            partial(self._after_closure, internals.after_closure(self._plugin)),
+        )
         if self._scaler is not None:
-            yield self._scaler, "_unscale_grads_", partial(self._unscale, self._scaler._unscale_grads_)
+            yield (
+                self._scaler,
+                internals.unscale_grads.name,
+                partial(self._unscale, internals.unscale_grads(self._scaler)),
+            )
 
     def prepare(self, ends_epoch: bool) -> None:
         """Gradients are reduce-scattered, unless something could read them."""
@@ -87,7 +96,7 @@ class Update:
             parameters = list(self._plugin.main_params(optimizer))
             scale = (clip_val / (self._gradients.norm(parameters) + 1e-6)).clamp(max=1.0)
             if local := self._gradients.local(parameters):
-                torch._foreach_mul_(local, scale)
+                internals.foreach_mul_(local, scale)
 
     def _clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         with self._lender.closed():
@@ -118,7 +127,7 @@ class Update:
         """Whether nothing else steps the optimizers, or is likely to read their state."""
         if package_of(self._plugin.optimizer_step) not in LIBRARIES:
             return False
-        if any(each._optimizer_step_pre_hooks or each._optimizer_step_post_hooks for each in trainer.optimizers):
+        if any(internals.step_pre_hooks(each) or internals.step_post_hooks(each) for each in trainer.optimizers):
             return False
         functions = dict.fromkeys([trainer.lightning_module.training_step], "") | {
             hook: name for name, hook in hooks.user_hooks(trainer)

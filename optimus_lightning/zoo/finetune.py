@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
+from optimus_lightning import internals
 from optimus_lightning.checkpoint.provenance import portable
 from optimus_lightning.checkpoint.saving import PORTABLE
 from optimus_lightning.data.processors import loading
@@ -95,7 +96,7 @@ class FineTune(LightningModule):
 
     def on_train_batch_end(self, outputs: Any, batch: dict[str, Any], batch_idx: int) -> None:
         """Log once for each optimizer step, as a single batch may have few labels or none."""
-        if not self.trainer.fit_loop._should_accumulate():
+        if not internals.should_accumulate(self.trainer.fit_loop)():
             self.train_loss.update(0.0, 0.0)  # With batch_scope="replica", most ranks have run no step.
             self.log("train/loss", self.train_loss.compute(), prog_bar=True, batch_size=len(batch["labels"]))
             self.train_loss.reset()

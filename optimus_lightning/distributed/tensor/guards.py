@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.tensor.group import TensorGroup
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.internals import without_dispatch_modes
 from optimus_lightning.model.packing import pack
 from optimus_lightning.model.parts import Split, part_of
 from optimus_lightning.model.patching import patched
@@ -59,7 +60,7 @@ def check_layer(
     except (pickle.PicklingError, TypeError, AttributeError):
         return  # a layer may edit its arguments, such as a cache, so it is only run again on copies
     modules = set(layer.modules())
-    with _disable_current_modes(), torch.no_grad(), patched((module, "training", False) for module in modules):
+    with without_dispatch_modes(), torch.no_grad(), patched((module, "training", False) for module in modules):
         packed = packed.map(lambda tensor: whole(tensor.detach()))
         slots = [(module, name, how) for (module, name), how in splitting.splits.items() if module in modules]
         weights = [(module, name, _whole_weight(getattr(module, name), how, tp_group)) for module, name, how in slots]
@@ -86,7 +87,7 @@ def check_layer(
 
 def _whole_weight(parameter: nn.Parameter, split: Split, tp_group: TensorGroup) -> Tensor:
     dim, shape = split.dim, part_of(parameter).shape
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.without_subclasses():
         share = parameter.detach().unflatten(dim, (split.fused, -1))
     return tp_group.gather(share, dim + 1 - share.ndim, shape[dim] // split.fused).view(shape)
 

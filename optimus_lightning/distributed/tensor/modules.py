@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from optimus_lightning import internals
 from optimus_lightning.distributed.tensor.group import TensorGroup, runner
 from optimus_lightning.distributed.tensor.guards import check_layer, in_step
 from optimus_lightning.distributed.weights import ModelWeights
@@ -24,7 +25,7 @@ from optimus_lightning.model.trees import Arguments, Function, hidden_argument, 
 from optimus_lightning.schedule.placement import FIRST, LAST, LLM
 
 _ROUNDS = 4
-_unwatched = torch._C.DisableTorchFunctionSubclass  # a split weight raises on any use outside its own module
+_unwatched = internals.without_subclasses  # a split weight raises on any use outside its own module
 
 
 class _Layer(threading.local):
@@ -135,7 +136,7 @@ class SplitModule:
         if now.unsplit or module in self._inside:
             inputs = whole(given)
         else:
-            version = 0 if given.is_inference() else given._version
+            version = 0 if given.is_inference() else internals.version(given)
             if now.gathered is None or now.gathered[0] is not given or now.gathered[1] != version:
                 now.gathered = (given, version, self._gather(given))
             inputs = now.gathered[2]
