@@ -31,7 +31,7 @@ from optimus_lightning.planner.saved import SavedPlan
 from optimus_lightning.planner.search import search
 from optimus_lightning.schedule.presets import PRESETS
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHAPES = "shapes={llm:{layers:8,width:4096,heads:32},vision:{layers:4,width:1024,heads:8}}"
 PAPERS = [
     path.stem

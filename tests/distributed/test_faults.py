@@ -110,7 +110,7 @@ trainer.fit(Doomed(0, "step", signal.SIGKILL))
 def test_no_process_is_left_when_the_launching_rank_dies(tmp_path):
     """Rank 0 has the store, and is the parent that would end the others. The output ends with the last process."""
     (tmp_path / "script.py").write_text(SCRIPT)
-    env = {"PYTHONPATH": python_path(ROOT / "tests")}
+    env = {"PYTHONPATH": python_path(ROOT / "tests", ROOT / "tests" / "distributed")}
     output = run(sys.executable, "script.py", cwd=tmp_path, env=env, status=-signal.SIGKILL)
     assert re.search(r"Rank 0\b.* does not answer", output), output
 

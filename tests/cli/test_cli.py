@@ -27,7 +27,7 @@ from optimus_lightning.cli.train import _accelerator, build_trainer
 
 pytestmark = pytest.mark.timeout(150)
 
-RECIPE = Path(__file__).parents[1] / "recipes" / "digits.py"
+RECIPE = Path(__file__).parents[2] / "recipes" / "digits.py"
 
 
 def options(*groups):

@@ -20,7 +20,7 @@ from optimus_lightning.cli import RunSummary
 from optimus_lightning.report.sweep_table import JobResult, print_ranking, write_csv
 from optimus_lightning.runtime.profiler import Profiler
 
-RECIPE = Path(__file__).parents[1] / "recipes" / "sweep.py"
+RECIPE = Path(__file__).parents[2] / "recipes" / "sweep.py"
 SHORT = ("trainer.max_steps=5", "trainer.accelerator=cpu", "trainer.log_every_n_steps=1", "data.val_questions=4")
 
 PROBE = """

@@ -21,7 +21,7 @@ from optimus_lightning.cli import main
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.zoo import TinyLlava
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 RECIPES = TESTS.parent / "recipes"
 
 

@@ -1,6 +1,6 @@
 """Steps and plans drawn from a grammar. Each run equals its reference, or is refused before the update.
 
-``DRAWS=100:400 pytest tests/test_step_grammar.py`` tries the seeds from 100 to 399.
+``DRAWS=100:400 pytest tests/runtime/test_step_grammar.py`` tries the seeds from 100 to 399.
 """
 
 import os

@@ -29,7 +29,7 @@ from optimus_lightning.schedule.lowering import lower
 from optimus_lightning.schedule.presets import PRESETS
 from optimus_lightning.schedule.validator import validate
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 CLUSTER = Cluster(
     name="test",
     devices_per_node=4,

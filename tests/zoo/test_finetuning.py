@@ -188,7 +188,7 @@ def test_a_run_without_adapters_exports_its_weights(tmp_path, tune):
 
 def test_a_saved_file_of_version_1_exports_and_resumes(tmp_path):
     """A full fine-tune on one device, stopped after two batches of two of ``numbered(8)``."""
-    path = Path(__file__).parent / "fixtures" / "export-1.ckpt"
+    path = Path(__file__).parents[1] / "fixtures" / "export-1.ckpt"
     folder, saved = export_checkpoint(path, tmp_path / "model"), torch.load(path)["state_dict"]
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     torch.testing.assert_close({f"model.{name}": value for name, value in model.state_dict().items()}, saved)
