@@ -5,18 +5,22 @@ INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.tx
 COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test
+# A part of each room, on few rank processes.
+QUICK := tests/test_internals.py tests/schedule tests/runtime/test_losses.py tests/runtime/test_stand_ins.py \
+	tests/planner/test_choosing.py tests/model/test_finding.py tests/checkpoint/test_damage.py tests/data/test_media.py
+
+.PHONY: run test quick
 
 run: .venv/.installed
 	$(BIN)/optimus train
 
 # Under PYTHONDONTWRITEBYTECODE, each process would compile the checkout again. mypy alone would leave a core idle.
-test: .venv/.installed-dev
+test quick: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
-	$(BIN)/python -m compileall -q optimus_lightning tests
-	$(BIN)/mypy > .venv/mypy.log 2>&1 & $(PYTEST); tests=$$?; wait $$!; types=$$?; \
+	$(BIN)/python -m compileall -q optimus_lightning optimus_launcher.py tests
+	$(BIN)/mypy > .venv/mypy.log 2>&1 & $(PYTEST) $(if $(filter quick,$@),$(QUICK)); tests=$$?; wait $$!; types=$$?; \
 		cat .venv/mypy.log; exit $$((tests || types))
 
 .venv/pyvenv.cfg:

@@ -56,7 +56,7 @@ hydra:
         rounds        turns of each contender (5)
         seed          of the weights and the batches (0)
         timeout       seconds that start-up or one step may take (180)
-        tp, dp        the LLM's other degrees (1); the remaining ranks are its stages
+        tp, dp        the LLM's other sizes (1); the remaining ranks are its stages
         interleave    for phases, optimus and auto; by default the planner's choice
         encoder_pp, encoder_tp      the encoder's own plan (1)
         llm_layers, encoder_layers  by default 4 and 2 for each stage

@@ -44,7 +44,7 @@ hydra:
         model.tune, model.lr    what a fine-tuning trains (lora, projector or full), and the learning rate
         data.batch_size         samples for each device; data.max_length and data.image_size limit your own
         trainer.devices, .num_nodes, .precision, .max_steps, .accumulate_grad_batches    as in Lightning
-        strategy.llm.pp, .tp, .dp    the LLM's parallel degrees; null leaves pp or dp to the planner
+        strategy.llm.pp, .tp, .dp    the LLM's parallel sizes; null leaves pp or dp to the planner
         strategy.schedule       auto, first_stage, balanced, phases, optimus, disttrain or dip
         save_every, export      steps between checkpoints, and what to write at the end: huggingface or peft
 

@@ -18,6 +18,7 @@ from unittest import mock
 
 import yaml
 
+import optimus_launcher
 from optimus_lightning import cli
 
 TARGET = Path(__file__).with_name("reference.md")
@@ -127,7 +128,7 @@ def blocks() -> Iterator[str]:
             if callable(member := getattr(module, name)):
                 yield from describe(name, member)
     yield "## Commands"
-    for command in cli.COMMANDS:
+    for command in optimus_launcher.COMMANDS:
         yield f"### `optimus {command}`"
         yield f"```text\n{command_help(command)}\n```"
     yield "## Config files"

@@ -105,7 +105,7 @@ last_step, last_path = _of(f"{_PL}.callbacks.ModelCheckpoint", "_last_global_ste
 
 # Transformers and peft.
 init_weights, loss_function = _of("transformers.PreTrainedModel", "_init_weights _loss_function")
-(kernels_device,) = _of("transformers.modeling_utils", "_kernels_device")
+(kernels_device,) = _of("transformers.integrations.hub_kernels", "_kernels_device")
 collector, captures = _of("transformers.utils.output_capturing", "_active_collector _output_capturing_hooks_installed")
 (count_media_tokens,) = _of("transformers.LlavaProcessor", "_get_num_multimodal_tokens")
 adapter_switches = _of("peft.tuners.tuners_utils.BaseTunerLayer", "_active_adapter _disable_adapters")

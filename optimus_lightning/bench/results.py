@@ -40,6 +40,8 @@ class Race:
 
 @dataclass(frozen=True, kw_only=True)
 class Results:
+    """What a race has measured."""
+
     settings: Settings
     machine: str
     races: list[Race]

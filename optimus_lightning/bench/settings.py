@@ -17,12 +17,8 @@ MODES = ("paced", "real", "gpu")
 COUNTS = ("uniform", "skewed")
 TORCH_PIPELINES = ("torch_1f1b", "torch_interleaved", "torch_zbv")
 BASELINE = balanced.PRESET.name
-CONTENDERS = (
-    *["first_stage", "balanced", "phases", "optimus", "disttrain", "dip", "auto"],
-    *TORCH_PIPELINES,
-    "ddp",
-    "fsdp2",
-)
+SCHEDULES = ("first_stage", "balanced", "phases", "optimus", "disttrain", "dip", "auto")  # raced by default
+CONTENDERS = (*SCHEDULES, *TORCH_PIPELINES, "ddp", "fsdp2")
 # Presets with a part of their method, and `optimus` with no images at all. They run only when they are named.
 ABLATIONS = ("optimus_coarse", "optimus_pp", "optimus_dp", "dip_segments", "dip_unordered", "disttrain_unordered")
 LLM_ONLY = "llm_only"
@@ -137,7 +133,7 @@ def choose_settings(*, tp_link: object = None, dp_link: object = None, **options
         if value is not None and option in speeds and not _is_positive(value):
             raise SettingsError(f"{option}={value!r} is invalid: give a positive number.")
     settings.product_ms, settings.slowdown = settings.product_ms or PRODUCT_MS, settings.slowdown or 1.0
-    settings.contenders = _names("contenders", settings.contenders, (*CONTENDERS, *ABLATIONS, LLM_ONLY))
+    settings.contenders = _names("contenders", settings.contenders, (*dict.fromkeys((*CONTENDERS, *OURS)),))
     settings.counts = _names("counts", settings.counts, COUNTS)
     if all(reasons := [settings.skip_reason(name) for name in settings.contenders]):
         raise SettingsError(

@@ -28,7 +28,7 @@ from optimus_lightning.schedule.policies.ordering import as_given
 from optimus_lightning.schedule.preset import Encoders
 from optimus_lightning.schedule.presets.dip import interleave
 
-GAPS = {"optimus_coarse": (), "optimus_pp": ("pp",), "optimus_dp": ("pp", "dp")}
+_OVERLAPS = {"optimus_coarse": (), "optimus_pp": ("pp",), "optimus_dp": ("pp", "dp")}
 
 
 class StartedRanks(LightningEnvironment):
@@ -130,8 +130,8 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
         process_group_backend=settings.backend,
         timeout=timedelta(seconds=settings.timeout),
     )
-    if name in GAPS:
-        strategy._settings.request = replace(strategy._settings.request, overlaps=GAPS[name])
+    if name in _OVERLAPS:
+        strategy._settings.request = replace(strategy._settings.request, overlaps=_OVERLAPS[name])
     if name == LLM_ONLY:
         workload = workload.without_images()
     _fit(BenchModule, strategy, [BubbleRatio(), _ReportStep(step_done, name)], workload)

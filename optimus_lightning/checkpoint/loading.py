@@ -27,13 +27,14 @@ from optimus_lightning.errors import OptimusError
 
 
 class Saved:
-    """
+    """A checkpoint that is open for reading.
+
     Args:
         weights_only: As in ``torch.load``.
         verify: Whether to check a single file's checksums, which reads all of it. One rank's check is enough.
 
     Attributes:
-        checkpoint: A Lightning checkpoint. A folder's is a skeleton, until ``fetch`` fills it.
+        checkpoint: A Lightning checkpoint. A folder's has meta tensors, until ``fetch`` fills it.
     """
 
     def __init__(self, path: str | os.PathLike[str], weights_only: bool = True, verify: bool = True) -> None:

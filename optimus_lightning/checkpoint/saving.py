@@ -50,7 +50,7 @@ class Save:
         own: What this rank alone knows.
         processor: Its files, by name.
         unshared: Keys of ``state_dict`` whose values may differ between ranks. The first one that has any writes it.
-        sharded: Whether to write a folder or a single file. By default, a file if rank 0's host has room for it.
+        sharded: Whether to write a folder or a single file. By default, a file if rank 0's host has the memory.
         writer: Writes a single file in another way, as a plugin does.
     """
 
@@ -81,12 +81,17 @@ class Save:
             report = pickle.dumps((states, own))
             memory_budget = min(_LARGEST_FILE, spare_bytes(HOST))
             fits_a_file = self._first and sharded is not True and takes_a_file(path)
-        helds, budgets, files = zip(*gather_objects((held, memory_budget, fits_a_file), group), strict=True)
+        offer = held, memory_budget, fits_a_file, set(tensors) if self._first else ()
+        helds, budgets, files, (wanted, *_) = zip(*gather_objects(offer, group), strict=True)
+        # A hook may have dropped weights on rank 0 alone. Only optimizer states are joined from all ranks.
+        helds = tuple(
+            {k: n for k, n in one.items() if k in wanted or k.startswith("optimizer_states/")} for one in helds
+        )
         size = sum({key: count for sizes in helds for key, count in sizes.items()}.values())
         self.sharded = writer is None and not (files[0] and (sharded is False or size <= budgets[0]))
         unshared = {f"state_dict/{key}" for key in unshared} if self.sharded else {key for one in helds for key in one}
         self._writers = _choose_writers(helds, unshared)
-        self._tensors = {key: tensors[key] for key in held if self._writers[key] == group.rank()}
+        self._tensors = {key: tensors[key] for key in held if self._writers.get(key) == group.rank()}
         reports = _gather(report, group)
         with self._together(group):
             if self._first:

@@ -1,6 +1,6 @@
 """Finds the large tensors of a Lightning checkpoint: its weights and its optimizers' state.
 
-A skeleton is the checkpoint with meta tensors in their place. Their keys do not depend on the plan.
+A meta checkpoint has meta tensors in their place. Their keys do not depend on the plan.
 """
 
 from collections.abc import Callable, Mapping

@@ -24,7 +24,7 @@ from optimus_lightning.cli.console import without_banners
 from optimus_lightning.cli.inputs import exit_on_bad_input
 from optimus_lightning.cli.recording import Record, Recorder
 from optimus_lightning.cli.reference import Errors, Reference, measure
-from optimus_lightning.cli.train import _check, _join_ranks, _restore_command_line
+from optimus_lightning.cli.train import check_config, join_ranks, restore_command_line
 from optimus_lightning.errors import OptimusError
 
 _FLOAT32, _TF32, _HALF = 1e-4, 2e-3, 5e-2  # tolerances
@@ -78,8 +78,8 @@ def main(cfg: DictConfig) -> None:
         tolerance = cfg.pop("tolerance", None)
     if tolerance is not None and (type(tolerance) not in (int, float) or not 0 < tolerance < float("inf")):
         sys.exit(f"optimus check: tolerance must be a positive number or null, not {tolerance!r}.")
-    _check(cfg)
-    _restore_command_line("check")
+    check_config(cfg)
+    restore_command_line("check")
     if str(cfg.data._target_).endswith(".ChatDataModule"):
         sys.exit(0 if _check_data(cfg) else 1)
     if (verdict := check(cfg, tolerance)) is not None:
@@ -127,7 +127,7 @@ def _record(cfg: DictConfig) -> tuple[Trainer, list[Record]]:
             if isinstance(instantiate(callback, _convert_="all"), Checkpoint | EarlyStopping):
                 del cfg.callbacks[name]
     seed_everything(cfg.seed, workers=True, verbose=False)
-    trainer, recorder = _join_ranks(cfg), Recorder()
+    trainer, recorder = join_ranks(cfg), Recorder()
     trainer.callbacks.append(recorder)  # type: ignore[attr-defined]
     data, model = instantiate(cfg.data, _convert_="all"), instantiate(cfg.model, _convert_="all")
     trainer.fit(model, datamodule=data, ckpt_path=cfg.get("ckpt_path"))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from optimus_lightning import internals
 from optimus_lightning.model.parts import Part, assemble, part_of
+from optimus_lightning.strategy.run import EngineRun
 from optimus_lightning.strategy.strategy import OptimusStrategy
 
 _HOST = torch.device("cpu")
@@ -69,20 +70,19 @@ class Recorder(pl.Callback):
     def __init__(self) -> None:
         self.records: list[Record] = []
         self._own = Record()
-        self._done = False
+        self._done, self._loads = False, True
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         switch_off_dropout(pl_module)
+        if isinstance(trainer.strategy, OptimusStrategy) and isinstance(run := trainer.strategy._run, EngineRun):
+            run.update.needs_whole_gradients = True
+            self._loads = run.training is not None and run.training.loads
         self._own.state = {name: buffer.to(_HOST, copy=True) for name, buffer in pl_module.named_buffers()}
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        strategy = trainer.strategy
-        unused = (
-            isinstance(strategy, OptimusStrategy) and strategy._run.by_replica and strategy._engine.groups.replica_rank
-        )
-        if not (self._done or unused):
+        if self._loads and not self._done:
             self._own.batches.append((move_data_to_device(copy.deepcopy(batch), _HOST), batch_idx))
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any) -> None:

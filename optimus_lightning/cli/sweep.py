@@ -68,6 +68,8 @@ def _run(application: Callable[[], Any]) -> None:
 
 
 class SweepStart(Callback):
+    """The Hydra callback that prepares a sweep."""
+
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         ranks = int(os.environ["WORLD_SIZE"]) if TorchElasticEnvironment.detect() else job.slurm_tasks()
         if ranks > 1:

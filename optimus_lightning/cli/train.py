@@ -37,8 +37,8 @@ _KEYS = ("seed", "ckpt_path", "save_every", "export", "objective", *_GROUPS)
 
 @hydra_main(config_path=CONF_DIR, config_name="train", version_base="1.3")
 def main(cfg: DictConfig) -> float | None:
-    _check(cfg)
-    _restore_command_line("train")
+    check_config(cfg)
+    restore_command_line("train")
     # As decorators, these would hold generators, which submitit cannot pickle.
     with exit_on_bad_input("train"), without_banners():
         return _train(cfg)
@@ -47,7 +47,7 @@ def main(cfg: DictConfig) -> float | None:
 def _train(cfg: DictConfig) -> float | None:
     """Validate, fit, validate and export. Returns the value of `objective`, for a sweeper."""
     seed_everything(cfg.seed, workers=True, verbose=False)
-    trainer, summary, checkpoint = _join_ranks(cfg), RunSummary(), cfg.get("ckpt_path")
+    trainer, summary, checkpoint = join_ranks(cfg), RunSummary(), cfg.get("ckpt_path")
     saver = SaveOnSignal(at_end=bool(cfg.get("export") or (cfg.get("save_every") and trainer.checkpoint_callback)))
     folder = HydraConfig.get().runtime.output_dir
     keeper = LambdaCallback(on_train_start=lambda *_: keep_overrides(folder) if trainer.is_global_zero else None)
@@ -111,7 +111,7 @@ def build_trainer(cfg: DictConfig) -> Trainer:
     )
 
 
-def _join_ranks(cfg: DictConfig) -> Trainer:
+def join_ranks(cfg: DictConfig) -> Trainer:
     """A Trainer that agrees with its launcher, and writes to the same folder as the other ranks."""
     trainer = build_trainer(cfg)
     strategy = trainer.strategy
@@ -130,7 +130,7 @@ def _accelerator(trainer: DictConfig) -> str:
     return "cuda" if torch.cuda.device_count() >= needed else "cpu"
 
 
-def _check(cfg: DictConfig) -> None:
+def check_config(cfg: DictConfig) -> None:
     check_keys("train", cfg, _KEYS)
     for key in _GROUPS[:4]:
         if not isinstance(cfg.get(key), DictConfig) or "_target_" not in cfg[key]:
@@ -179,7 +179,7 @@ def _overrides() -> list[str]:
     return [*typed_overrides(), *typed_overrides("hydra")]
 
 
-def _restore_command_line(command: str) -> None:
+def restore_command_line(command: str) -> None:
     """Make `sys.argv` a command that Lightning can rerun to start the other ranks.
 
     It needs the name that the dispatcher took off. Lightning appends overrides, and Hydra accepts only one unbroken

@@ -20,8 +20,8 @@ class Communicator:
     """A process group. Tensors are contiguous, with one row for each member.
 
     Attributes:
-        neighbours: How many of the members are lanes of each stage, which usually share a node.
-        link: Set by the paced benchmark. It gets the team, the work and the bytes of the whole tensor, twice for an
+        neighbours: How many of the members are TP ranks of each stage, which usually share a node.
+        link: Set by the paced benchmark. It gets the group, the work and the bytes of the whole tensor, twice for an
             all-reduce, and returns the work to wait for instead.
     """
 

@@ -15,6 +15,8 @@ _FRAME, _OVERFLOW = 3, 4  # tags
 
 
 class Failure(NamedTuple):
+    """One rank's error, as it travels to the others."""
+
     rank: int
     bad_input: bool
     text: str

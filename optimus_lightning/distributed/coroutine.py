@@ -21,7 +21,8 @@ class _Abandoned(BaseException):
 
 
 class Coroutine:
-    """
+    """A function on a thread of its own, which runs only while its caller waits.
+
     Attributes:
         running: The identifier of the thread that has the turn, if that is a coroutine's.
     """

@@ -119,9 +119,8 @@ def make_mesh(placement: Placement) -> DeviceMesh:
     """
     grid, replicas = placement.grid, placement.balance_replicas
     ranks = torch.arange(grid.dp * grid.replica_size).view(-1, replicas, grid.pp, grid.tp)
-    return DeviceMesh(
-        "cpu", ranks, mesh_dim_names=("balance", "replica", "pp", "tp"), **{internals.init_backend.name: False}
-    )
+    without_groups: dict[str, Any] = {internals.init_backend.name: False}
+    return DeviceMesh("cpu", ranks, mesh_dim_names=("balance", "replica", "pp", "tp"), **without_groups)
 
 
 Sharing = tuple[frozenset[int], int]  # the stages that hold a weight, and its ``tp_size``

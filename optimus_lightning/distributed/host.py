@@ -1,4 +1,4 @@
-"""The host's memory, and weights that are kept there because the device has no room for them."""
+"""The host's memory, and weights that are kept there because the device cannot hold them."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -39,7 +39,7 @@ class Lender:
     """All ranks call its public methods at the same points.
 
     Attributes:
-        loan: The weights that are lent now. It is empty on a rank that has no room for them.
+        loan: The weights that are lent now. It is empty on a rank that cannot hold them.
         loans: How often a hook has asked for the weights.
         by_stage: Whether the user's code has ever asked which weights are here, and so may keep state for those alone.
     """
@@ -108,7 +108,7 @@ class Lender:
                 self._take_back()
             if self._cut and self.loan is None:
                 self._gradients.await_weights()
-                self._lend(device or self._find_room(self._model_weights.device))
+                self._lend(device or self._find_device(self._model_weights.device))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's on rank 0, and an empty one on the others."""
@@ -131,14 +131,14 @@ class Lender:
         )
 
     def end(self, whole: bool) -> None:
-        """With ``whole``, each rank whose host has room keeps the whole model."""
+        """With ``whole``, each rank whose host has the memory keeps the whole model."""
         if not whole:
             return self.close()
         self._ask(_NOTHING)
         self._stop_listening()
         if self._cut and self.loan is None:
             self._gradients.await_weights()
-            self._lend(self._find_room(HOST))
+            self._lend(self._find_device(HOST))
         loan, self.loan = self.loan, None
         self._release()
         if loan is not None:
@@ -160,7 +160,7 @@ class Lender:
                 if asked == _WEIGHTS:
                     self.loans += 1
                     self._gradients.await_weights()
-                    self._lend(self._find_room(self._model_weights.device))
+                    self._lend(self._find_device(self._model_weights.device))
                 elif asked == _NORMS and self._remote is not None:
                     self._remote.measure()
             if wanted or not asked:
@@ -170,7 +170,7 @@ class Lender:
         if group.size() == dist.get_world_size() and "send" not in name and "recv" not in name:
             self._ask(_NOTHING)
 
-    def _find_room(self, device: torch.device) -> torch.device | None:
+    def _find_device(self, device: torch.device) -> torch.device | None:
         """The device, or the host, or else the host on rank 0 alone."""
         gradients = self._remote is not None
         size = sum(weight.nbytes * (1 + (gradients and weight.parameter.requires_grad)) for weight in self._cut)

@@ -91,7 +91,7 @@ class Loan:
 
     @torch.inference_mode(False)
     def take_back(self) -> list[View]:
-        """Return the views that are left. They are absent now, so that none shows stale values."""
+        """Return the views that are left. They are remote now, so that none shows stale values."""
         views = self._find_views()
         for reference, weight, _ in views if self.device is not None else ():
             if (tensor := reference()) is not None:

@@ -1,4 +1,4 @@
-"""Point-to-point messages of any structure and shape, between the ranks of one pod.
+"""Point-to-point messages of any structure and shape, between the ranks of one balance group.
 
 A message is a header and a payload. The header describes the tensors and goes from host to host, so shapes may
 change with every message and nobody waits for a device to learn them. Payloads are matched by order alone.
@@ -23,7 +23,7 @@ from optimus_lightning.distributed.groups import Groups
 from optimus_lightning.model.packing import Packed
 
 _HEADER, _OVERFLOW, _PAYLOAD = range(3)  # tags, which only gloo needs: there, one group carries all three
-_ONE_HOP = 4  # seats up to which each sends to all others. More use a tree, whose messages grow linearly
+_ONE_HOP = 4  # ranks up to which each sends to all others. More use a tree, whose messages grow linearly
 _INLINE = wire.FRAME // 2
 _HOST = torch.device("cpu")
 
@@ -88,7 +88,7 @@ class Transport:
         return Packed(incoming.structure, wire.unflatten(payload, incoming.described, self._device))
 
     def exchange(self, value: Any, occasion: str, sift: Callable[[Iterable[Any]], list[Any]] = list) -> list[Any]:
-        """Every seat's ``value``, or those that ``sift`` keeps on the way. No message may be in flight."""
+        """Every rank's ``value``, or those that ``sift`` keeps on the way. No message may be in flight."""
         if self._size > _ONE_HOP:
             awaiting = partial(self.awaiting, what=lambda: occasion)
             return combine([value], lambda lists: sift(chain.from_iterable(lists)), self._host, awaiting)

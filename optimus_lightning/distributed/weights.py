@@ -92,16 +92,13 @@ def list_weights(spec: ModelSpec, placement: Placement, holders: Holders, tp_ran
 
 
 class ModelWeights:
+    """All of a model's parameters, with the stages that hold each."""
+
     def __init__(
-        self,
-        root: nn.Module,
-        weights: list[Weight],
-        holders: Holders,
-        groups: Groups,
-        device: torch.device,
+        self, root: nn.Module, weights: list[Weight], holders: Holders, groups: Groups, device: torch.device
     ) -> None:
         self.root, self.weights, self.groups, self.device = root, weights, groups, device
-        self._holders = holders
+        self.holders = holders
         self.cut_weights = [w for w in weights if w.part.split is not None or len(w.stages) < groups.grid.pp]
 
     def cut(self) -> None:
@@ -123,7 +120,7 @@ class ModelWeights:
 
     def share_buffers(self) -> None:
         """Give all ranks the buffers, such as running statistics, of a rank that updates them."""
-        sources = {module: min(stages) * self.groups.grid.tp for module, stages in self._holders.items()}
+        sources = {module: min(stages) * self.groups.grid.tp for module, stages in self.holders.items()}
         if norms := tracking_norms(self.root):
             updates = gather_objects([int(norm.num_batches_tracked) for norm in norms], self.groups.host_world)
             for norm, counts in zip(norms, zip(*updates, strict=True), strict=True):

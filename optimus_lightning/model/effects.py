@@ -49,12 +49,8 @@ class PartState:
 
     def begin(self) -> None:
         self.baseline, self.known_hooks = Snapshot(self.containers()), frozenset(self.hooks())
-        self.buffers = [
-            (internals.buffers(m), key)
-            for m in self._modules
-            for key, t in internals.buffers(m).items()
-            if t is not None
-        ]
+        slots = map(internals.buffers, self._modules)
+        self.buffers = [(buffers, key) for buffers in slots for key, tensor in buffers.items() if tensor is not None]
         self.touched = False
 
     def hooks(self) -> dict[Any, Any]:
@@ -177,7 +173,7 @@ def injects_gradient(node: Any) -> bool:
     It is a custom function that takes a computed scalar and returns more. Such a gradient does not scale with the
     loss's weight, and it counts once for each microbatch.
     """
-    if not isinstance(node, BackwardCFunction) or all(not len(meta.shape) for meta in internals.input_metadata(node)):  # type: ignore[attr-defined]
+    if not isinstance(node, BackwardCFunction) or all(not len(meta.shape) for meta in internals.input_metadata(node)):
         return False
     computed = ((edge, slot) for edge, slot in node.next_functions if edge is not None and edge.next_functions)
     return any(not len(internals.input_metadata(edge)[slot].shape) for edge, slot in computed)
@@ -188,11 +184,7 @@ def adds_term(node: Any) -> bool:
 
     It is a custom function that returns a scalar, and takes a computed one together with more.
     """
-    if not isinstance(node, BackwardCFunction) or any(len(meta.shape) for meta in internals.input_metadata(node)):  # type: ignore[attr-defined]
+    if not isinstance(node, BackwardCFunction) or any(len(meta.shape) for meta in internals.input_metadata(node)):
         return False
-    taken = [
-        (edge, len(internals.input_metadata(edge)[slot].shape))
-        for edge, slot in node.next_functions
-        if edge is not None
-    ]
+    taken = [(edge, len(internals.input_metadata(edge)[slot].shape)) for edge, slot in node.next_functions if edge]
     return any(axes for _, axes in taken) and any(edge.next_functions and not axes for edge, axes in taken)

@@ -18,7 +18,7 @@ _COUNTED_SHAPES = 16  # of each chunk, before further ones are predicted
 class FlopCounter(TorchDispatchMode):
     """Counts while ``counting``. In a backward, whatever runs with gradients enabled is a recomputation.
 
-    Work that all lanes repeat counts on the one that ``leads``. The others count only what is ``divided``.
+    Work that all TP ranks repeat counts on the one that ``leads``. The others count only what is ``divided``.
     """
 
     def __init__(self, leads: bool = True) -> None:

@@ -71,7 +71,7 @@ class Layout:
         encoders: The encoders, by name.
         generators: By name, the modules that the step calls after the LLM, such as a diffusion model. Each is a
             path, or an :class:`Encoder` that also names its layers and inputs.
-        split: A function from a batch to pieces, for each of which the step runs.
+        split: A function from a batch to sub-batches, for each of which the step runs.
         first: Modules that only the first stage holds and runs, such as an embedding too large for every rank.
         last: The same for the last stage, such as the head.
         column: For tensor parallelism, the linear modules of each layer that are split by their outputs, as paths
@@ -104,7 +104,7 @@ class Layout:
         if self.layers is None and (self.encoders or self.generators):
             raise OptimusError("Layout(encoders=, generators=) need layers=, the path of the LLM's ModuleList.")
         if self.split is not None and not callable(self.split):
-            raise OptimusError(f"Layout(split=) takes a function from a batch to its pieces, not {self.split!r}.")
+            raise OptimusError(f"Layout(split=) takes a function from a batch to sub-batches, not {self.split!r}.")
         _settle_projections(self)
 
     def _settle_generators(self) -> None:

@@ -50,7 +50,7 @@ class Mode(NamedTuple):
 
 
 class Context(NamedTuple):
-    """That of one call. ``given`` is what the step has changed in the part's state."""
+    """A call's numerics and mode. ``given`` is what the step has changed in the part's state."""
 
     numerics: Numerics
     mode: Mode

@@ -12,6 +12,8 @@ _unpacking = threading.local()
 
 
 class Packed(NamedTuple):
+    """A value as a pickle without its tensors, and those tensors."""
+
     structure: bytes
     tensors: Sequence[Tensor]
 

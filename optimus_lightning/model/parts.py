@@ -10,7 +10,7 @@ _MARK = "optimus_part"
 
 
 def bounds(length: int, tp_rank: int, tp_size: int) -> tuple[int, int]:
-    """A lane's share of a length. Shares differ by at most one, and the longer ones come first."""
+    """A TP rank's share of a length. Shares differ by at most one, and the longer ones come first."""
     size, extra = divmod(length, tp_size)
     return tp_rank * size + min(tp_rank, extra), (tp_rank + 1) * size + min(tp_rank + 1, extra)
 
@@ -23,7 +23,7 @@ class Split(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One lane's share of a tensor of ``shape``. With a ``span``, only that range of the flattened share."""
+    """One TP rank's share of a tensor of ``shape``. With a ``span``, only that range of the flattened share."""
 
     shape: tuple[int, ...]
     split: Split | None = None

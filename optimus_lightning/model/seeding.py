@@ -15,6 +15,8 @@ def mix(*parts: int) -> int:
 
 
 class Seeder:
+    """Sets, saves and restores the random generators of one device and its host."""
+
     def __init__(self, device: torch.device) -> None:
         self._generators = [torch.default_generator]
         if device.type == "cuda":

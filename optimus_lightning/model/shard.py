@@ -1,4 +1,4 @@
-"""A tensor of which each lane has a part, and that passes for the whole in the model's own code."""
+"""A tensor of which each TP rank has a part, and that passes for the whole in the model's own code."""
 
 from typing import Any, Protocol
 
@@ -34,11 +34,11 @@ class TensorGroupLike(Protocol):
     tp_size: int
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
-        """All lanes' parts in a row, with a gradient."""
+        """All TP ranks' parts in a row, with a gradient."""
 
 
 class Shard(Tensor):
-    """Its data is this lane's tokens.
+    """Its data is this TP rank's tokens.
 
     Shapes read as those of the whole. Elementwise operations work on the parts. Anything else first gathers them, once,
     so code between the layers and after them runs unchanged.
@@ -90,12 +90,12 @@ class Shard(Tensor):
 
 
 def within(ids: Tensor, start: int, stop: int, length: int) -> Tensor:
-    """Which ids a lane looks up. The outer lanes also take those outside the vocabulary, and so raise on them."""
+    """Which ids a TP rank looks up. The outer TP ranks also take those outside the vocabulary, and so raise on them."""
     return ((ids >= start) | (start == 0)) & ((ids < stop) | (stop == length))
 
 
 def own_part(tensor: Tensor, tp_group: TensorGroupLike) -> Tensor:
-    """This lane's tokens of a shard, or of a tensor that is whole on every lane."""
+    """This TP rank's tokens of a shard, or of a tensor that is whole on every TP rank."""
     if isinstance(tensor, Shard):
         if tensor._tp_group is tp_group and not tensor._edited():
             return tensor._part()

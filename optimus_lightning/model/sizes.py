@@ -22,7 +22,8 @@ _MEDIA_KEYS = {
 
 
 class Guess(NamedTuple):
-    """
+    """The sizes of one batch.
+
     Attributes:
         lengths: Each row's tokens without its padding.
         items: For each encoder and generator whose inputs are known, the tokens of each item.

@@ -1,4 +1,4 @@
-"""Which weights of a module tensor parallelism splits, and the degrees that they allow."""
+"""Which weights of a module tensor parallelism splits, and the sizes that they allow."""
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -35,7 +35,7 @@ class Splitting:
     Attributes:
         columns, rows: The listed modules of all layers.
         regions: The submodules that hold columns. They see the whole sequence, and the rest of a layer a part of it.
-        biased: The linear maps in rows whose bias only one lane may add.
+        biased: The linear maps in rows whose bias only one TP rank may add.
         heads: The attributes that count heads.
         embeddings, outputs: The modules that are split by vocabulary.
         splits: How each parameter is split.

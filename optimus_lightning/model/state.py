@@ -27,13 +27,8 @@ LIBRARIES = frozenset({"torch", "lightning", "lightning_utilities", "torchmetric
 LIBRARIES |= {"accelerate", "diffusers", "bitsandbytes", "liger_kernel", "timm", "optimus_lightning"}
 LIBRARIES |= {"pytorch_lightning", "lightning_fabric"}
 # A module's own bookkeeping, and what travels with every call in another way.
-_IGNORED = frozenset({*vars(nn.Module()), "forward", "log", *(each.name for each in internals.adapter_switches)})
-_IGNORED |= {
-    internals.compiled_call.name,
-    internals.captures.name,
-    internals.current_hook.name,
-    internals.metric_attributes.name,
-}
+_PRIVATE = internals.compiled_call, internals.captures, internals.current_hook, internals.metric_attributes
+_IGNORED = {*vars(nn.Module()), "forward", "log", *(each.name for each in (*_PRIVATE, *internals.adapter_switches))}
 _SCALARS = (bool, int, float, str, type(None))
 _LEAVES = (*_SCALARS, Tensor, type)
 _DEPTH = 3

@@ -17,6 +17,8 @@ ELEMENTWISE |= {"tanh", "mul", "div", "__mul__", "__rmul__", "__truediv__"}
 
 
 class Arguments(NamedTuple):
+    """The arguments of one call."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 

@@ -51,7 +51,8 @@ def storage_users(tensor: Tensor) -> int:
 
 
 class Intercepted(nn.Parameter):
-    """
+    """A tensor subclass whose uses a listener may see first.
+
     Attributes:
         intercept: While the user's hooks may run, it sees each use first. It returns the result, or else
             ``NotImplemented``, perhaps after it has fetched the values.

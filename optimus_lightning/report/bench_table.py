@@ -21,6 +21,8 @@ class Ratio:
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
+    """One contender's row in the benchmark's table."""
+
     contender: str
     step_seconds: float
     share_of_bound: float
@@ -40,6 +42,8 @@ class Standing:
 
 @dataclass(frozen=True, kw_only=True)
 class Standings:
+    """The benchmark's table for one distribution of image counts."""
+
     title: str
     counts: str
     bound_seconds: float

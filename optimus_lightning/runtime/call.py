@@ -48,7 +48,7 @@ def say_whole(tools: Tools, part: str, reason: str) -> None:
 
 
 class Call:
-    """``entry`` is the path that the step called, or None for a chain of layers."""
+    """One call of a part. ``entry`` is the path that the step called, or None for a chain of layers."""
 
     def __init__(self, step: "Step", part: str, entry: str | None, context: Context, arguments: Arguments) -> None:
         self._step, self._tools, self._part, self._seed = step, step.tools, part, step.next_seed(part)

@@ -21,7 +21,7 @@ _SHAPE |= {"requires_grad", "is_floating_point", "is_nested", "layout"}
 
 
 class Deferred(Tensor):
-    """``fetch`` gives the value. Without a ``shape``, even that is not known until then.
+    """A placeholder whose value ``fetch`` gives. Without a ``shape``, even that is not known until then.
 
     The step fetches those of its ``registry`` that it still holds when it ends, so none outlives it without a value.
     """

@@ -1,18 +1,20 @@
 """One optimizer step, from the steps of an accumulation window to summed gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from optimus_lightning.distributed.buffers import SharedBuffers
 from optimus_lightning.distributed.consensus import Attempt, gather_objects, together
 from optimus_lightning.distributed.gradients import Gradients
 from optimus_lightning.distributed.transport import Transport
 from optimus_lightning.distributed.weights import ModelWeights
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.model.patching import patched
+from optimus_lightning.model.patching import Route, StandIns, patched
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.planner.choice import Choice, Request
 from optimus_lightning.planner.costs import CostModel, Device
@@ -54,6 +56,8 @@ class Outcome(NamedTuple):
 
 
 class Engine:
+    """Runs the steps of each accumulation window on all ranks together, and sums their gradients."""
+
     def __init__(
         self, tools: Tools, model_weights: ModelWeights, choice: Choice, shapes: Shapes, kind: Device, request: Request
     ) -> None:
@@ -61,6 +65,7 @@ class Engine:
         groups, device = model_weights.groups, model_weights.device
         self.groups, self.gradients = groups, Gradients(model_weights.weights, groups, device)
         self.overlap = Overlap(self.gradients, enabled="dp" in request.overlaps)
+        self._buffers = SharedBuffers(model_weights)
         self.transport = Transport(groups, device)
         self.scheduler = Scheduler(choice, request, shapes, groups, self.transport)
         forwards = {name: shape.forward_only() for name, shape in shapes.items()}
@@ -76,16 +81,25 @@ class Engine:
         self._one_round = False  # whether the last batches of the last window took no more
         self._windows = self._evaluations = 0
 
+    def install(self, more: Sequence[Route] = ()) -> StandIns:
+        """Change the model, once for the run. Each kind of stand-in goes on top of the one before."""
+        tools, splitting = self.tools, self.choice.preset.splits_backward and self.groups.grid.tp == 1
+        kinds = (tools.split if splitting else tools.tensor_parallel, tools.router)
+        self._stand_ins = StandIns(lambda: chain((route for kind in kinds for route in kind.routes()), more))
+        return self._stand_ins
+
     @contextmanager
     def active(self, training: bool) -> Iterator[None]:
         """Route the model's calls, for the time of one batch."""
-        splitting = training and self.choice.preset.splits_backward and self.groups.grid.tp == 1
-        with ExitStack() as stack:
-            if training:
-                stack.enter_context(self.gradients.accumulating())
-            stack.enter_context(self.tools.tensor_parallel.installed())
-            stack.enter_context(patched(self.tools.split.patches() if splitting else ()))
-            stack.enter_context(self.tools.router.installed())
+        self._stand_ins.refresh()
+        self.tools.split.begin()
+        gradients, tools = self.gradients.accumulating() if training else nullcontext(), self.tools
+        with (
+            gradients,
+            patched([(self._stand_ins, "active", True)]),
+            tools.tensor_parallel.in_batch(),
+            tools.router.in_batch(),
+        ):
             self.read_state()
             yield
 
@@ -102,6 +116,7 @@ class Engine:
             self.weights.typical, self._one_round = None, False
         self.weights.own = Tally()
         self.gradients.reset()
+        self._buffers.broadcast()
         rounds = Rounds(self, self._training, profiler, accumulation)
         # The first step's times include one-off costs, such as lazy initialisation.
         rounds.measuring = self._windows > 0 and not torch.are_deterministic_algorithms_enabled()

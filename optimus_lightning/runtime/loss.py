@@ -23,7 +23,7 @@ _PRODUCTS, _QUOTIENTS = ("mul", "__mul__", "__rmul__"), ("div", "__truediv__", "
 
 
 class _Term(NamedTuple):
-    """A cross-entropy that is still by target, or that has been summed or averaged. ``used`` weighs its targets."""
+    """A cross-entropy that is still by target, or that has been summed or averaged. ``used`` weights the targets."""
 
     tensor: Tensor
     version: int
@@ -36,7 +36,7 @@ class LossWatch(TorchFunctionMode):
     """Follows each cross-entropy through the operations that can make a mean over its targets of it.
 
     It goes by operations and not by values. A scaled loss or a mean over samples equals that mean on some batches,
-    which would then be weighed unlike the others.
+    which would then be weighted unlike the others.
     """
 
     def __init__(self) -> None:
@@ -195,5 +195,5 @@ class LossWeights:
             self._uniform = True
             self._say(
                 "Batches count alike from now on, as under DDP: the loss is a mean over targets in some and not in "
-                "others. Pass loss_weight= to weigh them."
+                "others. Pass loss_weight= to give them weights."
             )

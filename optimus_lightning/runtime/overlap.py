@@ -8,7 +8,8 @@ _FIRST, _EVERY = 2, 128  # the updates after which the gather is waited for at o
 
 
 class Overlap:
-    """
+    """Puts off the wait for the updated weights until a task needs them.
+
     Attributes:
         seconds: How long gathering the LLM's weights takes on this rank, and how long summing its gradients does.
     """

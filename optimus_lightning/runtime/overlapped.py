@@ -1,4 +1,4 @@
-"""Runs an encoder task kernel by kernel, in the gaps that the LLM's tensor-parallel collectives leave.
+"""Runs an encoder task kernel by kernel, while the LLM waits for its tensor-parallel collectives.
 
 The task is the model's own code, so it cannot return half-way. It gets a thread, which pauses between kernels. Only
 one thread runs at a time. Gradient mode, autocast and dispatch modes belong to a thread, and the rest of a task's
@@ -21,7 +21,7 @@ from optimus_lightning.runtime.profiler import Profiler, Stopwatch
 from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.schedule.actions import Task
 
-_FIT = 0.8  # the share of a kernel that must fit into what is left of a gap
+_FIT = 0.8  # the share of a kernel that must fit into what is left of a wait
 
 
 class _Kernels(TorchDispatchMode):
@@ -44,7 +44,7 @@ class OverlappedTask(Stopwatch):
     Args:
         rate: The task's profiled seconds for a FLOP.
         stretch: For a task with collectives of its own, the mean seconds between two of them. It then gets a fixed
-            number of turns for each stretch, so that all its lanes start each collective in the same gap of the
+            number of turns for each stretch, so that its TP ranks start each collective in the same wait of the
             LLM's. The collective runs beside the LLM's next kernels.
     """
 
@@ -53,14 +53,14 @@ class OverlappedTask(Stopwatch):
         self._tools, self._stream = tools, tools.stream
         self._rate, self._stretch = rate, stretch
         self._borrowed, self._mode = Borrowed(tools.seeder), tools.modes.current
-        self._time_left: float | None = 0.0  # what is left of the gap; None once it is to run to its end
+        self._time_left: float | None = 0.0  # what is left of the wait; None once it is to run to its end
         self._gathered = False  # whether its latest collective was an all-gather
         self._turns = 0  # that are left in this stretch
-        self.used = self.offered = 0.0  # seconds of the gaps in which it did not end
+        self.used = self.offered = 0.0  # seconds of the waits in which it did not end
         self._outcome: Any = None
 
     def begin(self, work: Callable[[], Any], inputs: Any) -> None:
-        self._inputs = inputs  # their memory must not be reused on the host's stream before the guest's has read it
+        self._inputs = inputs  # their memory must not be reused on the host's stream before this task's has read it
         self._thread = Coroutine(lambda: self._run(work), self._stream)
 
     @property
@@ -79,7 +79,7 @@ class OverlappedTask(Stopwatch):
         return self._time_left if self.done and self._stretch is None else 0.0
 
     def fill(self, seconds: float) -> float:
-        """``advance`` in the gap of a collective."""
+        """``advance`` during the wait for a collective."""
         left = self.advance(seconds)
         if not self.done:
             self.used, self.offered = self.used + seconds - (self._time_left or 0.0), self.offered + seconds
@@ -133,7 +133,7 @@ class OverlappedTask(Stopwatch):
             self._thread.pause()
 
     def _switch(self) -> None:
-        if self._stream is not None:  # its kernels start when the host's have reached the gap
+        if self._stream is not None:  # its kernels start when the host's have reached the wait
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         with self._own_state():
             self._thread.resume()

@@ -18,6 +18,8 @@ _LARGEST = 8192  # rows of a matrix that is timed
 
 
 class Profiler:
+    """Records what this rank does in one optimizer step, as the spans of a timeline."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._origin = self.mark()
@@ -91,7 +93,7 @@ class Stopwatch:
     """It is also the :class:`Runner` that the task's split modules hand their collectives to.
 
     Args:
-        guests: What runs during each collective. Their ``fill`` uses ``gap`` seconds, and returns what is left.
+        overlapped: What runs during each collective. They share ``tp_comm_time`` seconds.
     """
 
     def __init__(

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Status(NamedTuple):
-    """That of one rank, or of all.
+    """Where the steps stand after a round, on one rank or on all.
 
     Attributes:
         calls: Whether a step waits for a call.
@@ -59,7 +59,7 @@ class Status(NamedTuple):
 
 
 class Rounds:
-    """Serves one accumulation window, or one batch of an evaluation.
+    """The rounds of one accumulation window, or of one batch of an evaluation.
 
     Attributes:
         simulations: Those of the rounds so far.
@@ -179,7 +179,7 @@ class Rounds:
         return self._exchange()
 
     def _exchange(self, worker: Worker | None = None) -> Status:
-        """Share statuses and measurements: first within the pod, then across the pods."""
+        """Share statuses and measurements: first within the balance group, then across the groups."""
         engine, costs = self._engine, self._forecast.costs
         groups, shortcuts = engine.groups, engine.tools.shortcuts
         waiting, reached, late = [step.waiting for step in self._steps], 0, False

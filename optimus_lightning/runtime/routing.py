@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from optimus_lightning import internals
 from optimus_lightning.distributed.groups import before_collectives, is_ours
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.model.patching import Patch, patched
+from optimus_lightning.model.patching import Patch, Route, patched
 from optimus_lightning.model.spec import ModelSpec, entry_of
 from optimus_lightning.model.state import LIBRARIES, package_of
 from optimus_lightning.model.trees import Arguments, Function, tensors_in
@@ -83,51 +83,43 @@ def collective_refusal(name: str, where: str) -> OptimusError:
 
 
 class Router:
-    """
+    """Sends the calls of the model's parts and layers to the thread's handler.
+
     Attributes:
-        real: While it is installed, what each entry's path and each layer's ``(part, index)`` would have run.
+        real: What each entry's path and each layer's ``(part, index)`` would have run.
     """
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self._spec, self._device = spec, device
         self.real: dict[Any, Function] = {}
-        self._stand_ins: dict[Any, Function] = {}
+
+    def routes(self) -> list[Route]:
+        spec = self._spec
+        methods: dict[Any, tuple[Any, str]] = {
+            (name, index): entry_of(layer)
+            for name, part in spec.parts.items()
+            for index, layer in enumerate(part.layers)
+        }
+        methods |= {path: (owner, attribute) for path, (_, owner, attribute) in spec.entries.items()}
+        if spec.talkers and package_of(spec.talkers[-1].forward) in LIBRARIES:
+            methods[None] = spec.talkers[-1], "forward"
+        self.real = {key: getattr(*method) for key, method in methods.items()}
+        return [(*method, functools.partial(self._route, key)) for key, method in methods.items()]
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """For one batch. Outside it the model is the user's own."""
-        with ExitStack() as stack:
-            stack.enter_context(patched([*self._patches(), *_torch_patches()]))
-            stack.enter_context(RemoteParameter.in_step(self._device))
-            stack.enter_context(before_collectives(_before_collective))
+    def in_batch(self) -> Iterator[None]:
+        """Also route the user's collectives, and what would bypass a placeholder."""
+        with patched(_torch_patches()), RemoteParameter.in_step(self._device), before_collectives(_before_collective):
             yield
 
-    def _patches(self) -> Iterator[Patch]:
-        for part, found in self._spec.parts.items():
-            for index, layer in enumerate(found.layers):
-                yield self._patch(*entry_of(layer), (part, index))
-        for path, (_, owner, attribute) in self._spec.entries.items():
-            yield self._patch(owner, attribute, path)
-        for model in self._spec.talkers[-1:]:
-            if package_of(model.forward) in LIBRARIES and internals.loss_function.name not in vars(
-                model
-            ):  # its loss is its own
-                yield self._patch(model, "forward", None)
-
-    def _patch(self, owner: Any, attribute: str, key: str | tuple[str, int] | None) -> Patch:
-        real = self.real[key] = getattr(owner, attribute)
-
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            handler, arguments = _thread.handler, Arguments(args, kwargs)
-            if key is None:
-                return handler.model(self.real[key], arguments)
-            if isinstance(key, str):
-                return handler.entry(key, self.real[key], arguments)
-            return handler.layer(*key, self.real[key], arguments)
-
-        if key not in self._stand_ins:  # the same one in every batch, or it would look like a change to the model
-            self._stand_ins[key] = functools.wraps(real, updated=())(stand_in)
-        return owner, attribute, self._stand_ins[key]
+    def _route(self, key: Any, real: Function, arguments: Arguments) -> Any:
+        if isinstance(key, tuple):
+            return _thread.handler.layer(key[0], key[1], self.real[key], arguments)
+        if key is not None:
+            return _thread.handler.entry(key, self.real[key], arguments)
+        if internals.loss_function.name in vars(self._spec.talkers[-1]):  # the user has replaced the model's own loss
+            return arguments.to(real)
+        return _thread.handler.model(self.real[key], arguments)
 
 
 def _before_collective(group: ProcessGroup, name: str) -> None:

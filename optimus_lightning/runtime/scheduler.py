@@ -85,6 +85,8 @@ class Searcher:
 
 
 class Scheduler:
+    """Builds each round's task graph, selects its schedule, and lowers that to this rank's program."""
+
     def __init__(
         self, choice: Choice, request: Request, shapes: Mapping[str, ModuleShape], groups: Groups, transport: Transport
     ) -> None:

@@ -11,7 +11,7 @@ from optimus_lightning.schedule.graph import CallSize, Graph
 
 
 class Segments:
-    """Serves one round. ``steps`` are this rank's, by their batches in the graph.
+    """The step tasks of one round. ``steps`` are this rank's, by their batches in the graph.
 
     A step whose backward cannot start in its turn, as it has more calls to make, sends empty messages instead. The
     round is then run once more, ``unwinding``, for those backwards alone.

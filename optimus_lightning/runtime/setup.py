@@ -40,6 +40,7 @@ def build_engine(
     timeout: timedelta | None,
     devices_per_node: int,
     precision: str,
+    trains: bool,
 ) -> Engine:
     world = host_world(timeout)
     kind = _typical_device(device, world)
@@ -50,6 +51,9 @@ def build_engine(
         spec = ModelSpec(root, layout)
         request = _keeping_encoders_whole(request, spec)
         shapes = shapes_of(spec)
+    if not trains:  # what a rank has frozen does not matter then
+        shapes = gather_objects(shapes, world)[0]
+    with together(world):
         manner = precision_of(spec, precision), checkpoints_layers(spec)
         choice = choose(request, shapes, dist.get_world_size(), kind, cluster, *manner)
         holders = spec.holders(choice.placement)

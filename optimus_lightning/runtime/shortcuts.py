@@ -20,7 +20,8 @@ class Verdict(NamedTuple):
 
 
 class Shortcuts:
-    """
+    """The outcome of each check, by kind of call.
+
     Attributes:
         microbatch_size: The rows in a task of the decoder, as the user gave it.
         trims: Whether padding is still trimmed.

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.model.patching import Patch
+from optimus_lightning.model.patching import Route
+from optimus_lightning.model.trees import Arguments, Function
 
 
 class Postponed(NamedTuple):
@@ -43,30 +44,23 @@ class SplitBackward:
     """It changes only plain, trained ``nn.Linear`` modules. All other weights get their gradients as usual."""
 
     def __init__(self, root: nn.Module) -> None:
-        compiled = (
-            m
-            for m in root.modules()
-            if internals.compiled_call(m) is not None or internals.uncompiled_module.name in internals.modules(m)
-        )
-        skipped = {inner for module in compiled for inner in module.modules()}
-        linears = (module for module in root.modules() if type(module) is nn.Linear and module not in skipped)
-        # The same functions in every step, or code that is compiled around them would be compiled again.
-        self._forwards = {linear: partial(self._forward, linear) for linear in linears}
-        self._others = [
-            p
-            for m in root.modules()
-            if m not in self._forwards
-            for p in internals.parameters(m).values()
-            if p is not None
-        ]
+        self._root = root
+        self._others: list[nn.Parameter] = []
         self._unreached: list[nn.Parameter] = []
         self.queue: deque[Postponed] | None = None
 
-    def patches(self) -> list[Patch]:
-        """For one step. Weights may still be on their way from other replicas, and looking at them must not wait."""
+    def routes(self) -> list[Route]:
+        modules = list(self._root.modules())
+        compiled = (m for m in modules if internals.compiled_call(m) or hasattr(m, internals.uncompiled_module.name))
+        skipped = {inner for module in compiled for inner in module.modules()}
+        linears = {m: None for m in modules if type(m) is nn.Linear and m not in skipped and "forward" not in vars(m)}
+        self._others = [p for m in modules if m not in linears for _, p in m.named_parameters(recurse=False)]
+        return [(linear, "forward", partial(self._forward, linear)) for linear in linears]
+
+    def begin(self) -> None:
+        """Start a batch. Weights may still be on their way from other replicas, and looking at them must not wait."""
         with internals.without_subclasses():
             self._unreached = [p for p in self._others if p.requires_grad and not p.is_meta]
-            return [(linear, "forward", forward) for linear, forward in self._forwards.items() if _can_wait(linear)]
 
     @contextmanager
     def postponing(self, queue: deque[Postponed]) -> Iterator[None]:
@@ -89,20 +83,13 @@ class SplitBackward:
                 if gradient is not None and not gradient.is_sparse and gradient.untyped_storage().data_ptr() in queued:
                     parameter.grad = gradient.clone()
 
-    def _forward(self, linear: nn.Linear, input: Tensor) -> Tensor:
-        weight, bias = linear.weight, linear.bias
+    def _forward(self, linear: nn.Linear, real: Function, call: Arguments) -> Tensor:
+        weight, bias, (input,) = linear.weight, linear.bias, call.args or call.kwargs.values()
         if torch.compiler.is_compiling() or self.queue is None or not _is_plain(input, weight):
-            return F.linear(input, weight, bias)
+            return real(input)
         if torch.is_autocast_enabled(input.device.type) and weight.dtype != torch.float64:
             input = input.to(torch.get_autocast_dtype(input.device.type))
         return _Linear.apply(input, weight, bias, self)
-
-
-def _can_wait(linear: nn.Linear) -> bool:
-    weight: Any = internals.parameters(linear).get("weight")
-    if weight is None or weight.is_meta or not (weight.requires_grad and weight.is_floating_point()):
-        return False
-    return not (internals.tensor_hooks(weight) or internals.accumulation_hooks(weight) or "forward" in vars(linear))
 
 
 def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
@@ -111,6 +98,8 @@ def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
         type(inputs) is Tensor
         and type(weight) is nn.Parameter
         and weight.requires_grad
+        and weight.is_floating_point()
+        and not (internals.tensor_hooks(weight) or internals.accumulation_hooks(weight))
         and inputs.layout == torch.strided
         and not (inputs.is_nested or inputs.is_meta)
         and torch.is_grad_enabled()

@@ -169,7 +169,7 @@ class Stage(Handler):
             if index == self._entry and self._received.hidden is not None:
                 arguments = arguments.replace({key: (hidden := self._activation())})
             if index >= self.chunk.stop:
-                self._hand_over(hidden)
+                self._stop_at_boundary(hidden)
             if lacking := layers_in(arguments):
                 raise NeedLayers(lacking)
             # A seed for each layer makes dropout masks differ between layers, and not depend on the cut.
@@ -233,7 +233,7 @@ class Stage(Handler):
                 apply_changes(changes, _shared(arguments))
         return _map_hidden(result, _TensorMeta, lambda m: Skipped.like(m.shape, m.dtype, self._tools.device, index))
 
-    def _hand_over(self, hidden: Tensor) -> None:
+    def _stop_at_boundary(self, hidden: Tensor) -> None:
         if isinstance(hidden, Skipped):
             raise NeedLayers(hidden.layers)
         if self._tp_group is None or self._recomputing:

@@ -31,7 +31,7 @@ from optimus_lightning.schedule.placement import FIRST, LAST, LLM
 
 
 class Step(Handler):
-    """``function`` runs the step on ``batch``. If it ``trains``, it returns the loss, or a dictionary with it.
+    """One batch's step, which ``function`` runs. If it ``trains``, it returns the loss, or a dictionary with it.
 
     Attributes:
         waiting: The call, or the name of the collective, at which it is suspended.

@@ -19,7 +19,8 @@ from optimus_lightning.schedule.actions import Kind
 
 
 class Tools:
-    """
+    """The model's parts and this rank's helpers for them, which steps and stages share.
+
     Attributes:
         tp_groups: For each part that tensor parallelism splits, the ranks that split it.
         local: The parts whose weights this rank holds whole, so that a call can stay with its step.

@@ -50,6 +50,8 @@ class _Pending:
 
 
 class Worker:
+    """Runs forwards, backwards and overlapped tasks, and keeps what lies between a forward and its backward."""
+
     def __init__(
         self, tools: Tools, segments: Segments, schedule: Schedule, count: Count, profiler: Profiler, overlap: Overlap
     ) -> None:

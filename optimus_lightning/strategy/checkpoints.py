@@ -44,7 +44,7 @@ class _Background:
         self._saves: deque[tuple[int, Future[None]]] = deque()
         self._others: list[Future[None]] = []
 
-    def make_room(self, step: int) -> None:
+    def await_earlier(self, step: int) -> None:
         """Wait for the saves of earlier steps."""
         while self._saves and (self._saves[0][0] != step or len(self._saves) >= _MOST_SAVES):
             self._saves.popleft()[1].result()
@@ -65,7 +65,7 @@ class _Background:
 
 
 class Saver:
-    """Serves one run of the Trainer, and the saves that follow it.
+    """Writes the checkpoints of one run of the Trainer, and those that follow it.
 
     Attributes:
         plugin: The user's own ``CheckpointIO``, which gets whole checkpoints on rank 0.
@@ -101,7 +101,7 @@ class Saver:
             self.finish()
         else:
             self._background = self._background or _Background(self._timeout)
-            self._background.make_room(trainer.global_step)
+            self._background.await_earlier(trainer.global_step)
         with together(group):
             if options is not None and self.plugin is None:
                 raise OptimusError("storage_options= needs a CheckpointIO plugin that takes them. Or configure fsspec.")

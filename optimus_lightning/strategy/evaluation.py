@@ -15,7 +15,8 @@ from optimus_lightning.strategy.logs import Logs
 
 
 class Evaluation:
-    """
+    """Runs validation, test and prediction steps, on the lent model or through the pipeline.
+
     Attributes:
         awaited: Whether other ranks count on this one for an evaluation that it has not started.
     """

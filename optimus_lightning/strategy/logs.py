@@ -1,7 +1,7 @@
 """A step's ``self.log`` calls. Those that cannot be made at once are made when the step has ended, in batch order."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
@@ -9,7 +9,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from optimus_lightning import internals
-from optimus_lightning.model.patching import patched
+from optimus_lightning.model.patching import Route, patched
+from optimus_lightning.model.trees import Function
 from optimus_lightning.runtime.deferred import resolve
 from optimus_lightning.runtime.routing import current_handler
 from optimus_lightning.runtime.step import Step
@@ -34,7 +35,7 @@ class Entry(NamedTuple):
 
 
 def merged(sub_batches: Sequence[tuple[float, list[Entry]]]) -> list[Entry]:
-    """One entry for each name, from those of a batch's pieces and their weights. Ranks may differ in their pieces."""
+    """One entry for each name, from those of a batch's sub-batches and their weights."""
     found: dict[str, list[tuple[float, Entry]]] = {}
     for weight, entries in sub_batches:
         for entry in entries:
@@ -59,7 +60,7 @@ def _reduction(options: dict[str, Any]) -> str:
 
 
 class Logs:
-    """With ``sync_dist``, Lightning may make a collective at once, which each rank would reach at another time.
+    """Holds back ``self.log``. With ``sync_dist`` it is a collective, which each rank would reach at another time.
 
     Attributes:
         deferring: Whether all calls wait, because the steps of several batches or ranks are mixed.
@@ -68,13 +69,6 @@ class Logs:
     def __init__(self, module: pl.LightningModule) -> None:
         self._module, self.deferring = module, False
         self._entries: dict[Step, list[Entry]] = {}
-        self._log: Any = None
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        self._log = self._module.log
-        with patched([(self._module, "log", self._record)]):
-            yield
 
     def take(self, step: Step) -> list[Entry]:
         return self._entries.pop(step, [])
@@ -92,11 +86,14 @@ class Logs:
                     value = metric
                 self._module.log(name, value, **options)
 
-    def _record(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    def route(self) -> Route:
+        return self._module, "log", lambda log, call: call.to(partial(self._record, log))
+
+    def _record(self, log: Function, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         step, value = current_handler(), resolve(value)
         options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
         if not isinstance(step, Step) or not (self.deferring or options.get("sync_dist")):
-            return self._log(name, value, *args, **kwargs)
+            return log(name, value, *args, **kwargs)
         path = None
         if isinstance(value, Metric):
             path = next((path for path, module in self._module.named_modules() if module is value), None)

@@ -29,7 +29,7 @@ class LocalOptimizer:
 
     Args:
         parts: What this rank updates of the parameters that it does not update whole.
-        absent: The parameters of other stages.
+        remote: The parameters of other stages.
     """
 
     def __init__(self, optimizer: Optimizer, parts: Mapping[Any, Part], remote: Collection[Any] = ()) -> None:

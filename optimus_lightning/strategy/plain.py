@@ -90,11 +90,11 @@ def _runs_backward(module: Any) -> bool:
 
 
 class PlainTraining:
-    """Serves one fit. It weighs each batch's loss as the engine does, and agrees on signals."""
+    """Training under DDP's wrapper. Each batch gets its ``loss_weight`` as in the engine."""
 
     def __init__(self, module: Any, option: LossWeight, group: ProcessGroup, signals: Signals) -> None:
         self._module, self._option, self._group, self._signals = module, option, group, signals
-        self._weighs = not has_own_backward(module)
+        self._weighted = not has_own_backward(module)
         self._weights = LossWeights(lambda line: rank_zero_info(f"Optimus: {line}"))
         self._weight: float | None = None
         self._seed = self._factor = 1.0
@@ -105,7 +105,7 @@ class PlainTraining:
         module, weights, self._weight = self._module, self._weights, None
         own = [
             (module, "training_step", wraps(step := module.training_step)(partial(self._watched, step)))
-        ] * self._weighs
+        ] * self._weighted
         with patched([NOT_REENTRANT, *own]), handled_by(Handler()):
             output = run(*args)
         weights.add(self._weight)
@@ -117,7 +117,7 @@ class PlainTraining:
             self._signals.stop(signal)
         if last:
             total, weights.own = self._exchange()[0], Tally()
-            if self._weighs and total.shares:
+            if self._weighted and total.shares:
                 self._factor = module.trainer.accumulate_grad_batches * self._group.size() / total.shares
         return output
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import lightning.pytorch as pl
 import numpy as np
 import torch
+from lightning.fabric.utilities import data as fabric_data
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.distributed.checkpoint.stateful import Stateful
@@ -51,7 +52,6 @@ class Position:
 
     def note_step(self, trainer: pl.Trainer) -> None:
         loop = trainer.fit_loop
-        assert internals.data_fetcher(loop) is not None
         progress = loop.epoch_loop.batch_progress
         last = progress.is_last_batch or progress.current.ready == trainer.num_training_batches
         epoch = loop.epoch_progress.current.processed  # type: ignore[attr-defined]
@@ -132,16 +132,14 @@ class Position:
         if len(states) != len(_stateful(trainer)):
             count, states = 0, []
         for loader in _loaders(trainer):
-            internals.set_sampler_epoch(loading)(loader, max(mark.epoch, 0))
+            internals.set_sampler_epoch(fabric_data)(loader, max(mark.epoch, 0))
         if within:
             batches = _batches_done(trainer, mark.batches, loading or now, now)
             mark = mark._replace(batches=batches)
             count, states = (count, states) if states and count <= batches else (0, [])
             _seek(trainer, count, states, batches)
             loop.epoch_loop.batch_progress.current.load_state_dict(_counters(batches, True))
-            internals.restarting.set(
-                loop, False
-            )  # or Lightning would not step ReduceLROnPlateau at the end of this epoch
+            internals.restarting.set(loop, False)  # or Lightning would not step ReduceLROnPlateau after this epoch
         else:
             _finish_epoch(trainer, states)
             if trainer.current_epoch == 0:  # Lightning starts the iterator of any later epoch

@@ -32,7 +32,7 @@ _PLACE = "optimus_place_1"  # in a checkpoint: what KeepPlace adds, with its ver
 
 
 class Resumer:
-    """Serves one run of the Trainer.
+    """Restores a checkpoint into one run of the Trainer, under whatever plan that has.
 
     Attributes:
         seed: That of the run which the checkpoint is from.

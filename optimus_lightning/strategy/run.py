@@ -71,7 +71,7 @@ def start_run(trainer: Any, settings: Settings, signals: Signals | None, stack: 
         strategy.precision_plugin.convert_module(module)
     if settings.weights is not None and not unloaded and not strategy._described:
         rank_zero_warn(f"weights={settings.weights!r} is not read, as no parameter waits on the meta device.")
-    machine = (strategy.root_device, settings.timeout, strategy.num_processes, str(trainer.precision))
+    machine = (strategy.root_device, settings.timeout, strategy.num_processes, str(trainer.precision), bool(signals))
     sources = settings.weights if unloaded else None
     engine = build_engine(module, settings.layout, settings.request, settings.microbatch_size, sources, *machine)
     whole = not (needing or engine.model_weights.cut_weights)
@@ -96,7 +96,7 @@ class Run:
         self._attach(trainer, settings, signals)
         name, alike = type(self._module).__name__, signals is not None and plain.has_own_backward(self._module)
         if alike and settings.loss_weight is not None:
-            raise OptimusError(f"loss_weight= cannot apply, as {reason}. Weigh the loss in the step instead.")
+            raise OptimusError(f"loss_weight= cannot apply, as {reason}. Scale the loss in the step instead.")
         self.description = (
             f"Optimus runs {name} on {trainer.world_size} devices as DDP does, as {reason}. No work moves between "
             f"ranks, padding is not trimmed, {'batches count alike, ' * alike}and the update is not sharded"
@@ -108,12 +108,8 @@ class Run:
             self._plain = plain.PlainTraining(self._module, settings.loss_weight, self._group, signals)
 
     def _attach(self, trainer: Any, settings: Settings, signals: Signals | None) -> None:
-        self._trainer, self._module, self._settings, self._signals = (
-            trainer,
-            trainer.lightning_module,
-            settings,
-            signals,
-        )
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._settings, self._signals = settings, signals
         self._group, self._seed = host_world(settings.timeout), 0
         self.stages: dict[str, Any] = {"cut": 0}
         # A save after a later validation still needs those of the fit.
@@ -176,7 +172,8 @@ class Run:
 
 
 class EngineRun(Run):
-    """
+    """A run in which the model's calls travel through the engine.
+
     Attributes:
         profiler: It times the step under way. None restarts it at the next batch.
         finished: The optimizer step that the latest batch has ended, if it has.
@@ -192,11 +189,8 @@ class EngineRun(Run):
             f"{choice.reason}"
         )
         cut = [(weight.name, sorted(weight.stages), weight.part.tp_size) for weight in engine.model_weights.cut_weights]
-        self.stages = {
-            "cut": zlib.crc32(repr(cut).encode()),
-            "ranks": len(groups.replica_ranks),
-            "plan": choice.arguments(),
-        }
+        checksum = zlib.crc32(repr(cut).encode())
+        self.stages = {"cut": checksum, "ranks": len(groups.replica_ranks), "plan": choice.arguments()}
         self._hooks = frozenset().union(*gather_objects({name for name, _ in hooks.user_hooks(trainer)}, self._group))
         self._lender = Lender(engine.model_weights, engine.gradients, trainer.strategy.num_processes)
         pipelined = settings.evaluation == "pipelined" or (settings.evaluation == "auto" and not choice.gathers)
@@ -209,10 +203,11 @@ class EngineRun(Run):
         if signals is not None:
             with together(self._group), RemoteParameter.tolerated():
                 trainer.strategy.setup_optimizers(trainer)
-            self._update = Update(engine, self._lender, trainer, self._hooks, settings.request.shard_optimizer)
-            self.optimizers, self.training = self._update.optimizers, Training(engine, settings, signals.pending)
-            stack.enter_context(patched(self._update.patches()))
+            self.update = Update(engine, self._lender, trainer, self._hooks, settings.request.shard_optimizer)
+            self.optimizers, self.training = self.update.optimizers, Training(engine, settings, signals.pending)
+            stack.enter_context(patched(self.update.patches()))
         trainer.strategy.setup_precision_plugin()
+        stack.callback(engine.install([self.training.logs.route()] if self.training else []).remove)
         if engine.model_weights.cut_weights:
             self._prepare_hooks(stack)
 
@@ -293,7 +288,7 @@ class EngineRun(Run):
         assert self.training is not None and self.profiler is not None and self._signals is not None
         number, self._has_gradients = self._trainer.global_step, False
         self._lender.close()
-        self._update.prepare(ends_epoch=self._trainer.is_last_batch or number + 1 == self._trainer.max_steps)
+        self.update.prepare(ends_epoch=self._trainer.is_last_batch or number + 1 == self._trainer.max_steps)
         output = self.training.step(step, args, last, mix(self._seed, number), self.profiler)
         if (outcome := self.training.outcome) is not None:
             if not outcome.has_weight:
@@ -309,17 +304,14 @@ class EngineRun(Run):
 
     def backward(self, backward: Callable[[], Tensor], loss: Tensor) -> Tensor:
         assert self.training is not None and self.profiler is not None
-        plugin, gradients, last = (
-            self._trainer.precision_plugin,
-            self.engine.gradients,
-            self.training.outcome is not None,
-        )
+        plugin, gradients = self._trainer.precision_plugin, self.engine.gradients
+        last = self.training.outcome is not None
         plugin.pre_backward(loss, self._module)
         self._lender.close()
         if shown := last or "on_after_backward" in self._hooks:
             gradients.put_back()
         self._backward_end = self.profiler.mark()
-        with self._update.visible(frozenset({"on_after_backward"}), gradients=True):
+        with self.update.visible(frozenset({"on_after_backward"}), gradients=True):
             loss = plugin.post_backward(loss, self._module)
         if not last:
             if shown:
@@ -329,7 +321,7 @@ class EngineRun(Run):
 
     def optimizer_step(self, step: Callable[[], Any]) -> Any:
         self._lender.close()
-        with self._update.stepping():
+        with self.update.stepping():
             result = step()
         assert self.profiler is not None and self.training is not None and self.training.outcome is not None
         self.profiler.add("optimizer", self._backward_end, self.profiler.mark())
@@ -340,7 +332,7 @@ class EngineRun(Run):
         return result
 
     def grad_norm(self) -> Tensor:
-        return self._update.grad_norm(self._trainer.optimizers)
+        return self.update.grad_norm(self._trainer.optimizers)
 
     def share_buffers(self) -> None:
         with self._lender.unobserved():

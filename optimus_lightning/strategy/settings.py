@@ -16,7 +16,8 @@ from optimus_lightning.runtime.loss import LossWeight, check_loss_weight
 
 @dataclass
 class Settings:
-    """
+    """The strategy's arguments, checked.
+
     Attributes:
         used_afterwards: Whether the program may use the model when a run has ended, as `optimus train` does not.
     """

@@ -43,7 +43,7 @@ class OptimusStrategy(DDPStrategy):
     """Pipelines the LLM of a multimodal model, and runs its encoders in the pipeline's bubbles.
 
     Args:
-        llm: The LLM's parallel degrees and cut. The planner picks what it leaves out, or with ``"auto"`` all of it.
+        llm: The LLM's parallel sizes and cut. The planner picks what it leaves out, or with ``"auto"`` all of it.
             It picks no pipeline if the whole model fits each device.
         encoders: One plan for all encoders and generators, or one for each by name. By default each rank holds a
             whole copy.
@@ -59,7 +59,7 @@ class OptimusStrategy(DDPStrategy):
         loss_weight: A batch's weight in the mean loss: ``"tokens"``, ``"samples"``, or a function of the batch. By
             default it is the number of targets if the loss is their mean cross-entropy, and otherwise 1.
         evaluation: ``"gathered"`` lends every rank the whole model for validation, testing and prediction.
-            ``"pipelined"`` leaves it cut. ``"auto"`` gathers it if the devices have room.
+            ``"pipelined"`` leaves it cut. ``"auto"`` gathers it if the devices have the memory.
         sharded_checkpoints: Whether a checkpoint is a folder to which each rank writes its share. By default it is
             Lightning's single file, unless it is too large for one.
         layout: Where the model's parts are. It is needed only if they cannot be found.

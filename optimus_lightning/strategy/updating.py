@@ -23,12 +23,13 @@ from optimus_lightning.strategy.probing import Reach, probe
 
 
 class Update:
-    """Serves one fit. ``names`` are those of the hooks that the user has on any rank."""
+    """The updates of one fit. ``names`` are those of the hooks that the user has on any rank."""
 
     def __init__(self, engine: Engine, lender: Lender, trainer: Any, names: frozenset[str], shard: bool) -> None:
         self._engine, self._gradients, self._lender, self._names = engine, engine.gradients, lender, names
         self._plugin, self._during_update = trainer.precision_plugin, ExitStack()
         self._scaler = getattr(self._plugin, "scaler", None)
+        self.needs_whole_gradients = self._scaler is not None
         self._is_cut, weights = bool(engine.model_weights.cut_weights), engine.model_weights.weights
         parts = {weight.parameter: weight.part for weight in weights if weight.part.split}
         remote = {weight.parameter for weight in weights if engine.groups.stage not in weight.stages}
@@ -44,24 +45,17 @@ class Update:
 
     def patches(self) -> Iterator[Patch]:
         """Lightning clips and unscales in its precision plugin, which would see this rank's gradients only."""
-        yield self._plugin, "clip_grad_by_norm", self._clip_by_norm
-        yield self._plugin, "clip_grad_by_value", self._clip_by_value
-        yield (
-            self._plugin,
-            internals.after_closure.name,
-            partial(self._after_closure, internals.after_closure(self._plugin)),
-        )
+        plugin, after_closure, unscale = self._plugin, internals.after_closure, internals.unscale_grads
+        yield plugin, "clip_grad_by_norm", self._clip_by_norm
+        yield plugin, "clip_grad_by_value", self._clip_by_value
+        yield plugin, after_closure.name, partial(self._after_closure, after_closure(plugin))
         if self._scaler is not None:
-            yield (
-                self._scaler,
-                internals.unscale_grads.name,
-                partial(self._unscale, internals.unscale_grads(self._scaler)),
-            )
+            yield self._scaler, unscale.name, partial(self._unscale, unscale(self._scaler))
 
     def prepare(self, ends_epoch: bool) -> None:
         """Gradients are reduce-scattered, unless something could read them."""
         read = self._names & hooks.GRADIENTS or (ends_epoch and self._names)
-        self._gradients.whole = bool(read) or self._scaler is not None
+        self._gradients.whole = bool(read) or self.needs_whole_gradients
 
     @contextmanager
     def visible(self, names: frozenset[str], gradients: bool) -> Iterator[None]:

@@ -37,6 +37,8 @@ class SmolVLM(DigitReader):
 
 
 class SmolVLMDigits(DigitsDataModule):
+    """Questions about pictures of digits, as batches for SmolVLM."""
+
     def __init__(
         self,
         *,

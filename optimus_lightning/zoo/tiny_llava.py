@@ -19,6 +19,8 @@ _HEADS = 4
 
 
 class TinyLlava(DigitReader):
+    """A small LLaVA with random weights, as a LightningModule that reads digits."""
+
     def __init__(self, *, width: int = 64, vision_layers: int = 2, text_layers: int = 4, lr: float = 2e-3) -> None:
         for name, value in {"width": width, "vision_layers": vision_layers, "text_layers": text_layers}.items():
             if not isinstance(value, int) or value < 1:
@@ -46,6 +48,8 @@ class TinyLlava(DigitReader):
 
 
 class TinyLlavaDigits(DigitsDataModule):
+    """Questions about pictures of digits, as batches for ``TinyLlava``."""
+
     def collate(self, questions: list[Question]) -> dict[str, Tensor]:
         tokens, labels = [], []
         for question in questions:

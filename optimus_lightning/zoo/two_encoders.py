@@ -51,6 +51,8 @@ class PooledEncoder(nn.Module):
 
 
 class SeeingAndHearing(nn.Module):
+    """An LLM with a vision and an audio encoder."""
+
     def __init__(self, vision: str, audio: str, llm: str, examples: dict[str, Tensor]) -> None:
         super().__init__()
         self.llm = AutoModelForCausalLM.from_pretrained(llm, dtype=torch.float32)

@@ -23,7 +23,7 @@ from optimus_lightning.bench.cuts import best_cut, even_cut, one_f_one_b, simula
 from optimus_lightning.bench.model import BenchModule, token_loss
 from optimus_lightning.bench.pacing import Link, PacedLinks
 from optimus_lightning.bench.results import Race, Record
-from optimus_lightning.bench.settings import CONTENDERS, PRESETS, WARMUP_STEPS
+from optimus_lightning.bench.settings import CONTENDERS, SCHEDULES, WARMUP_STEPS
 from optimus_lightning.bench.stepping import Step, SteppedLoop
 from optimus_lightning.bench.torch_pipelines import ChainStage
 from optimus_lightning.bench.workload import SKEWED_COUNTS, SKEWED_WEIGHTS, Dimensions, Workload, collate, draw_counts
@@ -93,7 +93,7 @@ def test_ranks_get_a_gpu_each_or_share_the_only_one(machine):
     machine(gpus=1)
     settings = choose_settings(mode="gpu")
     assert (settings.ranks, settings.backend, settings.device(1).index) == (2, "gloo", 0)
-    assert [name for name in CONTENDERS if not settings.skip_reason(name)] == [*PRESETS, "ddp"]
+    assert [name for name in CONTENDERS if not settings.skip_reason(name)] == [*SCHEDULES, "ddp"]
     with pytest.raises(SettingsError, match="one GPU per rank"):
         choose_settings(mode="gpu", contenders="torch_zbv")
 
@@ -268,7 +268,7 @@ def test_command_races_every_contender_on_the_same_work(tmp_path):
         assert record["paced_seconds"][-1] == pytest.approx(2 * race["bound_seconds"][-1])
         assert 0 < row["share_of_bound"] <= 1
         assert row["peak_bytes"] > 0
-        assert row["bubble_measured"] == (row["contender"] in PRESETS)
+        assert row["bubble_measured"] == (row["contender"] in SCHEDULES)
         assert row["bubble_ratio"] < 1 - row["share_of_bound"] + 0.1, "the others' turns are no bubble"
 
 

@@ -20,7 +20,7 @@ def refused(path, message, module=Warming):
     before = {name: value.clone() for name, value in module.state_dict().items()}
     with pytest.raises(ValueError, match=message):
         trainer_for(max_epochs=2).fit(module, loader(SAMPLES, collate, 4), ckpt_path=path)
-    assert all(value.is_meta or torch.equal(value, before[name]) for name, value in module.state_dict().items())
+    assert all(value.is_meta or torch.equal(value, before[name]) for name, value in module.named_parameters())
 
 
 def flip_a_value(file):

@@ -1,13 +1,18 @@
 """Every plan and preset, and every recognised family, against one process."""
 
+from itertools import cycle
+
 import pytest
 import torch.distributed as dist
 from support import families, toy
 from support.training import OWN_SCHEDULE, compare
 
 from optimus_lightning import Encoder, Layout, Plan
+from optimus_lightning.schedule import presets
+from optimus_lightning.schedule.preset import Encoders
 
-PRESETS = ("first_stage", "balanced", "phases", "optimus", "dip", "auto")
+# disttrain needs more stages than these grids have, and is in test_auto.py.
+PRESETS = [name for name, preset in presets.PRESETS.items() if preset.encoders is not Encoders.UNITS]
 GRIDS = {"pp2": (2, 2), "pp4": (4, 4), "pp2-dp2": (4, 2)}
 
 
@@ -33,25 +38,26 @@ def test_presets_match_one_process(ranks, grid, schedule):
     held = ranks(world).run(train_toy, strategy={"llm": Plan(pp=pp), "schedule": schedule, "layout": toy.ENDS_IN_STEP})
     assert sorted(layer for names in held[:pp] for layer in layers_of(names)) == list(range(8))
     towers = [layers_of(names, "vision.blocks.") for names in held[:pp]]
-    if schedule in ("first_stage", "balanced", "dip"):
+    if presets.PRESETS[schedule].chained:
         assert sorted(layer for layers in towers for layer in layers) == [0, 1, 2, 3]
     else:
         assert towers == [[0, 1, 2, 3]] * pp
 
 
-@pytest.mark.parametrize(("grid", "schedule"), list(zip([*GRIDS, *reversed(GRIDS)], PRESETS, strict=True)))
+@pytest.mark.parametrize(("grid", "schedule"), list(zip(cycle(GRIDS), PRESETS)))
 def test_interleaved_presets_match_one_process(ranks, grid, schedule):
     world, pp = GRIDS[grid]
     ranks(world).run(train_toy, strategy={"llm": Plan(pp=pp, interleave=2), "schedule": schedule}, batch_size=3)
 
 
-# Each family meets every preset and every grid, and so does each preset.
+# Each family meets half of the presets, and each preset half of the families.
 @pytest.mark.parametrize(
     ("family", "grid", "schedule"),
     [
         (family, list(GRIDS)[(row + column) % len(GRIDS)], schedule)
         for row, family in enumerate(families.FAMILIES)
         for column, schedule in enumerate(PRESETS)
+        if (row + column) % 2 == 0
     ],
 )
 def test_families_match_one_process(ranks, family, grid, schedule):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from optimus_lightning import OptimusStrategy, Plan
+from optimus_lightning.errors import OptimusError
 
 SCRIPTS = ("molecules", "recommender", "recurrent", "pages", "speech", "speech+adapters")
 
@@ -55,6 +56,11 @@ def compare(script, way, root):
     torch.testing.assert_close(outcome(script, way, root), expected, rtol=2e-4, atol=2e-6)
 
 
+def is_refused(script, way, root):
+    with pytest.raises(OptimusError, match=r"Plan\(pp=1\)"):
+        outcome(script, way, root)
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     return tmp_path_factory.mktemp("scripts")
@@ -63,4 +69,5 @@ def root(tmp_path_factory):
 @pytest.mark.parametrize("way", ["bare", "pp=2"])
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_public_script_runs_as_under_ddp(ranks, root, script, way):
-    ranks(2).run(compare, script=script, way=way, root=root)
+    refused = (script, way) == ("speech+adapters", "pp=2")  # its train() unmerges the adapters of other stages
+    ranks(2).run(is_refused if refused else compare, script=script, way=way, root=root)

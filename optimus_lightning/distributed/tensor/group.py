@@ -1,6 +1,6 @@
-"""The collectives between the lanes of one module, with their gradients.
+"""The collectives between the TP ranks of one module, with their gradients.
 
-A value that is whole on every lane has a partial gradient on each, and the true one is their sum. So cutting such a
+A value that is whole on every TP rank has a partial gradient on each, and the true one is their sum. So cutting such a
 value needs no collective in either pass, and every weight that is not split simply has its gradient summed.
 """
 
@@ -24,7 +24,7 @@ class Runner(Protocol):
         """Start a collective, spend the time that it takes, and return its result."""
 
     def divided(self) -> AbstractContextManager[Any]:
-        """Marks code in which the lanes do different work."""
+        """Marks code in which the TP ranks do different work."""
 
 
 _thread = threading.local()
@@ -52,6 +52,8 @@ def runner() -> Runner:
 
 
 class TensorGroup:
+    """The ranks that split one module, and their differentiable collectives."""
+
     def __init__(self, communicator: Communicator) -> None:
         self.communicator, self.tp_rank, self.tp_size = communicator, communicator.index, communicator.size
 
@@ -59,7 +61,7 @@ class TensorGroup:
         return _Pair.apply(part, lambda t: self._gathering(t, dim, length)(), lambda t: self._scattering(t, dim)())
 
     def scatter(self, partial: Tensor, dim: int) -> Tensor:
-        """This lane's part of the lanes' sum."""
+        """This TP rank's part of the TP ranks' sum."""
         length = partial.shape[dim]
         return _Pair.apply(partial, lambda t: self._scattering(t, dim)(), lambda t: self._gathering(t, dim, length)())
 
@@ -92,7 +94,7 @@ class TensorGroup:
         ]
 
     def _rows(self, like: Tensor, dim: int, size: int) -> Tensor:
-        """Room for each lane's part, padded to the longest."""
+        """A buffer for each TP rank's part, padded to the longest."""
         shape = list(like.shape)
         shape[dim] = size
         return like.new_empty(self.tp_size, *shape)
@@ -102,7 +104,7 @@ class TensorGroup:
         sizes = self._sizes(length)
         if part.shape[dim] != sizes[self.tp_rank]:
             raise OptimusError(
-                f"A column module got {part.shape[dim]} tokens where its lane has {sizes[self.tp_rank]}. Under tensor "
+                f"A column module got {part.shape[dim]} tokens where its rank has {sizes[self.tp_rank]}. Under tensor "
                 "parallelism, a layer must keep its tokens along dimension -2 outside the parents of its columns."
             )
         rows = self._rows(part, dim, sizes[0])
@@ -172,7 +174,7 @@ class _Arrive(torch.autograd.Function):
 
 
 class _Pair(torch.autograd.Function):
-    """A linear map across the lanes, and its transpose."""
+    """A linear map across the TP ranks, and its transpose."""
 
     @staticmethod
     def forward(

@@ -16,7 +16,7 @@ from optimus_lightning.distributed.tensor.guards import check_layer, in_step
 from optimus_lightning.distributed.weights import ModelWeights
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import bounds
-from optimus_lightning.model.patching import Patch, patched
+from optimus_lightning.model.patching import Patch, Route, patched
 from optimus_lightning.model.seeding import Seeder, mix
 from optimus_lightning.model.shard import SEQUENCE, VOCABULARY, Shard, own_part, whole, within
 from optimus_lightning.model.spec import ModelSpec, entry_of
@@ -34,7 +34,7 @@ class _Layer(threading.local):
     length: int | None = None
     unsplit = False  # it runs on all tokens and makes no collectives
     seed = 0
-    gathered: tuple[Tensor, int, Tensor] | None = None  # the latest column's input, its version, and all lanes' of it
+    gathered: tuple[Tensor, int, Tensor] | None = None  # the latest column's input, its version, and the gathered whole
 
 
 class SplitModule:
@@ -59,12 +59,12 @@ class SplitModule:
         self._now = _Layer()
         self._checked = False
 
-    def patches(self) -> Iterator[Patch]:
+    def head_counts(self) -> list[Patch]:
+        return [(owner, name, getattr(owner, name) // self.tp_group.tp_size) for owner, name in self._heads]
+
+    def routes(self) -> Iterator[Route]:
         splitting = self.splitting
-        for owner, name in self._heads:
-            yield owner, name, getattr(owner, name) // self.tp_group.tp_size
-        for linear in splitting.biased:
-            yield linear, "forward", functools.partial(self._bias_once, linear)
+        yield from ((linear, "forward", functools.partial(self._bias_once, linear)) for linear in splitting.biased)
         for modules, role in (
             (splitting.columns, self._column),
             (splitting.rows, self._row),
@@ -73,8 +73,7 @@ class SplitModule:
             (splitting.outputs, self._output),
             (splitting.layers, self._layer),
         ):
-            for module in modules:
-                yield _wrap(module, role)
+            yield from ((*entry_of(module), functools.partial(role, module)) for module in modules)
 
     def _layer(self, layer: nn.Module, real: Function, call: Arguments) -> Any:
         _, hidden = hidden_argument(real, call)
@@ -111,7 +110,7 @@ class SplitModule:
         return _map_first(result, as_shard)
 
     def _reseed(self, module: nn.Module | None, alike: bool) -> None:
-        """Lanes draw alike on a tensor that all of them have, and apart on their own parts."""
+        """Use one seed across TP ranks for replicated tensors, and one per rank for sharded ones."""
         if not self._now.unsplit:
             number = 0 if module is None else self._numbers[module]
             self._seeder.seed_torch(mix(self._now.seed, number, 0 if alike else 1 + self.tp_group.tp_rank))
@@ -164,11 +163,10 @@ class SplitModule:
             part = self.tp_group.scatter(product(given), SEQUENCE)
         return Shard.of(part, self.tp_group, length) if module in self._inside else part
 
-    def _bias_once(self, linear: nn.Linear, input: Tensor) -> Tensor:
-        """A zero keeps the graph the same on all lanes, whose backward passes must make the same collectives."""
-        return F.linear(
-            input, linear.weight, linear.bias if self._now.unsplit or not self.tp_group.tp_rank else linear.bias * 0
-        )
+    def _bias_once(self, linear: nn.Linear, real: Function, call: Arguments) -> Tensor:
+        """Add the bias on one TP rank. The others add a zero, so that all backwards make the same collectives."""
+        adds = self._now.unsplit or not self.tp_group.tp_rank
+        return F.linear(next(tensors_in(call)), linear.weight, linear.bias if adds else linear.bias * 0)
 
     def _embedding(self, module: Any, real: Function, call: Arguments) -> Tensor:
         ids, padding = next(tensors_in(call)), module.padding_idx
@@ -187,13 +185,14 @@ class SplitModule:
 
 
 class TensorParallel:
-    """
+    """This rank's tensor-parallel modules and their groups.
+
     Attributes:
         groups: For each part that is split, the ranks that split it.
     """
 
     def __init__(self, spec: ModelSpec, model_weights: ModelWeights, seeder: Seeder, overlapped: bool) -> None:
-        """``overlapped`` hides traffic behind the module's own products, where no encoder work would fill its gaps."""
+        """``overlapped`` hides traffic behind the module's own products, where no encoder work would overlap it."""
         self.groups = {name: TensorGroup(communicator) for name, communicator in model_weights.groups.tp_groups.items()}
         self._modules = [
             SplitModule(splitting, group, seeder, _ROUNDS if overlapped else 1)
@@ -204,21 +203,13 @@ class TensorParallel:
         self._split = [(w.name, w.parameter) for w in model_weights.weights if w.part.split and not w.parameter.is_meta]
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """For one batch. The router's stand-ins go on top."""
-        with patched(patch for module in self._modules for patch in module.patches()), in_step(self._split):
+    def in_batch(self) -> Iterator[None]:
+        """Between batches the head counts are whole, as hooks may run the whole model there."""
+        with patched(count for module in self._modules for count in module.head_counts()), in_step(self._split):
             yield
 
-
-def _wrap(module: nn.Module, role: Callable[[nn.Module, Function, Arguments], Any]) -> Patch:
-    owner, attribute = entry_of(module)
-    real = getattr(owner, attribute)
-
-    @functools.wraps(real, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return role(module, real, Arguments(args, kwargs))
-
-    return owner, attribute, wrapped
+    def routes(self) -> Iterator[Route]:
+        return (route for module in self._modules for route in module.routes())
 
 
 def _replace(call: Arguments, old: Tensor, new: Tensor) -> Arguments:
