@@ -251,7 +251,7 @@ class OptimusStrategy(DDPStrategy):
 
     @override
     def teardown(self) -> None:
-        interrupted = self._trainer.interrupted
+        interrupted = self._saver is None or self._trainer.interrupted  # without one, no Trainer is attached
         try:
             if self._saver is not None:
                 self._saver.fitting = False

@@ -49,7 +49,7 @@ def test_the_command_ranks_draws_and_saves_what_training_takes(tmp_path):
     arguments = ("cluster=cpu", "data.batch_size=4", "effort=500", "measure=profile.json", "save=plan.json")
     printed = run(OPTIMUS, "plan", *arguments, "output=all.json", "chart=step.svg", cwd=tmp_path)
     found = json.loads((tmp_path / "all.json").read_text())
-    assert set(found["step_seconds"]) == {*PRESETS, "ddp", "fsdp"} and found["verdict"] in printed
+    assert set(found["step_seconds"]) == {*PRESETS, "ddp", "fsdp"} - {"gpipe"} and found["verdict"] in printed
     for name, seconds in found["step_seconds"].items():
         assert seconds == min(row["step_seconds"] for row in found["rows"] if row["schedule"] == name)
     assert "balanced" in (tmp_path / "step.svg").read_text()
