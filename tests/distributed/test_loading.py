@@ -9,7 +9,7 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import save_file
 from support import families, toy
-from support.training import assert_close, loader, make_trainer, one_process, windows
+from support.training import assert_close, loader, make_trainer, one_process, staying_cut, windows
 
 from optimus_lightning import Layout, Plan
 from optimus_lightning.model.stored import StoredTensors
@@ -45,7 +45,7 @@ def assert_trained_like(trainer, reference, batches):
 
 def train_family(family, folder, pp):
     module, samples, keys = Late(folder), families.mixed_samples(family, 16), []
-    trainer = make_trainer({"llm": Plan(pp=pp), "weights": folder, "evaluation": "pipelined"})
+    trainer = staying_cut(make_trainer({"llm": Plan(pp=pp), "weights": folder, "evaluation": "pipelined"}))
     read = StoredTensors.read
     with mock.patch.object(StoredTensors, "read", lambda self, key: keys.append(key) or read(self, key)):
         trainer.validate(module, loader(samples, families.collate, 4), verbose=False)

@@ -59,6 +59,13 @@ def make_trainer(strategy, device="cpu", **options):
     )
 
 
+def staying_cut(trainer):
+    """As under `optimus train`, a run then leaves each rank with its own share, at which a test can look."""
+    if isinstance(trainer.strategy, OptimusStrategy):
+        trainer.strategy._settings.used_afterwards = False
+    return trainer
+
+
 def loader(samples, collate, batch_size):
     """This rank's share. Shares may differ in size by one, so that no sample is repeated as padding."""
     return DataLoader(samples[dist.get_rank() :: dist.get_world_size()], batch_size, collate_fn=collate)
@@ -120,7 +127,7 @@ def compare(build, samples, collate, strategy, batch_size=2, tolerance=2e-4, dev
     """Check every step's gradients and norm, and the final weights, against one process."""
     module, observer = build(), Observer()
     trainer = make_trainer(strategy, device, callbacks=[observer, *options.pop("callbacks", [])], **options)
-    trainer.fit(module, loader(samples, collate, batch_size))
+    staying_cut(trainer).fit(module, loader(samples, collate, batch_size))
     batches = [collate(window) for window in windows(samples, batch_size, trainer.accumulate_grad_batches)]
     # All ranks must have started from rank 0's weights.
     start = build()
@@ -149,7 +156,7 @@ def assert_same_weights(trainer, module, tolerance=2e-4):
 def compare_unobserved(build, samples, collate, strategy, batch_size=2, tolerance=2e-5, **options):
     """With no hook that could read them, gradients are reduce-scattered. Only the final weights show them."""
     module, trainer = build(), make_trainer(strategy, **options)
-    trainer.fit(module, loader(samples, collate, batch_size))
+    staying_cut(trainer).fit(module, loader(samples, collate, batch_size))
     batches = [collate(window) for window in windows(samples, batch_size, trainer.accumulate_grad_batches)]
     reference = one_process(build(), batches, options.get("gradient_clip_val"))
     assert_same_weights(trainer, reference.module, tolerance)
