@@ -4,9 +4,9 @@ defaults:
   - override hydra/hydra_logging: none
 
 mode: paced
+model: toy
 ranks: null
-contenders:
-  [first_stage, balanced, phases, optimus, disttrain, dip, auto, torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2]
+contenders: null
 counts: [uniform, skewed]
 microbatches: null
 steps: 2
@@ -40,18 +40,21 @@ hydra:
 
         optimus bench                       paced, four ranks
         optimus bench mode=real             real compute, two ranks on two cores
+        optimus bench mode=real model=llava   strategy="optimus" against DDP, on padded chats
         optimus bench mode=gpu              one rank per GPU
         optimus bench counts=skewed 'contenders=[optimus,torch_zbv,ddp]' output=bench.json
 
       Keys:
         mode          paced (matrix products sleep), real (CPU cores compute) or gpu
+        model         toy, or llava: a Hugging Face model with a frozen tower, in padded batches of 4
         ranks         processes; by default 4 when paced, 2 on CPU cores, one per GPU
         contenders    one or a list of: first_stage, balanced, phases, optimus, disttrain, dip, auto,
                       torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2; by default all.
                       For the ablations also optimus_coarse, optimus_pp, optimus_dp, llm_only,
-                      dip_segments, dip_unordered and disttrain_unordered
+                      dip_segments, dip_unordered and disttrain_unordered.
+                      With llava: bare (the string alone), auto, ddp, expert_ddp, fsdp2 and llm_only
         counts        images per sample: uniform, skewed, or (by default) a list of both
-        microbatches  samples in the global batch; by default 2 per rank when paced, else 4
+        microbatches  samples in the global batch; by default 2 per rank when paced, 16 with llava, else 4
         steps         timed steps that a contender takes in its turn (2)
         rounds        turns of each contender (5)
         seed          of the weights and the batches (0)

@@ -144,6 +144,7 @@ def make_optimizer(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
 class BenchModule(LightningModule):
     def __init__(self, size: Dimensions, seed: int) -> None:
         super().__init__()
+        self.losses: list[Tensor] = []
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.vision = VisionEncoder(size)
@@ -165,7 +166,9 @@ class BenchModule(LightningModule):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         hidden = self(batch)
         generated = 0.0 if self.generator is None else self.generator(hidden)
-        return token_loss(self.head(hidden), batch["labels"]) + generated
+        loss = token_loss(self.head(hidden), batch["labels"]) + generated
+        self.losses.append(loss.detach())
+        return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return make_optimizer(self.parameters())

@@ -9,6 +9,8 @@ from statistics import fmean
 
 import torch.distributed as dist
 
+from optimus_lightning.bench.chat_trainers import train_chats, train_chats_alone
+from optimus_lightning.bench.chats import Chats
 from optimus_lightning.bench.cuts import best_cut, one_f_one_b
 from optimus_lightning.bench.pacing import PacedDevice, PacedLinks
 from optimus_lightning.bench.results import Race, Record
@@ -24,7 +26,7 @@ ONE_PROCESS = "one process"
 
 def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress: Callable[[str], None]) -> Race:
     """Race on one kind of image counts. `control` is a gloo group that no contender uses."""
-    workload = Workload(settings, kind)
+    workload = (Workload if settings.model == "toy" else Chats)(settings, kind)
     rate, slowdown = workload.dimensions.paced_flops_per_second, settings.slowdown if dist.get_rank() == 1 else 1.0
     paced = PacedDevice(rate / slowdown) if settings.mode == "paced" else None
     names = [ONE_PROCESS, *(name for name in settings.contenders if not settings.skip_reason(name))]
@@ -73,12 +75,14 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
 def _cut(name: str, workload: Workload) -> tuple[int, ...] | None:
     """The layers per stage with which a contender that has a chain is fastest."""
     settings = workload.settings
-    if name in (BASELINE, "torch_1f1b") and not settings.generator_layers:
+    if name in (BASELINE, "torch_1f1b") and not settings.generator_layers and settings.model == "toy":
         return best_cut(workload, one_f_one_b(settings.pp, settings.microbatches // settings.dp))
     return best_cut(workload, interleaved_order(name, workload)) if name in TORCH_PIPELINES else None
 
 
 def _loop(name: str, cut: tuple[int, ...] | None, workload: Workload) -> TrainingLoop:
+    if isinstance(workload, Chats):
+        return partial(train_chats_alone, workload) if name == ONE_PROCESS else partial(train_chats, name, workload)
     if name in OURS:
         return partial(train_preset, name, cut, workload)
     if cut is not None:

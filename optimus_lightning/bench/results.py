@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from optimus_lightning.bench.settings import BASELINE, LLM_ONLY, OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
+from optimus_lightning.bench.settings import BASELINE, EXPERT, LLM_ONLY, OURS, TORCH_PIPELINES, WARMUP_STEPS, Settings
 from optimus_lightning.report.bench_table import Ratio, Standing, Standings
 
 # Relative. Rounding differs with the order of sums, and far more so in a GPU's TF32 products.
@@ -77,7 +77,7 @@ class Results:
             loss_error = float(np.abs(record.losses[:WARMUP_STEPS] / reference - 1).max())
             loss_error *= name != LLM_ONLY  # it trains on other samples
             hidden = reported_hidden = None
-            if LLM_ONLY in rounds and name != LLM_ONLY and name in OURS:
+            if LLM_ONLY in rounds and name != LLM_ONLY and name in OURS and settings.model == "toy":
                 encoding = np.multiply(race.bound_seconds, race.encoder_shares)[WARMUP_STEPS:]
                 hidden = float(1 - (seconds - rounds[LLM_ONLY].mean()) / encoding.mean())
                 reported_hidden = float(np.average([x or 0.0 for x in record.hidden[WARMUP_STEPS:]], weights=encoding))
@@ -92,6 +92,8 @@ class Results:
                     peak_bytes=record.peak_bytes,
                     versus_torch=_paired(rounds[best], rounds[name]) if best else None,
                     versus_ddp=_paired(rounds["ddp"], rounds[name]) if "ddp" in rounds else None,
+                    versus_expert=_paired(rounds[EXPERT], rounds[name]) if EXPERT in rounds else None,
+                    versus_text=_paired(rounds[LLM_ONLY], rounds[name]) if LLM_ONLY in rounds else None,
                     loss_error=loss_error,
                     loss_agrees=loss_error <= LOSS_TOLERANCE[settings.mode],
                     cut=record.cut,
@@ -104,8 +106,9 @@ class Results:
         ranks = f"{settings.ranks} ranks"
         if settings.pp < settings.ranks:
             ranks += f" (pp={settings.pp}, tp={settings.tp}, dp={settings.dp})"
+        samples = "microbatches" if settings.model == "toy" else f"samples of {settings.model}"
         return Standings(
-            title=f"{self.label}: {ranks}, {settings.microbatches} microbatches, {race.counts} counts",
+            title=f"{self.label}: {ranks}, {settings.microbatches} {samples}, {race.counts} counts",
             counts=race.counts,
             bound_seconds=bound,
             best_torch=best,

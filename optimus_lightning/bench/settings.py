@@ -22,6 +22,9 @@ CONTENDERS = (*SCHEDULES, *TORCH_PIPELINES, "ddp", "fsdp2")
 # Presets with a part of their method, and `optimus` with no images at all. They run only when they are named.
 ABLATIONS = ("optimus_coarse", "optimus_pp", "optimus_dp", "dip_segments", "dip_unordered", "disttrain_unordered")
 LLM_ONLY = "llm_only"
+BARE, EXPERT = "bare", "expert_ddp"  # strategy="optimus" with no arguments, and DDP on packed, balanced batches
+MODELS = {"toy": CONTENDERS, "llava": (BARE, "auto", "ddp", EXPERT, "fsdp2", LLM_ONLY)}  # with their usual contenders
+CHAT_BATCH = 4
 OURS = (*PRESETS, *ABLATIONS, LLM_ONLY)
 
 # Untimed steps of every contender. Ours measures its costs in the first three; the last gives the peak memory.
@@ -44,8 +47,9 @@ class Settings:
     """Checked options with every default filled in. Build one with `choose_settings`."""
 
     mode: str = "paced"
+    model: str = "toy"
     ranks: int = _LATER
-    contenders: tuple[str, ...] = CONTENDERS
+    contenders: tuple[str, ...] = _LATER
     counts: tuple[str, ...] = COUNTS
     microbatches: int = _LATER
     steps: int = 2
@@ -84,6 +88,10 @@ class Settings:
 
     def skip_reason(self, contender: str) -> str | None:
         """Why a contender cannot run under these settings, if it cannot."""
+        if self.model == "toy" and contender in (BARE, EXPERT):
+            return "it is raced with model=llava only"
+        if self.model != "toy" and contender in (*TORCH_PIPELINES, *ABLATIONS):
+            return "it is raced with model=toy only"
         if self.pp < self.ranks and contender in TORCH_PIPELINES:
             return "it is raced as one pipeline over all ranks only"
         if self.generator_layers and contender in TORCH_PIPELINES:
@@ -113,10 +121,14 @@ def choose_settings(*, tp_link: object = None, dp_link: object = None, **options
     settings = Settings(**options, shared_gpu=gpus == 1, links=links)
     if settings.mode not in MODES:
         raise SettingsError(f"mode={settings.mode} is unknown: choose one of {', '.join(MODES)}.")
-    paced = settings.mode == "paced"
+    if settings.model not in MODELS:
+        raise SettingsError(f"model={settings.model} is unknown: choose one of {', '.join(MODELS)}.")
+    paced, chats = settings.mode == "paced", settings.model != "toy"
     ranks = _count(settings, "ranks", least=2, default=4 if paced else max(2, gpus))
     _check_devices(settings.mode, ranks, gpus)
-    microbatches = _count(settings, "microbatches", default=(2 if paced else 4) * ranks)
+    microbatches = _count(settings, "microbatches", default=(16 if chats else 2 if paced else 4) * ranks)
+    if chats:
+        _check_chats(settings)
     if microbatches % ranks:
         raise SettingsError(
             f"microbatches={microbatches} is not a multiple of ranks={ranks}, but every rank loads an equal share "
@@ -133,13 +145,26 @@ def choose_settings(*, tp_link: object = None, dp_link: object = None, **options
         if value is not None and option in speeds and not _is_positive(value):
             raise SettingsError(f"{option}={value!r} is invalid: give a positive number.")
     settings.product_ms, settings.slowdown = settings.product_ms or PRODUCT_MS, settings.slowdown or 1.0
-    settings.contenders = _names("contenders", settings.contenders, (*dict.fromkeys((*CONTENDERS, *OURS)),))
+    contenders = MODELS[settings.model] if settings.contenders is None else settings.contenders
+    settings.contenders = _names("contenders", contenders, (*dict.fromkeys((*CONTENDERS, *OURS, BARE, EXPERT)),))
     settings.counts = _names("counts", settings.counts, COUNTS)
     if all(reasons := [settings.skip_reason(name) for name in settings.contenders]):
         raise SettingsError(
             f"None of contenders={list(settings.contenders)} can run ({reasons[0]}): add one of our presets."
         )
     return settings
+
+
+def _check_chats(settings: Settings) -> None:
+    if settings.mode == "paced":
+        raise SettingsError("model=llava computes for real: add mode=real or mode=gpu.")
+    if settings.microbatches % (rows := CHAT_BATCH * settings.ranks):
+        raise SettingsError(
+            f"model=llava loads batches of {CHAT_BATCH}, so microbatches= must be a multiple of {rows}."
+        )
+    if settings.generator_layers or settings.interleave or settings.encoder_pp != 1 or settings.encoder_tp != 1:
+        raise SettingsError("generator_layers=, interleave=, encoder_pp= and encoder_tp= need model=toy.")
+    _count(settings, "encoder_layers", default=4 * settings.pp)
 
 
 def _check_plan(settings: Settings) -> None:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from optimus_lightning import BubbleRatio, OptimusStrategy, Plan
 from optimus_lightning.bench.cuts import split_cut
 from optimus_lightning.bench.model import BenchModule, layout_of, make_optimizer
-from optimus_lightning.bench.settings import LLM_ONLY, preset_of
+from optimus_lightning.bench.settings import LLM_ONLY, Settings, preset_of
 from optimus_lightning.bench.stepping import Step, StepDone
 from optimus_lightning.bench.workload import Workload, collate
 from optimus_lightning.schedule.graph import Graph, Schedule
@@ -45,7 +45,9 @@ class StartedRanks(LightningEnvironment):
         return 0
 
 
-class _ReportStep(Callback):
+class ReportStep(Callback):
+    """Ends the contender's turn after each optimizer step."""
+
     def __init__(self, step_done: StepDone, name: str = "") -> None:
         self.step_done, self.name = step_done, name
         self._held: list[Callable[[], None]] = []
@@ -63,9 +65,12 @@ class _ReportStep(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        step = Step(
-            outputs["loss"], *map(trainer.callback_metrics.get, ("optimus/bubble_ratio", "optimus/encoder_hidden"))
-        )
+        if (batch_idx + 1) % trainer.accumulate_grad_batches:
+            return
+        # The module keeps its losses, as reading ``outputs`` here would make a window's batches run one by one.
+        losses: Any = pl_module.losses
+        loss, losses[:] = sum(losses) / len(losses), []
+        step = Step(loss, *map(trainer.callback_metrics.get, ("optimus/bubble_ratio", "optimus/encoder_hidden")))
         # The other contenders take their turns in here, which is no bubble of ours.
         profiler = trainer.strategy._engine_run.profiler if isinstance(trainer.strategy, OptimusStrategy) else None
         with profiler.paused() if profiler else nullcontext():
@@ -134,12 +139,12 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
         strategy._settings.request = replace(strategy._settings.request, overlaps=_OVERLAPS[name])
     if name == LLM_ONLY:
         workload = workload.without_images()
-    _fit(BenchModule, strategy, [BubbleRatio(), _ReportStep(step_done, name)], workload)
+    _fit(BenchModule, strategy, [BubbleRatio(), ReportStep(step_done, name)], workload)
 
 
 def train_ddp(workload: Workload, step_done: StepDone) -> None:
     strategy = DDPStrategy(process_group_backend=workload.settings.backend, gradient_as_bucket_view=True)
-    _fit(BenchModule, strategy, [_ReportStep(step_done)], workload)
+    _fit(BenchModule, strategy, [ReportStep(step_done)], workload)
 
 
 def train_fsdp2(workload: Workload, step_done: StepDone) -> None:
@@ -147,13 +152,11 @@ def train_fsdp2(workload: Workload, step_done: StepDone) -> None:
     strategy = ModelParallelStrategy(
         data_parallel_size=settings.ranks, tensor_parallel_size=1, process_group_backend=settings.backend
     )
-    _fit(_ShardedModule, strategy, [_ReportStep(step_done)], workload)
+    _fit(_ShardedModule, strategy, [ReportStep(step_done)], workload)
 
 
 def _fit(module: type[BenchModule], strategy: ParallelStrategy, callbacks: list[Callback], workload: Workload) -> None:
     settings = workload.settings
-    strategy.cluster_environment = StartedRanks()
-    strategy.parallel_devices = [settings.device(rank) for rank in range(settings.ranks)]
     samples: Any = workload.samples
     loader = DataLoader(
         samples,
@@ -161,18 +164,33 @@ def _fit(module: type[BenchModule], strategy: ParallelStrategy, callbacks: list[
         sampler=DistributedSampler(samples, shuffle=False),
         collate_fn=collate,
     )
+    fit(module(workload.dimensions, settings.seed), strategy, callbacks, loader, settings)
+
+
+def fit(
+    module: LightningModule,
+    strategy: ParallelStrategy,
+    callbacks: list[Callback],
+    loader: DataLoader,
+    settings: Settings,
+    accumulation: int = 1,
+) -> None:
+    strategy.cluster_environment = StartedRanks()
+    strategy.parallel_devices = [settings.device(rank) for rank in range(settings.ranks)]
     trainer = Trainer(
         accelerator=settings.device(0).type,
         strategy=strategy,
         callbacks=callbacks,
         max_epochs=1,
+        accumulate_grad_batches=accumulation,
+        use_distributed_sampler=False,
         log_every_n_steps=1 if LLM_ONLY in settings.contenders else 50,  # for the share of encoder work that is hidden
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(module(workload.dimensions, settings.seed), loader)
+    trainer.fit(module, loader)
 
 
 def _dip_unordered(graph: Graph) -> Iterator[Schedule]:

@@ -44,6 +44,9 @@ class Dimensions:
             "real": cls(256, 1024, tokens=256, patches=128, patch_size=192, tokens_per_image=16),
             "gpu": cls(1024, 8192, tokens=2048, patches=1024, patch_size=768, tokens_per_image=128),
         }[settings.mode]
+        if settings.model != "toy":  # the head has 8% of the layers' weights
+            size = replace(size, tokens=size.tokens // 2, patches=36 if settings.mode == "real" else 256)
+            size = replace(size, vocabulary=round(0.08 * 16 * size.width * settings.llm_layers))
         return replace(
             size,
             products=4 if settings.tp > 1 else 1,

@@ -15,6 +15,20 @@ _MASK, _POSITIONS, _BOUNDARIES = "attention_mask", "position_ids", "cu_seq"
 _LEAST_COLUMNS = 2  # a model takes one column for a step of generation
 
 
+class Trim(NamedTuple):
+    """How a decoder call's rows lose their padding.
+
+    Attributes:
+        order: The rows, from the longest to the shortest, as the microbatches take them.
+        lengths: Theirs without the padding, in that order.
+    """
+
+    columns: int
+    order: list[int]
+    lengths: tuple[int, ...]
+    on_left: bool
+
+
 class Division:
     """A call as units of work. This base class is a call that stays whole.
 
@@ -23,7 +37,7 @@ class Division:
         kind: What the division assumes. Calls of one kind share a check.
     """
 
-    lengths: list[int] | None = None  # of the rows without their padding, if that is trimmed
+    trim: Trim | None = None
 
     def __init__(self, arguments: Arguments, sizes: Sequence[float], kind: Hashable = "whole") -> None:
         self.arguments, self.sizes, self.kind, self.divides = arguments, sizes, kind, kind != "whole"
@@ -59,33 +73,39 @@ class _Axes(NamedTuple):
 
 
 class Rows(Division):
-    """A decoder call by rows. With ``lengths``, a microbatch loses the columns that are padding in all its rows."""
+    """A decoder call by rows. With a ``trim``, a microbatch loses the columns that are padding in all its rows."""
 
-    def __init__(self, arguments: Arguments, shape: Sequence[int], lengths: list[int] | None) -> None:
-        self.rows, self.columns, self.lengths, self.trims = shape[0], shape[1], lengths, lengths is not None
+    def __init__(self, arguments: Arguments, shape: Sequence[int], trim: Trim | None) -> None:
+        self.rows, self.columns, self.trim = shape[0], shape[1], trim
         tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, Tensor)]
         self._masks = [t for t in tensors if t.dtype == torch.bool and t.shape == (self.rows, self.columns)]
         names = {id(value): name for name, value in arguments.kwargs.items()}
         self._axes = {id(tensor): self._find_axes(tensor, names.get(id(tensor), "")) for tensor in tensors}
         rules = tuple((axes.rows, axes.columns, axes.marks is not None) for axes in self._axes.values())
-        super().__init__(arguments, [self.columns] * self.rows, ("rows", self.trims, rules, _manner(arguments)))
+        super().__init__(arguments, [self.columns] * self.rows, ("rows", trim is not None, rules, _manner(arguments)))
 
     def take(self, start: int, stop: int) -> Arguments:
-        length = self.columns if self.lengths is None else max(_LEAST_COLUMNS, *self.lengths[start:stop])
+        trim, length, rows = self.trim, self.columns, list(range(start, stop))
+        if trim is not None:
+            length, rows = max(_LEAST_COLUMNS, trim.lengths[start]), trim.order[start:stop]
+        first = self.columns - length if trim is not None and trim.on_left else 0
+        in_a_row = rows == list(range(rows[0], rows[0] + len(rows)))
 
         def cut(tensor: Tensor) -> Tensor:
             axes = self._axes[id(tensor)]
             if axes.marks is not None:
                 ends = [0, *accumulate(axes.marks.sum(dim=1).tolist())]
-                return tensor[ends[start] : ends[stop]]
+                return torch.cat([tensor[ends[row] : ends[row + 1]] for row in rows])
             if axes.boundaries:
                 ends, low, high = tensor.tolist(), start * self.columns, stop * self.columns
                 return tensor[bisect_right(ends, low) - 1 : bisect_left(ends, high) + 1] - low
-            if axes.rows is not None:
-                tensor = tensor.narrow(axes.rows, start, stop - start)
-            for dim in axes.columns if self.trims else ():
-                tensor = tensor.narrow(dim, 0, length)
-            return tensor
+            for dim in axes.columns if trim is not None else ():
+                tensor = tensor.narrow(dim, first, length)
+            if axes.rows is None:
+                return tensor
+            return (
+                tensor.narrow(axes.rows, rows[0], len(rows)) if in_a_row else tensor[(*[slice(None)] * axes.rows, rows)]
+            )
 
         cuts = {id(leaf): cut(leaf) for leaf in leaves(self.arguments) if isinstance(leaf, Tensor)}
         return map_tensors(lambda tensor: cuts[id(tensor)], self.arguments)
@@ -112,13 +132,14 @@ def _by_rows(arguments: Arguments, tensors: list[Tensor], trim: bool) -> Iterato
     if main is None or not main.numel():
         return
     shape = (len(main), 1) if main.ndim == 2 and main.is_floating_point() else main.shape
-    if trim and (lengths := _lengths(arguments.kwargs.get(_MASK), *shape[:2])) and min(lengths) < shape[1]:
-        yield Rows(arguments, shape, lengths)
+    packed = any(name.startswith(_BOUNDARIES) for name in arguments.kwargs)
+    if trim and not packed and (found := _find_padding(arguments.kwargs.get(_MASK), *shape[:2])):
+        yield Rows(arguments, shape, found)
     yield Rows(arguments, shape, None)
 
 
-def _lengths(mask: Any, rows: int, columns: int) -> list[int] | None:
-    """For each row, the columns up to the last that anything attends to, if all rows are padded on the right alone."""
+def _find_padding(mask: Any, rows: int, columns: int) -> Trim | None:
+    """The columns that nothing attends to, if there are any, and all rows have them on the same side."""
     used = None
     for one in leaves(mask):
         if not isinstance(one, Tensor) or (len(one), one.shape[-1]) != (rows, columns) or one.ndim not in (2, 4):
@@ -128,9 +149,14 @@ def _lengths(mask: Any, rows: int, columns: int) -> list[int] | None:
         used = one != 0 if used is None else used | (one != 0)
     if used is None or columns <= _LEAST_COLUMNS:
         return None
-    # A position that may attend to nothing attends to everything under eager attention, the padding included.
-    lengths = torch.where(used[:, 0] & ~(used[:, 1:] & ~used[:, :-1]).any(dim=1), used.sum(dim=1), 0).tolist()
-    return lengths if all(lengths) else None
+    places = torch.arange(columns, device=used.device)
+    counts = used.sum(dim=1, keepdim=True)
+    sides = torch.stack([(used == (places < counts)).all(), (used == (places >= columns - counts)).all()])
+    on_right, on_left, *lengths = torch.cat([sides, counts[:, 0]]).tolist()
+    if not (on_right or on_left) or not 0 < min(lengths) < columns:
+        return None
+    order = sorted(range(rows), key=lambda row: -lengths[row])
+    return Trim(columns, order, tuple(lengths[row] for row in order), not on_right)
 
 
 def _manner(arguments: Arguments) -> tuple[bool, bool]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from optimus_lightning.model.dividing import Trim
 from optimus_lightning.model.trees import children, leaves, rebuild
 
 Path = tuple[Any, ...]
@@ -46,11 +47,11 @@ class Recipe:
         self._ways: dict[Path, int | str] = {}
 
     @classmethod
-    def learn(cls, whole: Any, results: Sequence[Any], columns: int | None, tolerance: float) -> "Recipe":
-        """``columns`` is the untrimmed length, if the microbatches are trimmed. Raises unless the values agree."""
+    def learn(cls, whole: Any, results: Sequence[Any], trim: Trim | None, tolerance: float) -> "Recipe":
+        """Raises unless the values agree."""
         recipe = cls()
-        recipe._learn(whole, results, (), columns)
-        result, missing = recipe.join(results, columns)
+        recipe._learn(whole, results, (), trim)
+        result, missing = recipe.join(results, trim)
         joined, expected = list(leaves(result)), list(leaves(whole))
         if len(joined) != len(expected):
             raise JoinError
@@ -59,38 +60,39 @@ class Recipe:
                 raise JoinError
         return recipe
 
-    def join(self, results: Sequence[Any], columns: int | None) -> tuple[Any, Missing]:
+    def join(self, results: Sequence[Any], trim: Trim | None) -> tuple[Any, Missing]:
         """A tensor that was trimmed has zeros for the rest."""
         missing: Missing = {}
-        return self._join(results, (), columns, missing), missing
+        return self._join(results, (), trim, missing), missing
 
-    def _learn(self, whole: Any, results: Sequence[Any], path: Path, columns: int | None) -> None:
+    def _learn(self, whole: Any, results: Sequence[Any], path: Path, trim: Trim | None) -> None:
         if any(type(result) is not type(whole) for result in results):
             raise JoinError
         if isinstance(whole, Tensor):
-            if self._ways.setdefault(path, way := _way(whole, results, columns)) != way:
+            if self._ways.setdefault(path, way := _way(whole, results, trim)) != way:
                 raise JoinError
         elif isinstance(whole, tuple | list) and any(len(result) != len(whole) for result in results):
             self._ways[path] = _CHAIN
         else:
             for key, part in (children(whole) or {}).items():
-                self._learn(part, _column(results, key), _below(path, key, part), columns)
+                self._learn(part, _column(results, key), _below(path, key, part), trim)
 
-    def _join(self, results: Sequence[Any], path: Path, columns: int | None, missing: Missing) -> Any:
+    def _join(self, results: Sequence[Any], path: Path, trim: Trim | None, missing: Missing) -> Any:
         first, way = results[0], self._ways.get(path)
         if any(type(result) is not type(first) for result in results):
             raise JoinError
         if isinstance(first, Tensor):
-            return _join_tensors(results, way, columns, missing)
+            return _join_tensors(results, way, trim, missing)
         if way == _CHAIN:
-            return type(first)(part for result in results for part in result)
+            parts = [part for result in results for part in result]
+            return type(first)(parts[place] for place in _places(len(parts), trim) or range(len(parts)))
         if (entries := children(first)) is None:
             if not isinstance(first, Omitted | Unavailable) and any(result != first for result in results):
                 raise JoinError
             return first
         if isinstance(first, tuple | list) and any(len(result) != len(first) for result in results):
             raise JoinError
-        joined = {k: self._join(_column(results, k), _below(path, k, v), columns, missing) for k, v in entries.items()}
+        joined = {k: self._join(_column(results, k), _below(path, k, v), trim, missing) for k, v in entries.items()}
         return rebuild(first, joined)
 
 
@@ -103,23 +105,21 @@ def _column(results: Sequence[Any], key: Any) -> list[Any]:
     return [(children(result) or {}).get(key) for result in results]
 
 
-def _way(whole: Tensor, results: Sequence[Tensor], columns: int | None) -> int | str:
+def _way(whole: Tensor, results: Sequence[Tensor], trim: Trim | None) -> int | str:
     if any(result.ndim != whole.ndim for result in results):
         raise JoinError
-    if columns is not None and whole.ndim > 2 and whole.shape[1] == columns:
+    if trim is not None and whole.ndim > 2 and whole.shape[1] == trim.columns:
         return _PAD
     return next((dim for dim in range(whole.ndim) if sum(r.shape[dim] for r in results) == whole.shape[dim]), _SAME)
 
 
-def _join_tensors(results: Sequence[Tensor], way: int | str | None, columns: int | None, missing: Missing) -> Any:
+def _join_tensors(results: Sequence[Tensor], way: int | str | None, trim: Trim | None, missing: Missing) -> Any:
     try:
         if isinstance(way, int):
-            return torch.cat(list(results), way)
-        if way == _PAD and columns is not None:
-            padded = torch.cat([F.pad(r, (*(0, 0) * (r.ndim - 2), 0, columns - r.shape[1])) for r in results])
-            lengths = torch.tensor([result.shape[1] for result in results for _ in range(len(result))], device="cpu")
-            missing[id(padded)] = torch.arange(columns, device="cpu") >= lengths[:, None]
-            return padded
+            joined = torch.cat(list(results), way)
+            return joined[(*[slice(None)] * way, places)] if (places := _places(joined.shape[way], trim)) else joined
+        if way == _PAD and trim is not None:
+            return _padded(results, trim, missing)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, IndexError) as error:
@@ -127,6 +127,27 @@ def _join_tensors(results: Sequence[Tensor], way: int | str | None, columns: int
     if way != _SAME or not all(torch.equal(result, results[0]) for result in results):
         raise JoinError
     return results[0]
+
+
+def _places(count: int, trim: Trim | None) -> list[int] | None:
+    """Where each of the call's rows is among those of the microbatches, if they were regrouped."""
+    if trim is None or trim.order == sorted(trim.order):
+        return None
+    if count != len(trim.order):
+        raise JoinError
+    return sorted(range(count), key=trim.order.__getitem__)
+
+
+def _padded(results: Sequence[Tensor], trim: Trim, missing: Missing) -> Tensor:
+    """Padding on the left may attend to all columns or to none, so even what was computed of it counts as missing."""
+    sides = [(trim.columns - result.shape[1], 0)[:: 1 if trim.on_left else -1] for result in results]
+    padded = torch.cat([F.pad(r, (*(0, 0) * (r.ndim - 2), *side)) for r, side in zip(results, sides, strict=True)])
+    lengths = trim.lengths if trim.on_left else [result.shape[1] for result in results for _ in range(len(result))]
+    lacks = torch.arange(trim.columns, device="cpu") >= torch.tensor(lengths, device="cpu")[:, None]
+    if places := _places(len(padded), trim):
+        padded, lacks = padded[places], lacks[places]
+    missing[id(padded)] = lacks.flip(1) if trim.on_left else lacks
+    return padded
 
 
 def _agree(ours: Any, theirs: Tensor, missing: Tensor | None, tolerance: float) -> bool:

@@ -31,6 +31,8 @@ class Standing:
     peak_bytes: int
     versus_torch: Ratio | None
     versus_ddp: Ratio | None
+    versus_expert: Ratio | None = None
+    versus_text: Ratio | None = None  # the share of the throughput on as many tokens without images
     loss_error: float
     loss_agrees: bool
     cut: tuple[int, ...] | None
@@ -66,6 +68,8 @@ def _table(standings: Standings) -> Table:
     optional: dict[str, Callable[[Standing], str]] = {
         "speed vs\ntorch": lambda row: _ratio(row.versus_torch),
         "speed vs\nddp": lambda row: _ratio(row.versus_ddp),
+        "speed vs\nexpert": lambda row: _ratio(row.versus_expert),
+        "share of\ntext-only": lambda row: _ratio(row.versus_text),
         "speed vs\nbalanced": lambda row: _ratio(None if standings.best_torch else row.versus_balanced),
         "encoder\nhidden": lambda row: "-" if row.hidden is None else f"{row.hidden:.2f}",
     }

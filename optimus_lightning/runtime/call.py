@@ -121,6 +121,9 @@ class Call:
         by_rows = part in (LLM, FIRST, LAST) or not isinstance(self._entry, str)
         trim = self._trims and self._shortcuts.trims and part == LLM and self._numerics.grad
         found = divisions(self._arguments, None if by_rows else spec.parts[part].elements_per_token, trim)
+        if (padding := found[0].trim) is not None:
+            *_, (last, _) = self._shortcuts.microbatches(padding.lengths, None)
+            found = found[padding.lengths[last] == padding.columns :]  # no microbatch would be any shorter
         # A generator returns a loss, which is no concatenation of anything.
         return found[-1:] if part in (FIRST, LAST, *spec.generators) else found
 
@@ -151,7 +154,7 @@ class Call:
 
     def _reject(self, dispatch: Dispatch) -> None:
         self._shortcuts.failed.add(dispatch.kind)
-        if dispatch.columns is not None:
+        if dispatch.trim is not None:
             self._shortcuts.say("Padding is not trimmed, as the decoder's result would change.")
         else:
             what = "rows" if self._part == LLM else "items"
@@ -163,9 +166,9 @@ class Call:
         if dispatch.verdict is None:
             if not dispatch.is_whole:
                 whole, *parts = (check.result.unpack() for check in outputs[0].checks if check.result is not None)
-                recipe = Recipe.learn(whole, parts, dispatch.columns, self._tolerance())
-            self._shortcuts.approve((dispatch.kind, dispatch.count > 1), recipe, dispatch.columns or 0)
-        result, missing = (results[0], {}) if recipe is None else recipe.join(results, dispatch.columns)
+                recipe = Recipe.learn(whole, parts, dispatch.trim, self._tolerance())
+            self._shortcuts.approve((dispatch.kind, dispatch.count > 1), recipe, dispatch.lengths)
+        result, missing = (results[0], {}) if recipe is None else recipe.join(results, dispatch.trim)
         if self._first and outputs[0].left is not None:
             self._shortcuts.left += 1
             apply_changes(outputs[0].left.unpack(), self._state.containers() | argument_containers(self._arguments))

@@ -30,16 +30,22 @@ class Deferred(Tensor):
     _value: Tensor | None
     _known: frozenset[str]
     _registry: Registry
+    _children: Registry  # the placeholders that were made of it
 
     @classmethod
     def of(
-        cls, fetch: Callable[[], Tensor], registry: Registry, like: Tensor, shape: Sequence[int] | None = None
+        cls,
+        fetch: Callable[[], Tensor],
+        registry: Registry,
+        like: Tensor,
+        shape: Sequence[int] | None = None,
+        knows_dtype: bool = False,
     ) -> Any:
         with internals.without_subclasses():
             options = {"dtype": like.dtype, "device": like.device, "requires_grad": torch.is_grad_enabled()}
         deferred = internals.make_wrapper_subclass(cls, shape or (), **options)  # type: ignore[arg-type]
-        deferred._fetch, deferred._value, deferred._registry = fetch, None, registry
-        deferred._known = frozenset() if shape is None else _SHAPE
+        deferred._fetch, deferred._value, deferred._registry, deferred._children = fetch, None, registry, []
+        deferred._known = frozenset() if shape is None else _SHAPE | {"dtype"} if knows_dtype else _SHAPE
         registry.append(weakref.ref(deferred))
         return deferred
 
@@ -51,7 +57,21 @@ class Deferred(Tensor):
         return self._value
 
     def settle(self, value: Tensor) -> None:
+        """What was made of it gets its value too, before the step can edit this one."""
         self._value, self._fetch = value, None
+        while self._children:
+            resolve(self._children.pop()())
+
+    def adopt(self, child: Any) -> Any:
+        self._children.append(weakref.ref(child))
+        return child
+
+    def follow(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """The result of a torch function of it, if that can do without its value."""
+        return None
+
+    def before_use(self, name: str) -> None:
+        """A torch function is about to get its value."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,8 +80,9 @@ class Deferred(Tensor):
             if name in first._known:
                 with internals.without_subclasses():
                     return func(*args, **kwargs)
-            if isinstance(first, Trimmed) and (result := first._by_token(name, func, args[1:], kwargs)) is not None:
+            if (result := first.follow(name, func, args[1:], kwargs)) is not None:
                 return result
+            first.before_use(name)
         args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -87,8 +108,8 @@ class Trimmed(Deferred):
 
     @classmethod
     def around(cls, fetch: Callable[[], Tensor], registry: Registry, partial: Tensor, missing: Tensor) -> "Trimmed":
-        trimmed = cls.of(fetch, registry, partial, partial.shape)
-        trimmed._partial, trimmed._known = partial, _SHAPE | {"dtype"}
+        trimmed = cls.of(fetch, registry, partial, partial.shape, knows_dtype=True)
+        trimmed._partial = partial
         trimmed._missing = missing.reshape(*missing.shape, *[1] * (partial.ndim - missing.ndim))
         trimmed._missing = trimmed._missing.expand(*partial.shape[:-1], 1)
         return trimmed
@@ -97,8 +118,8 @@ class Trimmed(Deferred):
         super().settle(value)
         self._partial = None
 
-    def _by_token(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor | None:
-        """The result of an operation that treats each position by itself, or None for any other."""
+    def follow(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """It follows the operations that treat each position by itself."""
         partial, missing, others = self._partial, self._missing, list(tensors_in((args, kwargs)))
         if any(isinstance(tensor, Deferred) for tensor in others):
             return None
@@ -108,13 +129,10 @@ class Trimmed(Deferred):
                 return None
             used = (target != kwargs["ignore_index"]) & missing[:, 0].to(target.device, non_blocking=True)
             return None if used.any() else func(partial, *args, **kwargs)
-        if name in ("view", "reshape", "flatten") and not any(isinstance(one, torch.dtype) for one in args):
-            shape = func(partial, *args, **kwargs).shape
-            if len(shape) < 2 or prod(shape[:-1]) != missing.numel():
-                return None
-            missing = missing.reshape(*shape[:-1], 1)
-        elif name == "__getitem__" and _spares_last(args[0], partial.ndim):
-            missing = missing[tree_map_only(Tensor, Tensor.cpu, args[0])]
+        if (moved := reshaped_tokens(self, missing, name, func, args, kwargs)) is not None:
+            if others and not moved.any():  # a copy of some positions, none of which is padding
+                return func(partial, *args, **kwargs)
+            missing = moved
         elif not (func is F.linear or (name in ELEMENTWISE and name != "dropout" and not others)):
             return None
         numerics, device = Numerics.now(partial.device), partial.device
@@ -124,7 +142,17 @@ class Trimmed(Deferred):
             with numerics.applied(device):
                 return func(whole, *args, **kwargs)
 
-        return Trimmed.around(fetch, self._registry, func(partial, *args, **kwargs), missing)
+        return self.adopt(Trimmed.around(fetch, self._registry, func(partial, *args, **kwargs), missing))
+
+
+def reshaped_tokens(value: Tensor, marks: Tensor, name: str, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """``marks`` has an entry for each position of ``value``. Return them after an operation that only moves those."""
+    if name in ("view", "reshape", "flatten") and not any(isinstance(one, torch.dtype) for one in args):
+        shape = func(torch.empty(value.shape, device="meta"), *args, **kwargs).shape
+        return marks.reshape(*shape[:-1], 1) if len(shape) > 1 and prod(shape[:-1]) == marks.numel() else None
+    if name == "__getitem__" and _spares_last(args[0], value.ndim):
+        return marks[tree_map_only(Tensor, Tensor.cpu, args[0])]
+    return None
 
 
 def _spares_last(index: Any, dimensions: int) -> bool:

@@ -22,7 +22,7 @@ class CallShape(NamedTuple):
 
     Attributes:
         sizes: The tokens of each row or item.
-        lengths: Those of each row without its padding, if that is trimmed.
+        lengths: Those of each row without its padding, the longest first, if that is trimmed.
     """
 
     part: str
@@ -31,14 +31,14 @@ class CallShape(NamedTuple):
     sizes: Sequence[float]
     lengths: Sequence[int] | None = None
 
-    def bounds(self, shortcuts: Shortcuts, count: int) -> list[tuple[int, int]]:
-        """The microbatches: of the decoder by their size, and of any other part ``count`` at most."""
+    def bounds(self, shortcuts: Shortcuts, count: int | None = None) -> list[tuple[int, int]]:
+        """The ranges of its microbatches. There are ``count`` at most, unless the user has set their size."""
         units = len(self.sizes)
         if not self.divides:
             return [(0, units)]
         if self.part == LLM:
-            return list(pairwise([*range(0, units, shortcuts.rows(units)), units]))
-        count = min(count, units)
+            return shortcuts.microbatches(tuple(self.lengths or map(round, self.sizes)), count)
+        count = min(count or 1, units)
         return list(pairwise(units * index // count for index in range(count + 1)))
 
     def tokens(self, start: int, stop: int) -> float:
@@ -94,14 +94,15 @@ class Dispatch:
     Attributes:
         kind: What its check holds for.
         verdict: That of the check, or None if this attempt carries the check.
-        columns: The untrimmed length, if it is trimmed.
+        lengths: The untrimmed length and that of its shortest microbatch, or zeros if it is not trimmed.
         abandoned: Whether the step has thrown its result away, and called again.
     """
 
     def __init__(self, job: Job, division: Division, given: Changes, kind: Hashable, shortcuts: Shortcuts) -> None:
         self._job, self._division, self._given, self._shortcuts = job, division, given, shortcuts
-        self.shape = CallShape(job.part, job.numerics.grad, division.divides, division.sizes, division.lengths)
-        self.kind, self.columns, self.count = kind, round(division.sizes[0]) if division.lengths else None, 0
+        trim = division.trim
+        self.shape = CallShape(job.part, job.numerics.grad, division.divides, division.sizes, trim and trim.lengths)
+        self.kind, self.trim, self.count, self.lengths = kind, trim, 0, (0, 0)
         self.verdict: Verdict | None = None
         self.answers: Sequence[Packed] = ()
         self.abandoned = False
@@ -110,12 +111,14 @@ class Dispatch:
 
     @property
     def is_whole(self) -> bool:
-        return self.count == 1 and self.columns is None
+        return self.count == 1 and self.trim is None
 
     def send(self, bounds: list[tuple[int, int]]) -> list[Packed]:
         """A message for each microbatch."""
         job, division, self.count = self._job, self._division, len(bounds)
-        self.verdict = self._shortcuts.verdict((self.kind, self.count > 1), self.columns or 0)
+        if self.trim is not None:
+            self.lengths = self.trim.columns, self.trim.lengths[bounds[-1][0]]
+        self.verdict = self._shortcuts.verdict((self.kind, self.count > 1), self.lengths)
         job = job._replace(inspect=self.verdict is None, tentative=self.verdict is None and not self.is_whole)
         outputs = []
         for start, stop in bounds:

@@ -83,7 +83,10 @@ class Engine:
 
     def install(self, more: Sequence[Route] = ()) -> StandIns:
         """Change the model, once for the run. Each kind of stand-in goes on top of the one before."""
-        tools, splitting = self.tools, self.choice.preset.splits_backward and self.groups.grid.tp == 1
+        tools, splitting = (
+            self.tools,
+            self.choice.preset.splits_backward and self.groups.grid.tp == 1 < self.groups.grid.pp,
+        )
         kinds = (tools.split if splitting else tools.tensor_parallel, tools.router)
         self._stand_ins = StandIns(lambda: chain((route for kind in kinds for route in kind.routes()), more))
         return self._stand_ins
@@ -159,6 +162,8 @@ class Engine:
             self.gradients.finish(status.reached, status.late, rounds.accumulation / (status.tally.shares or 1.0))
         self._windows += 1
         self.tools.shortcuts.next_step()
+        sizes = {batch.tokens for simulation in rounds.simulations for batch in simulation.graph.batches}
+        self.tools.shortcuts.note_balance(len(sizes) < 2 or torch.are_deterministic_algorithms_enabled())
         if self._unmeasured:  # only now is it known what the step needed
             self._unmeasured, self._cleared = False, False
             with together(self.groups.host_world):

@@ -49,14 +49,14 @@ class Forecast:
             following = iter(past.calls[reached + 1 :])
         calls = [*filter(None, [waiting]), *filter(None, (self._resized(c, past.guess, guess) for c in following))]
         decoder = next((call for call in (*calls, *made) if call.part == LLM), None)
-        row_tokens = decoder.tokens(*decoder.bounds(shortcuts, 1)[0]) if decoder else guess.columns
+        row_tokens = decoder.tokens(*decoder.bounds(shortcuts)[0]) if decoder else guess.columns
 
         def size(call: CallShape) -> CallSize:
             movable = call.divides and call.part != LLM
             count = (
                 self._scheduler.count_microbatches(self.costs, call.part, round(row_tokens), sum(call.sizes))
                 if movable
-                else 1
+                else None
             )
             tokens = tuple(call.tokens(*ends) for ends in call.bounds(shortcuts, count))
             return CallSize(call.part, tokens, call.backward)
@@ -87,6 +87,9 @@ class Forecast:
         if not call.divides:
             return call._replace(sizes=[sum(call.sizes) * sum(now.lengths) / max(1, sum(then.lengths))])
         added = round(call.sizes[0]) - then.columns  # as by a prefix of features
-        trimmed = any(one.lengths for past in self._past for one in past.calls) and self._tools.shortcuts.trims
-        lengths = [max(1, length + added) for length in now.lengths] if trimmed and rows == len(now.lengths) else None
+        usually = (
+            any(one.lengths for past in self._past for one in past.calls) if self._past else self._tools.spec.talkers
+        )
+        trimmed = usually and self._trains and self._tools.shortcuts.trims and rows == len(now.lengths)
+        lengths = [max(1, length + added) for length in sorted(now.lengths, reverse=True)] if trimmed else None
         return call._replace(sizes=[max(1, now.columns + added)] * rows, lengths=lengths)

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.trees import Arguments, Function, children, function_name
+from optimus_lightning.runtime.logits import Heads
 
 LossWeight = str | Callable[[Any], float | Tensor] | None
 IGNORED_LABEL = -100
@@ -39,8 +40,9 @@ class LossWatch(TorchFunctionMode):
     which would then be weighted unlike the others.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, heads: Heads | None = None) -> None:
         super().__init__()
+        self.heads = heads
         self._terms: dict[int, _Term] = {}
         self._selections: dict[int, Tensor] = {}  # what a mask has picked from integers, which may be targets
 
@@ -83,7 +85,10 @@ class LossWatch(TorchFunctionMode):
         return float((labels != IGNORED_LABEL).sum())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
+        kwargs, heads = kwargs or {}, None if torch.compiler.is_compiling() else self.heads
+        if heads is not None and (logits := heads.intercept(func, args, kwargs)) is not None:
+            return logits
+        result = func(*args, **kwargs)
         if torch.compiler.is_compiling() or type(result) is not Tensor:
             return result
         if func is F.cross_entropy or func is F.nll_loss:

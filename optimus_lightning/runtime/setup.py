@@ -24,10 +24,15 @@ from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.cluster import Cluster
 from optimus_lightning.planner.costs import CPU, GPU, Device
 from optimus_lightning.planner.plan import Plan
+from optimus_lightning.planner.workload import ModuleShape
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.profiler import product_rate
 from optimus_lightning.runtime.shortcuts import Shortcuts
 from optimus_lightning.runtime.tools import Tools
+from optimus_lightning.schedule.placement import LLM
+
+_GPU_OVERHEAD, _CPU_OVERHEAD = 512, 16  # tokens
+_LAYER_FLOPS = 2e7  # what a core multiplies in the time that a layer's forward spends in Python
 
 
 def build_engine(
@@ -73,7 +78,8 @@ def build_engine(
     model_weights.cut()
     pin_kernel_device(root, device)
     trims = request.preset.trims_padding and not any(one.cross_attention for one in spec.layout.encoders.values())
-    shortcuts = Shortcuts(microbatch_size, whole_by_default=spec.layout.split is not None, trims=trims)
+    overhead, pipelined = _microbatch_overhead(shapes[LLM], kind), choice.placement.grid.pp > 1
+    shortcuts = Shortcuts(microbatch_size, spec.layout.split is not None, trims, overhead, pipelined)
     return Engine(Tools(spec, model_weights, choice, shortcuts), model_weights, choice, shapes, kind, request)
 
 
@@ -82,6 +88,13 @@ def _keeping_encoders_whole(request: Request, spec: ModelSpec) -> Request:
     staying = any(PartState(spec, name).why_whole() for name in (*spec.encoders, *spec.generators))
     free = bool(request.preset.rivals) and request.encoders is None
     return replace(request, encoders=Plan(pp=1)) if staying and free else request
+
+
+def _microbatch_overhead(decoder: ModuleShape, device: Device) -> float:
+    """The tokens that take as long as a layer's pass over its weights, and on a CPU as its Python code too."""
+    if device.offload_bytes is not None:
+        return _GPU_OVERHEAD
+    return _CPU_OVERHEAD + _LAYER_FLOPS * len(decoder.layers) / max(1.0, decoder.work(0, None).forward)
 
 
 def _device_memory(device: torch.device, devices_per_node: int) -> int:

@@ -23,6 +23,7 @@ from optimus_lightning.runtime.call import Call, say_whole, why_whole
 from optimus_lightning.runtime.chain import Chain, Form, Link, probe
 from optimus_lightning.runtime.deferred import Registry, resolve
 from optimus_lightning.runtime.dispatch import CallShape, Dispatch, backward_in_step
+from optimus_lightning.runtime.logits import Heads
 from optimus_lightning.runtime.loss import LossWatch, LossWeight, given_weight
 from optimus_lightning.runtime.routing import Handler, collective_refusal, handled_by, unwatched
 from optimus_lightning.runtime.shortcuts import title
@@ -57,7 +58,8 @@ class Step(Handler):
         self.counter: FlopCounter | None = None
         self.mode, self._dtype = tools.modes.current, torch.get_default_dtype()
         self._loss: Tensor | None = None
-        self._watch: LossWatch | None = LossWatch() if trains else None
+        heads = Heads(tools.vocabularies, self.deferred) if tools.shortcuts.defers_logits else None
+        self._watch: LossWatch | None = LossWatch(heads) if trains else None
         self._chain: Chain | None = None
         self._inlined = self._resumed_at = 0
         self._made = dict.fromkeys(tools.spec.parts, 0)
@@ -204,6 +206,10 @@ class Step(Handler):
                 self._conclude(self._watch)
 
     def _conclude(self, watch: LossWatch) -> None:
+        if watch.heads is not None and watch.heads.read:
+            self.tools.shortcuts.defers_logits = False  # or they would be computed twice
+        elif watch.heads is not None and self.counter is not None:
+            self.counter.flops += watch.heads.skipped_flops  # a model's FLOPs count its head at every position
         loss = self.output.get("loss") if isinstance(self.output, Mapping) else self.output
         if self.output is None and torch.distributed.get_world_size() == 1:  # Lightning lets one device skip a batch
             self.weight, self._watch = 0.0, None

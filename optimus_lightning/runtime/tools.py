@@ -24,6 +24,7 @@ class Tools:
     Attributes:
         tp_groups: For each part that tensor parallelism splits, the ranks that split it.
         local: The parts whose weights this rank holds whole, so that a call can stay with its step.
+        vocabularies: The sizes of the embeddings, by which a head is known.
         ledgers: FLOPs are counted only if there are any.
         collectives: How many the latest task of each kind made.
         stream: The second CUDA stream, on which overlapped tasks run.
@@ -36,6 +37,9 @@ class Tools:
         self.tensor_parallel = TensorParallel(spec, model_weights, self.seeder, choice.preset.overlaps_tp)
         self.tp_groups = tp_groups = self.tensor_parallel.groups
         self.router, self.modes, self.split = Router(spec, device), Modes(spec.root), SplitBackward(spec.root)
+        self.vocabularies = frozenset(
+            m.num_embeddings for m in spec.root.modules() if isinstance(m, torch.nn.Embedding)
+        )
         self.states = {name: PartState(spec, name) for name in spec.parts}
         held = (name for name in spec.parts if all(placement.holds(stage, c) for c in spec.chunks(placement, name)))
         self.local = frozenset(held).difference(tp_groups)

@@ -22,6 +22,7 @@ from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.trees import Function
 from optimus_lightning.model.watched import RemoteParameter, Watched
 from optimus_lightning.runtime.engine import Engine
+from optimus_lightning.runtime.logits import GRADIENT_READERS
 from optimus_lightning.runtime.profiler import Mark, Profiler
 from optimus_lightning.runtime.setup import build_engine
 from optimus_lightning.schedule.simulator import Simulation
@@ -206,6 +207,9 @@ class EngineRun(Run):
             self.update = Update(engine, self._lender, trainer, self._hooks, settings.request.shard_optimizer)
             self.optimizers, self.training = self.update.optimizers, Training(engine, settings, signals.pending)
             stack.enter_context(patched(self.update.patches()))
+            used = hooks.names_used([self._module.training_step, *hooks.forwards(self._module.modules())])
+            if not all(map(GRADIENT_READERS.isdisjoint, used)):  # these need the very tensors that the loss is made of
+                engine.tools.shortcuts.defers_logits = engine.tools.shortcuts.trims = False
         trainer.strategy.setup_precision_plugin()
         stack.callback(engine.install([self.training.logs.route()] if self.training else []).remove)
         if engine.model_weights.cut_weights:
