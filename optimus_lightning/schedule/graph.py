@@ -11,7 +11,7 @@ from optimus_lightning.schedule.actions import AFTER, BEFORE, BETWEEN, Action, K
 from optimus_lightning.schedule.placement import FIRST, LAST, LLM, STEP, Placement
 
 OVERLAPS = ("pp", "dp", "tp")
-_GAIN = 0.99  # of the busiest replica's load, which dealing the microbatches out again must beat
+_GAIN = 0.99  # of the busiest replica's load, which rebalancing the microbatches must beat
 
 Chain = list[int]  # the forwards of one microbatch of a call, in chunk order
 
@@ -45,7 +45,7 @@ class BatchSize(NamedTuple):
 
 
 class Graph:
-    """Tasks are known by their numbers, which index the lists below.
+    """A step's tasks, with their costs and dependencies. A task's number indexes the lists below.
 
     The stages of the balance group's replicas are numbered in a row, and so are its ``size`` ranks.
 
@@ -65,6 +65,7 @@ class Graph:
         tp_sizes: The number of neighbouring ranks that run it together.
         homes: Its stage, or None if several stages can run it.
         needs: The tasks whose results it takes. A backward's own forward is implied.
+        successors: The tasks that wait for it, a forward's own backward last.
         steps: For each batch, its step's forwards: one before each call, and one after the last.
         step_tp_ranks: For each of those, its owner's tensor-parallel rank.
         calls: For each batch and each of its calls, the chains.
@@ -95,9 +96,6 @@ class Graph:
             self.all_gather_time = self.reduce_time = [0.0] * self.stages
         self.slowness: list[float] = costs.slowness[: self.size] if grid.tp == 1 else [1.0] * self.size
         self.tasks: list[Task] = []
-        self.is_backward: list[bool] = []
-        self.twin: list[int] = []
-        self.forward_of: list[int] = []
         self.cost: list[float] = []
         self.tp_comm_time: list[float] = []
         self.weight_time: list[float] = []
@@ -118,8 +116,16 @@ class Graph:
             self._add_step(index, BEFORE)
             for number, call in enumerate(batch.calls, 1):
                 self._add_call(index, call, BETWEEN if number < len(batch.calls) else AFTER)
+        self.is_backward = [task.kind.backward for task in self.tasks]
+        self.forwards = range(0, len(self.tasks), 2)  # each is followed by its backward
+        self.twin = [task for forward in self.forwards for task in (forward + 1, forward)]
+        self.forward_of = [task for forward in self.forwards for task in (forward, forward)]
+        for forward in self.forwards:
+            for need in self.needs[forward]:
+                self.needs[self.twin[need]].append(self.twin[forward])
+        self.successors = [self.takers(task) + [twin] * (twin > task) for task, twin in enumerate(self.twin)]
         if replicas > 1:
-            self._deal()
+            self._rebalance()
 
     def _add_step(self, batch: int, chunk: int) -> int:
         owner, _, tokens = self.batches[batch]
@@ -143,7 +149,6 @@ class Graph:
         for chain in chains:
             for earlier, later in pairwise((before, *chain, after)):
                 self.needs[later].append(earlier)
-                self.needs[self.twin[earlier]].append(self.twin[later])
         self.calls[batch].append(chains)
         if call.module not in (FIRST, LAST):
             others = self.generators if self.llm[batch] else self.encoders
@@ -155,15 +160,10 @@ class Graph:
         for number, (kind, virtual_stage) in enumerate(zip(kinds, virtual_stages, strict=True), first):
             self.tasks.append(Task(kind, batch, call, microbatch, tokens, number, virtual_stage))
             self.needs.append([])
-        chain = list(range(first, len(self.tasks), 2))
-        for forward in chain:
-            self.is_backward += (False, True)
-            self.twin += (forward + 1, forward)
-            self.forward_of += (forward, forward)
         lists = self.cost, self.tp_comm_time, self.weight_time, self.activations, self.layers, self.tp_sizes, self.homes
         for values, column in zip(lists, amounts, strict=True):
             values.extend(column)  # type: ignore[attr-defined]
-        return chain
+        return list(range(first, len(self.tasks), 2))
 
     def _describe(self, module: str, tokens: float, trains: bool, first_stage: int) -> Iterator[tuple[Any, ...]]:
         placement = self.placement
@@ -177,7 +177,7 @@ class Graph:
                 yield kind, virtual_stage, *self._amounts(kind, tokens, trains, layers), home
 
     def _amounts(self, kind: Kind, tokens: float, trains: bool, layers: int) -> tuple[Any, ...]:
-        """What the step's own code keeps is not counted, and an embedding keeps only its token ids."""
+        """A task's figures. The activations of the step's own code and of an embedding are not counted."""
         costs, tp_size = self.costs, self.placement.tp_size(kind.module)
         if kind.backward and not trains:
             return 0.0, 0.0, 0.0, 0.0, layers, tp_size
@@ -187,7 +187,7 @@ class Graph:
         activations = costs.activations(Kind(kind.module, kind.chunk, False), tokens) if keeps else 0.0
         return seconds + waiting, waiting, weight_time, activations, layers, tp_size
 
-    def _deal(self) -> None:
+    def _rebalance(self) -> None:
         """Give each microbatch that has a stage to the least loaded replica, the largest first, if that gains."""
         chains = [chain for chain in self.chains() if self.homes[chain[0]] is not None]
         before, loads, moves = [0.0] * self.placement.balance_replicas, [0.0] * self.placement.balance_replicas, []
@@ -199,10 +199,6 @@ class Graph:
             moves += [(task, (replica - own) * self.pp) for task in chain]
         for task, shift in moves if max(loads) < _GAIN * max(before) else ():
             self.homes[task] = self.homes[self.twin[task]] = (self.homes[task] or 0) + shift
-
-    @property
-    def forwards(self) -> list[int]:
-        return self.forward_of[::2]
 
     def chains(self) -> Iterator[Chain]:
         """Those of the encoders, the decoder and the generators."""
@@ -278,7 +274,7 @@ class Recomputation(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """What a preset returns.
+    """The order of actions on each stage, and what is recomputed. A preset returns it, and lowering completes it.
 
     Attributes:
         orders: For each stage, its actions in order. Each of its ranks takes those that it has a part in. A backward

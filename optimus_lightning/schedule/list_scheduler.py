@@ -8,7 +8,7 @@ from optimus_lightning.schedule.graph import Graph
 
 
 class ListScheduler(ABC):
-    """It keeps the clock and the dependencies. A subclass is the rule by which a stage picks its next task.
+    """The event loop that all presets share. A subclass is the rule by which a stage picks its next task.
 
     Attributes:
         missing: For each task, how many of those that it waits for have yet to start.
@@ -60,11 +60,10 @@ class ListScheduler(ABC):
 
     def run(self, task: int, stage: int, end: float) -> None:
         """Put a task next on a stage, and tell those that wait for it."""
-        graph = self.graph
         self.add(Op.RUN, task, stage)
         self.unstarted -= 1
-        for consumer in graph.takers(task) if graph.is_backward[task] else (*graph.takers(task), graph.twin[task]):
-            arrival = end + graph.latency if self.travels(consumer, stage) else end
+        for consumer in self.graph.successors[task]:
+            arrival = end + self.graph.latency if self.travels(consumer, stage) else end
             self.arrival[consumer] = max(self.arrival[consumer], arrival)
             self.missing[consumer] -= 1
             if not self.missing[consumer]:

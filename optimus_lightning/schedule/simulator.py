@@ -1,4 +1,4 @@
-"""Plays a schedule on predicted costs."""
+"""The simulator: it plays a schedule on predicted costs, so that schedules can be compared without running them."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -51,10 +51,10 @@ def run_overlapped(
 
 
 class Simulation:
-    """Each action starts as soon as its ranks are free and its inputs have arrived.
+    """A schedule with its times. Each action starts as soon as its ranks are free and its inputs have arrived.
 
     Attributes:
-        rank: Each task's first rank.
+        ranks: Each task's ranks.
         start, end: Each task's times. For an overlapped one, those of its remainder.
         played: Each action with its start and end, after all that it waits for.
         begun: When each overlapped task began.
@@ -65,7 +65,7 @@ class Simulation:
 
     def __init__(self, graph: Graph, schedule: Schedule) -> None:
         self.graph, self.schedule, count, orders = graph, schedule, len(graph.tasks), schedule.orders
-        self.rank, self.start, self.end = [-1] * count, [0.0] * count, [0.0] * count
+        self.ranks, self.start, self.end = [range(0)] * count, [0.0] * count, [0.0] * count
         self.played: list[tuple[Action, float, float]] = []
         self.begun: dict[int, float] = {}
         self.turns: dict[int, list[Turn]] = {}
@@ -79,15 +79,12 @@ class Simulation:
                 while cursors[stage] < len(order) and self._play(stage, order[cursors[stage]]):
                     cursors[stage] += 1
             if len(self.played) == before:
-                stuck = [
-                    f"stage {s} at {order[cursors[s]].task}" for s, order in enumerate(orders) if order[cursors[s] :]
-                ]
+                stuck = (
+                    f"stage {s} at {one.task}" for s, order in enumerate(orders) for one in order[cursors[s] :][:1]
+                )
                 raise InvalidSchedule(f"the stages wait for each other: {'; '.join(stuck)}")
         summed = (self.played[index][2] + graph.reduce_time[stage] for stage, index in self.closing.items())
         self.seconds = max([*map(max, self._clocks), *summed])
-
-    def ranks_of(self, task: int) -> range:
-        return range(self.rank[task], self.rank[task] + self.graph.tp_sizes[task])
 
     def timeline(self) -> Timeline:
         """A task's waits for its collectives are shown together, at its end."""
@@ -98,7 +95,7 @@ class Simulation:
         def show(task: int, start: float, end: float, waits: bool, backward_weight: bool = False) -> None:
             middle = end - (end - start) * graph.tp_comm_time[task] / (graph.cost[task] or 1.0) * waits
             waiting = [Span("tp", middle, end)] if middle < end else []
-            for rank in self.ranks_of(task):
+            for rank in self.ranks[task]:
                 spans[rank] += [Span(graph.tasks[task], start, middle, backward_weight), *waiting]
 
         for (op, task, *_), start, end in self.played:
@@ -108,7 +105,7 @@ class Simulation:
                 show(turn.task, turn.start, turn.start + turn.seconds, not turn.in_collectives)
         for stage, index in self.closing.items():
             action, _, end = self.played[index]
-            for rank in self.ranks_of(action.task.number):
+            for rank in self.ranks[action.task.number]:
                 spans[rank].append(Span("dp_reduce", end, end + graph.reduce_time[stage]))
         return Timeline(spans, self.seconds, graph.placement.grid)
 
@@ -126,15 +123,15 @@ class Simulation:
     def _play(self, stage: int, action: Action) -> bool:
         """False if an input has not been made yet."""
         graph, op, task, clock = self.graph, action.op, action.task.number, self._clocks[stage]
-        low, tp_sizes = self._tp_ranks.get(graph.forward_of[task], 0), graph.tp_sizes
-        high, rank = low + tp_sizes[task], stage * graph.tp_size + low
-        start, slowness = max(clock[low:high]), graph.slowness[rank] if graph.homes[task] is None else 1
+        low, is_llm = self._tp_ranks.get(graph.forward_of[task], 0), graph.is_llm(task)
+        high, first = low + graph.tp_sizes[task], stage * graph.tp_size
+        start, ranks = max(clock[low:high]), range(first + low, first + high)
+        slowness = graph.slowness[first + low] if graph.homes[task] is None else 1
         for need in graph.needs[task] if op is not Op.BACKWARD_WEIGHT else ():
-            if self.rank[need] < 0:
+            if not self.ranks[need]:
                 return False
-            travels = self.rank[need] != rank or tp_sizes[need] != tp_sizes[task]
-            start = max(start, self.end[need] + graph.latency if travels else self.end[need])
-        if graph.is_llm(task):
+            start = max(start, self.end[need] if self.ranks[need] == ranks else self.end[need] + graph.latency)
+        if is_llm:
             self.closing[stage], start = len(self.played), max(start, graph.all_gather_time[stage])
         if op is Op.BACKWARD_WEIGHT:
             end = start + graph.weight_time[task] / self._slices[task] * slowness
@@ -143,12 +140,12 @@ class Simulation:
             for overlapped in self._overlapped[stage][low:high]:
                 overlapped.append(task)
         else:
-            if self.begun and graph.is_llm(task):
+            if self.begun and is_llm:
                 self.turns[task] = run_overlapped(graph, task, start, clock, self._overlapped[stage], self._left)
             for overlapped in self._overlapped[stage][low:high] if task in self.begun else ():
                 overlapped.remove(task)
             end = start + self._left[task] * slowness
-            self.rank[task], self.start[task], self.end[task] = rank, start, end
+            self.ranks[task], self.start[task], self.end[task] = ranks, start, end
         clock[low:high] = [end] * (high - low)
         self.played.append((action, start, end))
         return True

@@ -140,7 +140,7 @@ def test_every_rank_pays_for_the_embedding_the_head_and_the_logits():
         assert state < needed - without <= state + logits
     simulation = large.simulations[0]
     losses = [steps[-1] for steps in simulation.graph.steps]
-    assert sorted(simulation.rank[task] for task in losses) == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert sorted(simulation.ranks[task][0] for task in losses) == [0, 0, 1, 1, 2, 2, 3, 3]
     assert simulation.graph.cost[losses[0]] == pytest.approx(2 * 4096 * 100_000 * 2048 / 500e12, rel=0.01)
 
 

@@ -295,16 +295,16 @@ def test_planned_encoder_activations_do_not_grow(preset, counts):
 
 
 @given(costs=st.lists(st.integers(0, 20), min_size=1, max_size=8), data=st.data())
-def test_partition_minimises_the_dearest_part(costs, data):
+def test_partition_minimises_the_largest_part(costs, data):
     parts = data.draw(st.integers(1, len(costs)))
 
-    def dearest(cuts):
+    def largest(cuts):
         return max(sum(costs[start:stop]) for start, stop in itertools.pairwise([0, *cuts, len(costs)]))
 
     lengths = partition(costs, parts)
     assert len(lengths) == parts and sum(lengths) == len(costs) and min(lengths) > 0
-    best = min(map(dearest, itertools.combinations(range(1, len(costs)), parts - 1)))
-    assert dearest(list(itertools.accumulate(lengths))[:-1]) == best
+    best = min(map(largest, itertools.combinations(range(1, len(costs)), parts - 1)))
+    assert largest(list(itertools.accumulate(lengths))[:-1]) == best
 
 
 def test_costs_follow_measurements():
@@ -358,8 +358,8 @@ def test_a_steps_tasks_surround_its_calls_on_its_own_rank():
     assert graph.needs[steps[0] + 1] == [chain[0] + 1 for chain in teacher]
     assert not any(graph.cost[task + 1] or graph.activations[task] for chain in teacher for task in chain)
     simulation = fastest(graph, ["optimus"])
-    assert {simulation.ranks_of(task + back) for task in steps for back in (0, 1)} == {range(3, 4)}
-    assert simulation.ranks_of(head[0]) == range(2, 4)
+    assert {simulation.ranks[task + back] for task in steps for back in (0, 1)} == {range(3, 4)}
+    assert simulation.ranks[head[0]] == range(2, 4)
 
 
 @pytest.mark.parametrize(("rows", "replicas"), [((4, 4), [0, 0, 1, 1]), ((1, 1), [0, 1, 1, 0])])
@@ -377,7 +377,7 @@ def test_encoder_work_leaves_a_slow_rank_and_comes_back():
     for slowdown in (1.0, 1.3, 1.0):
         for _ in range(25):
             step = Graph(graph.placement, graph.batches, costs)
-            ranks = fastest(step, ["auto"]).rank
+            ranks = [own[0] for own in fastest(step, ["auto"]).ranks]
             costs.update(
                 Measurement(t.kind, 1, cost * (slowdown if rank == 1 else 1), rank=rank if t.encodes else None)
                 for t, cost, rank in zip(graph.tasks, graph.cost, ranks, strict=True)
