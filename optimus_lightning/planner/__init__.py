@@ -1,1 +1,1 @@
-"""Search over plans. Plain Python: nothing here imports torch."""
+"""Plans, the cost model, clusters, and the search over plans. Nothing here imports torch."""

@@ -12,7 +12,7 @@ from optimus_lightning.planner.choice import Choice
 from optimus_lightning.planner.cuts import place
 from optimus_lightning.planner.grids import legal_plans, legal_tp_sizes, llm_grids
 from optimus_lightning.planner.job import Fixed, Job
-from optimus_lightning.planner.layer_costs import LayerCosts
+from optimus_lightning.planner.layer_costs import LayerCosts, WeightCosts
 from optimus_lightning.planner.partition import partition
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.schedule.grid import Grid
@@ -21,11 +21,12 @@ from optimus_lightning.schedule.preset import Encoders
 from optimus_lightning.schedule.presets import PRESETS
 
 _MICROBATCH_SIZES = (1, 2, 4, 8, 16)
+_MOST_ROUNDS, _SETUP_ROUNDS = 12, 4  # of interleaving
 _ENCODER_PLANS = 3  # of each encoder on each grid, beside its leanest
 
 
 class Candidate(NamedTuple):
-    """``plans`` has the LLM's, and those of the modules that do not take the schedule's default."""
+    """A point of the search space. ``plans`` lacks the modules that take the schedule's default."""
 
     schedule: str
     grid: Grid
@@ -38,7 +39,7 @@ class Candidate(NamedTuple):
 
 
 def grids(job: Job, fixed: Fixed, schedule: str) -> list[Grid]:
-    """A schedule is a pipeline, unless no deeper grid is possible."""
+    """The grids to search. Those with ``pp=1`` are left out where the schedule needs a pipeline and can have one."""
     shape, found = job.shapes[LLM], []
     per_node = job.cluster.devices_per_node
     tp_sizes = legal_tp_sizes(shape, job.devices if job.devices <= per_node else gcd(job.devices, per_node))
@@ -48,13 +49,12 @@ def grids(job: Job, fixed: Fixed, schedule: str) -> list[Grid]:
             found += llm_grids(replace(fixed.llm, tp=tp), job.devices, shape)
     found = found or llm_grids(fixed.llm, job.devices, shape)
     deep = [grid for grid in found if grid.pp > 1]
-    return found if not deep or (fixed.flat and not PRESETS[schedule].needs_pipeline) else deep
+    return deep if deep and (fixed.at_setup or PRESETS[schedule].needs_pipeline) else found
 
 
-def candidates(layer_costs: LayerCosts, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[Candidate]:
-    job, share = layer_costs.job, layer_costs.job.batch // grid.dp
-    sizes = [size for size in _MICROBATCH_SIZES if share % size == 0]
-    options = {name: _encoder_plans(layer_costs, fixed, schedule, grid, name) for name in job.shapes if name != LLM}
+def candidates(job: Job, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[Candidate]:
+    sizes = [size for size in _MICROBATCH_SIZES if job.batch // grid.dp % size == 0]
+    options = {name: _encoder_plans(job, fixed, schedule, grid, name) for name in job.shapes if name != LLM}
     for size, (interleave, llm), plans in product(
         [fixed.microbatch_size] if fixed.microbatch_size else sizes,
         list(_llm_plans(job, fixed, schedule, grid)),
@@ -70,32 +70,30 @@ def _llm_plans(job: Job, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[tu
         yield plan.rounds or len(plan.layers or ()) // grid.pp, plan
         return
     # Interleaving keeps more activations than 1F1B. A V does not, and with split backwards it has hardly a bubble.
-    v_shapes = [(2, replace(plan, v_shape=True))] * (
-        grid.tp == 1 and (preset.v_shape_from or inf) <= grid.pp <= layers // 2
-    )
+    fits_v = grid.tp == 1 and (preset.v_shape_from or inf) <= grid.pp <= layers // 2
+    v_shapes = [(2, replace(plan, v_shape=True))] if fits_v else []
     yield from [*v_shapes, (1, plan)] if preset.splits_backward else [(1, plan), *v_shapes]
-    if preset.encoders is Encoders.FIRST_STAGE and fixed.uneven and 1 < grid.pp <= layers:
+    if preset.encoders is Encoders.FIRST_STAGE and not fixed.at_setup and 1 < grid.pp <= layers:
         yield 1, replace(plan, layers=_behind_the_encoders(job, grid.pp))
     splits = preset.splits_backward and grid.tp == 1 and not job.recompute
     if splits or not preset.interleaves or grid.pp == 1:
         return
     if preset.encoders is Encoders.CHAIN:
         layers = sum(len(shape.layers) for shape in job.shapes.values())
-    for rounds in range(2, min(fixed.most_rounds, layers // grid.pp) + 1):
+    for rounds in range(2, min(_SETUP_ROUNDS if fixed.at_setup else _MOST_ROUNDS, layers // grid.pp) + 1):
         if rounds in (2, 4) or layers % (rounds * grid.pp) == 0:
             yield rounds, plan
 
 
 def _behind_the_encoders(job: Job, stages: int) -> tuple[int, ...]:
     """The cut that leaves the first stage as much less of the LLM as its encoders take."""
-    encoders = sum(sum(shape.work(0, None)) for name, shape in job.loaded.items() if name != LLM and not shape.follows)
+    encoders = sum(shape.flops for name, shape in job.loaded.items() if name != LLM and not shape.follows)
     first, *rest = partition([encoders, *map(sum, job.loaded[LLM].layers)], stages)
     return (first - 1, *rest)
 
 
-def _encoder_plans(layer_costs: LayerCosts, fixed: Fixed, schedule: str, grid: Grid, name: str) -> list[Plan | None]:
+def _encoder_plans(job: Job, fixed: Fixed, schedule: str, grid: Grid, name: str) -> list[Plan | None]:
     """The few that cost a rank the fewest seconds, and the one that costs it the fewest bytes."""
-    job = layer_costs.job
     if name in fixed.encoders or PRESETS[schedule].chained or fixed.whole_encoders:
         return [fixed.encoders.get(name)]
     legal = [Plan(pp=plan.pp, tp=plan.tp) for plan in legal_plans(grid, job.shapes[name])]
@@ -103,11 +101,11 @@ def _encoder_plans(layer_costs: LayerCosts, fixed: Fixed, schedule: str, grid: G
     legal = [plan for plan in legal if everywhere or plan.pp == 1 or (plan.pp or 1) < grid.pp // 2]
 
     def seconds(plan: Plan) -> float:
-        run, parts = layer_costs.whole(name, plan.tp), plan.pp or 1
-        state = layer_costs.state(layer_costs.bulk(run), plan.tp * parts, job.devices // (plan.tp * parts))
-        work = layer_costs.round_trip(run, job.mean_tokens[name]) + (parts - 1) * layer_costs.overhead(name)
-        too_large = state.size > job.cluster.usable_bytes / 2
-        return state.gather + state.reduce + work * plan.tp * job.batch / job.devices + 1e9 * too_large
+        costs, parts = LayerCosts(job, name, plan.tp), plan.pp or 1
+        weights = WeightCosts.of(job, costs.size, plan.tp * parts, job.devices // (plan.tp * parts))
+        work = costs.round_trip(job.mean_tokens[name]) + (parts - 1) * costs.overhead
+        too_large = weights.size > job.cluster.usable_bytes / 2
+        return weights.gather + weights.reduce + work * plan.tp * job.batch / job.devices + 1e9 * too_large
 
     best = {*sorted(legal, key=seconds)[:_ENCODER_PLANS], legal[-1]}
     return [plan for plan in legal if plan in best]

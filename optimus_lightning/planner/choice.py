@@ -18,7 +18,7 @@ _SLICED = 3  # encoder microbatches to an LLM task under tensor parallelism, as 
 
 @dataclass(frozen=True)
 class Request:
-    """With no ``llm``, the planner picks every size."""
+    """The strategy's arguments about the plan. With no ``llm``, the planner picks every size."""
 
     llm: Plan | None
     encoders: Plan | Mapping[str, Plan] | None
@@ -64,10 +64,11 @@ class Request:
 
 @dataclass(frozen=True)
 class Choice:
-    """
+    """A placement with its schedule: the complete plan that a run follows.
+
     Attributes:
         reason: Why it was chosen, as a clause that follows "as".
-        gathers: Whether every rank has room to borrow the whole model's weights for evaluation.
+        gathers: Whether every rank has the memory to borrow the whole model's weights for evaluation.
     """
 
     placement: Placement
@@ -81,11 +82,11 @@ class Choice:
 
     @property
     def presets(self) -> list[Preset]:
-        """Its own, and the rivals that can run on this placement. The first stage needs whole encoders for that."""
+        """Its own, and the alternatives that can run on this placement. ``first_stage`` needs whole encoders."""
         placement = self.placement
         whole = all(len(placement.chunks[name]) == 1 for name in placement.encoders) and not placement.generators
         possible = (self.preset.encoders, Encoders.FIRST_STAGE)[: 1 + whole]
-        return [self.preset, *(rival for rival in self.preset.rivals if rival.encoders in possible)]
+        return [self.preset, *(other for other in self.preset.alternatives if other.encoders in possible)]
 
     def count_microbatches(
         self,
@@ -106,16 +107,11 @@ class Choice:
         pipelines = grid.tp // tp_size * len(placement.stages(chunks[0]))
         if self.preset.encoders is Encoders.SEGMENTS and grid.pp > 1:
             return max(pipelines, ceil(tokens / max(1.0, costs.efficient_tokens(encoder, most))))
-        llm, own = (shapes[name].work(0, None).forward for name in (LLM, encoder))
-        if (
-            chunks[0].virtual_stage is not None
-            or grid.replica_size * placement.balance_replicas == 1
-            or not (llm and own and llm_tokens)
-        ):
+        llm, own = (shapes[name].work().forward for name in (LLM, encoder))
+        if chunks[0].virtual_stage is not None or placement.balance_size == 1 or not (llm and own and llm_tokens):
             return pipelines
-        parts = max(
-            placement.balance_replicas, len(placement.chunks[LLM])
-        )  # a shallow pipeline needs small ones to even out
+        # A shallow pipeline needs small microbatches to even out.
+        parts = max(placement.balance_replicas, len(placement.chunks[LLM]))
         task = llm * llm_tokens / (parts * grid.tp) / (_SLICED if grid.tp > 1 else 1)
         return max(1, round(own * tokens / (len(chunks) * tp_size) / task))
 

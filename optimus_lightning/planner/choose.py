@@ -9,14 +9,13 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.candidates import Candidate
 from optimus_lightning.planner.choice import Choice, Request
 from optimus_lightning.planner.closed_form import estimate_roughly
-from optimus_lightning.planner.cluster import Cluster
+from optimus_lightning.planner.cluster import GIB, Cluster
 from optimus_lightning.planner.costs import Device
 from optimus_lightning.planner.grids import llm_grids
 from optimus_lightning.planner.job import Fixed, Job, nominal_mix
-from optimus_lightning.planner.layer_costs import LayerCosts, Run
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.profile import Profile
-from optimus_lightning.planner.search import GIB, search
+from optimus_lightning.planner.search import search
 from optimus_lightning.planner.trial import Trial, play
 from optimus_lightning.planner.workload import ModuleShape
 from optimus_lightning.schedule.grid import Grid
@@ -47,7 +46,7 @@ def choose(
     cluster = cluster or Cluster.around(device, world, None)
     given = request.encoder_plans([name for name in shapes if name != LLM])
     fixed = Fixed(llm=request.llm or Plan(), free_tp=request.llm is None, encoders=given, microbatch_size=1)
-    fixed = replace(fixed, flat=False, uneven=False, may_recompute=False, most_rounds=4)
+    fixed = replace(fixed, at_setup=True, may_recompute=False)
     job = Job(
         shapes=shapes,
         mix=nominal_mix(shapes, device.typical_tokens),
@@ -68,7 +67,7 @@ def choose(
             if fixed.llm.pp is None:
                 reason = f"{subject} fits on each device ({needed / GIB:.1f} of {usable / GIB:.1f} GiB)"
                 reason += _faster_pipeline(job, fixed, request, choice)
-            return replace(choice, reason=reason, gathers=tp == 1 or _gathers(job, play(LayerCosts(job), choice, 1)))
+            return replace(choice, reason=reason, gathers=tp == 1 or _gathers(job, play(job, choice, 1)))
         if fixed.llm.pp is None:
             reason = f"{subject} would need {needed / GIB:.1f} of a device's {usable / GIB:.1f} GiB"
     best = _fastest(job, fixed, request)
@@ -97,18 +96,18 @@ def _without_pipeline(job: Job, fixed: Fixed, request: Request) -> tuple[Choice,
         choice = candidate.choice(job)
     except OptimusError:  # an encoder's plan needs stages. If it is wrong on every grid, the search says so
         return None
-    drawn = estimate_roughly(LayerCosts(job), candidate, may_recompute=False)
-    return choice, min(drawn.peak, drawn.resident + (request.memory_limit or inf))
+    estimate = estimate_roughly(job, candidate, may_recompute=False)
+    return choice, min(estimate.peak, estimate.resident + (request.memory_limit or inf))
 
 
 def _faster_pipeline(job: Job, fixed: Fixed, request: Request, choice: Choice) -> str:
     """A remark on a pipeline that would be much faster, as it sends less between the nodes."""
     if job.devices <= job.cluster.devices_per_node:
         return ""
-    flat = play(LayerCosts(job), choice, 1)
+    flat = play(job, choice, 1)
     if (1 - sum(flat.bubbles().values())) * _WORTH_SAYING >= 1:  # a pipeline can win only the idle time
         return ""
-    trials = search(LayerCosts(job), replace(fixed, whole_encoders=True), request.schedule, _EFFORT).trials
+    trials = search(job, replace(fixed, whole_encoders=True), request.schedule, _EFFORT).trials
     if not trials or (gain := flat.seconds / (best := _best(trials, request.schedule)).seconds) <= _WORTH_SAYING:
         return ""
     grid = best.choice.placement.grid
@@ -116,7 +115,7 @@ def _faster_pipeline(job: Job, fixed: Fixed, request: Request, choice: Choice) -
 
 
 def _fastest(job: Job, fixed: Fixed, request: Request) -> Trial:
-    """Encoders stay whole if that fits. If nothing seems to, the leanest plan is taken, as the sizes are a guess."""
+    """The best pipeline, with whole encoders if they fit. If nothing seems to fit, the leanest: sizes are a guess."""
     larger = job
     trials, least = _trials(job, replace(fixed, whole_encoders=True), request)
     while not trials:
@@ -131,13 +130,12 @@ def _fastest(job: Job, fixed: Fixed, request: Request) -> Trial:
 
 def _gathers(job: Job, trial: Trial) -> bool:
     """Whether each rank has memory for the weights that it lacks. What is resident includes a microbatch's logits."""
-    placement, layer_costs = trial.choice.placement, LayerCosts(job)
+    placement = trial.choice.placement
     for stage, resident in enumerate(trial.estimate.resident):
         lacking = sum(
-            layer_costs.bulk(Run(name, chunk.start, chunk.stop)).parameters
-            for name, chunks in placement.chunks.items()
-            for chunk in chunks
-            if placement.tp_size(name) > 1 or not placement.holds(stage, chunk)
+            costs.size.parameters
+            for (name, index), costs in trial.estimate.chunks.items()
+            if costs.tp_size > 1 or not placement.holds(stage, placement.chunks[name][index])
         )
         if lacking and resident + lacking * job.precision.weight > job.cluster.usable_bytes:
             return False
@@ -145,7 +143,7 @@ def _gathers(job: Job, trial: Trial) -> bool:
 
 
 def _best(trials: list[Trial], schedule: str) -> Trial:
-    """Of each grid, the first trial is the simplest, and interleaving may take only a little more memory."""
+    """The clearly fastest trial. It may take only a little more memory than its grid's first, the simplest."""
     best, simplest = trials[0], dict[Grid, Trial]()
     for trial in trials:
         placement = trial.choice.placement
@@ -156,20 +154,19 @@ def _best(trials: list[Trial], schedule: str) -> Trial:
 
 
 def _trials(job: Job, fixed: Fixed, request: Request) -> tuple[list[Trial], float]:
-    """Those that fit, and the bytes that the leanest needs. ``auto`` may settle on a baseline's placement."""
-    layer_costs = LayerCosts(job)
-    found = [own := search(layer_costs, fixed, request.schedule, _EFFORT)]
-    if request.memory_limit is None and len(job.shapes) > 1:
-        found += [
-            search(layer_costs, fixed, rival.name, _EFFORT // 4) for rival in request.preset.rivals if rival.chained
-        ]
-    trials = list(own.trials)
-    for trial in (trial for other in found[1:] for trial in other.trials):
-        placement = trial.choice.placement
-        # Only a guess says that the encoders can keep a whole stage busy.
-        if not own.trials or len(placement.stages(*placement.chunks[LLM])) == placement.grid.pp:
-            trials.append(trial)
-    if (least := min(each.least_bytes for each in found)) == inf:
+    """The trials that fit, and the bytes that the leanest needs. ``auto`` may settle on a baseline's placement."""
+    own = search(job, fixed, request.schedule, _EFFORT)
+    trials, least = list(own.trials), own.least_bytes
+    for preset in request.preset.alternatives if request.memory_limit is None and len(job.shapes) > 1 else ():
+        if preset.chained:
+            other = search(job, fixed, preset.name, _EFFORT // 4)
+            least = min(least, other.least_bytes)
+            for trial in other.trials:
+                placement = trial.choice.placement
+                # Only a guess says that the encoders can keep a whole stage busy.
+                if not own.trials or len(placement.stages(*placement.chunks[LLM])) == placement.grid.pp:
+                    trials.append(trial)
+    if least == inf:
         assert own.error is not None
         raise own.error
     return trials, least

@@ -7,6 +7,7 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.costs import Device
 from optimus_lightning.planner.fields import require_positive
 
+GIB = 2**30
 _USABLE = 0.9  # of a device's memory. The rest goes to the allocator's slack and to communication buffers
 
 
@@ -26,7 +27,8 @@ class Link:
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
-    """
+    """Identical nodes, with their devices and links.
+
     Attributes:
         peak_tflops: The dense rate in 16 bits, which MFU is measured against.
         float32_share: The share of that rate which is left in 32 bits.
@@ -67,7 +69,7 @@ class Cluster:
         return cls(
             name="GPU" if gpu else "CPU",
             devices_per_node=devices_per_node,
-            memory_gib=(memory or 2**60) / 2**30,
+            memory_gib=(memory or 2**60) / GIB,
             peak_tflops=device.flops / 1e12,
             efficiency=1.0,
             memory_gigabytes_per_second=2000.0 if gpu else 10.0,
@@ -80,21 +82,21 @@ class Cluster:
 
     @property
     def usable_bytes(self) -> float:
-        return self.memory_gib * 2**30 * _USABLE
+        return self.memory_gib * GIB * _USABLE
 
     def link(self, devices: int) -> Link:
         """The slowest link among so many neighbouring devices."""
         return self.node_link if devices <= self.devices_per_node else self.network
 
-    def gather_seconds(self, size: float, members: int, stride: int = 1) -> float:
+    def gather_seconds(self, size: float, ranks: int, stride: int = 1) -> float:
         """An all-gather or reduce-scatter of ``size`` bytes in all, among every ``stride``-th device.
 
-        Members on one node share the traffic that leaves it, so their network links add up.
+        Ranks on one node share the traffic that leaves it, so their network links add up.
         """
-        if members == 1 or not size:
+        if ranks == 1 or not size:
             return 0.0
-        size *= (members - 1) / members
+        size *= (ranks - 1) / ranks
         inside = self.node_link.seconds(size)
-        if members * stride <= self.devices_per_node:
+        if ranks * stride <= self.devices_per_node:
             return inside
         return max(inside, self.network.seconds(size, ceil(self.devices_per_node / stride)))

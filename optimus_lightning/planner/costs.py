@@ -1,4 +1,4 @@
-"""Task durations: analytic at first, then fitted to measurements.
+"""The cost model: each task's time and memory, analytic at first and then fitted to measurements.
 
 The arithmetic is plain Python on purpose. Every rank of a pipeline fits the same measurements and must get the same
 bits, as the schedules that they derive have to agree.
@@ -13,10 +13,10 @@ from optimus_lightning.planner.workload import NO_WORK, ModuleShape
 from optimus_lightning.schedule.actions import AFTER, BEFORE, BETWEEN, Kind
 from optimus_lightning.schedule.placement import FIRST, LAST, LLM, STEP, Placement
 
-_MEMORY = 0.7  # the weight that earlier measurements keep after each step
+_DECAY = 0.7  # the weight that earlier measurements keep after each step
 _SWEEPS = 12
 _EFFICIENT = 0.95
-_FORGIVENESS = 0.9  # what remains of a rank's slowness after a step in which it was given nothing to show it on
+_SLOWNESS_DECAY = 0.9  # what remains of a rank's slowness after a step in which it ran no encoder task
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _Curve:
 
     def update(self, points: Iterable[tuple[float, float]]) -> None:
         terms = [(1.0, tokens, tokens * tokens, seconds, tokens * seconds) for tokens, seconds in points]
-        self.sums = [_MEMORY * old + sum(new) for old, *new in zip(self.sums, *terms, strict=True)]
+        self.sums = [_DECAY * old + sum(new) for old, *new in zip(self.sums, *terms, strict=True)]
         count, tokens, squares, seconds, products = self.sums
         # Coordinate descent starts at the token term, so tasks of one size are taken to scale with their size.
         for _ in range(_SWEEPS):
@@ -110,7 +110,7 @@ class CostModel:
             for kind, flops in self._flops.items()
             if kind.backward and flops and kind.module != STEP
         }
-        self.slowness = [1.0] * (placement.grid.replica_size * placement.balance_replicas)
+        self.slowness = [1.0] * placement.balance_size
         self.footprints: dict[Kind, Footprint] = {}
         self._bytes = 1.0  # of activations, for each FLOP of the kinds that have not been measured
         self.all_gather_time, self.reduce_time = [0.0] * placement.grid.pp, [0.0] * placement.grid.pp
@@ -127,14 +127,15 @@ class CostModel:
         return self._bytes * max(1.0, self._flops[kind]) * tokens
 
     def spare(self, kind: Kind, tokens: float) -> float:
+        """The bytes that each recomputed layer spares."""
         known = self.footprints.get(kind)
         return 0.0 if known is None else known.spare * tokens / known.tokens
 
     def update_footprints(self, found: Iterable[tuple[Kind, Footprint]]) -> None:
         for kind, new in found:
             both = (self.footprints.get(kind, new), new)
-            tokens, dearest = max(one.tokens for one in both), max(both, key=lambda one: one.kept / one.tokens)
-            self.footprints[kind] = Footprint(*(value * tokens / dearest.tokens for value in dearest))
+            tokens, largest = max(one.tokens for one in both), max(both, key=lambda one: one.kept / one.tokens)
+            self.footprints[kind] = Footprint(*(value * tokens / largest.tokens for value in largest))
         if flops := sum(self.flops(kind, known.tokens) for kind, known in self.footprints.items()):
             self._bytes = sum(known.kept for known in self.footprints.values()) / flops
 
@@ -149,7 +150,7 @@ class CostModel:
         return self._flops[kind] * tokens
 
     def analytic(self, kind: Kind, tokens: float) -> float:
-        """A step has run up to its first call before its tasks are planned, so that forward takes no time."""
+        """The seconds that FLOPs suggest. A step's first forward has run before planning, so it takes none."""
         if kind == (STEP, BEFORE, False):
             return 0.0
         return self.device.task_seconds + self.flops(kind, tokens) / self.device.flops
@@ -169,7 +170,7 @@ class CostModel:
     def update_fill(self, used: float, offered: float) -> None:
         """Take in the seconds that a step's overlapped tasks used, of those in which they had work left."""
         if offered > 0:
-            self.fill = _MEMORY * self.fill + (1 - _MEMORY) * min(1.0, max(0.05, used / offered))
+            self.fill = _DECAY * self.fill + (1 - _DECAY) * min(1.0, max(0.05, used / offered))
 
     def update(self, measurements: Iterable[Measurement]) -> None:
         """Take in one step's measurements."""
@@ -184,16 +185,15 @@ class CostModel:
             )
             if overlaps := [(one.tokens, one.tp_comm_time) for one in found if one.tp_comm_time is not None]:
                 self._tp_comm_times.setdefault(kind, _Curve()).update(overlaps)
-            if split := [
-                (one.weight_time, one.seconds) for one in found if one.weight_time is not None and one.seconds
-            ]:
+            split = [(one.weight_time, one.seconds) for one in found if one.weight_time is not None and one.seconds]
+            if split:
                 weight_time, whole = map(sum, zip(*split, strict=True))
-                self._weight_share[kind] = _MEMORY * self.weight_share(kind) + (1 - _MEMORY) * weight_time / whole
+                self._weight_share[kind] = _DECAY * self.weight_share(kind) + (1 - _DECAY) * weight_time / whole
         if analytic := sum(self.analytic(one.kind, one.tokens) for one in measurements):
             self._scale = sum(one.seconds for one in measurements) / analytic
 
     def _update_slowness(self, measurements: list[Measurement]) -> None:
-        """A rank's ratio is the median over its tasks, as a single late one says little."""
+        """Compare each rank's tasks with their predictions. The median counts, as one late task says little."""
         ratios: dict[int | None, list[float]] = {}
         for one in measurements:
             if (expected := self.seconds(one.kind, one.tokens)) > 0 and one.kind in self._curves:
@@ -203,7 +203,7 @@ class CostModel:
             medians = {}
         usual = min((ratio / self.slowness[rank or 0] for rank, ratio in medians.items()), default=1.0)
         slowness = [
-            (old + medians[rank] / usual) / 2 if rank in medians else 1 + (old - 1) * _FORGIVENESS
+            (old + medians[rank] / usual) / 2 if rank in medians else 1 + (old - 1) * _SLOWNESS_DECAY
             for rank, old in enumerate(self.slowness)
         ]
         self.slowness = [value / min(slowness) for value in slowness]

@@ -22,7 +22,7 @@ _MOST_SEGMENTS = 4  # of a module. More cost more in transfers than they gain
 
 
 def place(schedule: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan]) -> Placement:
-    """``plans`` holds the LLM's plan, and those that the user gave for encoders and generators."""
+    """Place every module's layers. ``plans`` has the LLM's, and those given for encoders and generators."""
     preset, generators = PRESETS[schedule], tuple(name for name in shapes if shapes[name].follows)
     tp_sizes = {name: legal_tp_sizes(shape, grid.tp)[-1] for name, shape in shapes.items()}
     if generators and grid.tp > 1:
@@ -68,7 +68,7 @@ def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple
 
     A module with fewer layers than there are stages takes its first ones.
     """
-    work = {name: sum(shape.work(0, None)) for name, shape in shapes.items()}
+    work = {name: shape.flops for name, shape in shapes.items()}
     least = min(filter(None, work.values()), default=1.0)
     chunks, rounds, stages = {}, 0, grid.pp
     for name in in_turn(shapes):
@@ -76,7 +76,7 @@ def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple
         if plan.v_shape or len(plan.layers or ()) % stages:
             raise OptimusError(
                 f"schedule='dip' gives each module whole rounds down the {stages} stages, which contradicts "
-                f"{option(name)}={plan}. Leave v_shape= out, and give layers= a multiple of {stages} entries."
+                f"{option(name)}={plan}. Leave v_shape= out, and give layers= a multiple of {stages} counts."
             )
         most = min(_MOST_SEGMENTS, layers // stages) if stages > 1 else 1
         count = len(plan.layers or ()) // stages or plan.interleave or max(1, int(min(most, work[name] / least)))
@@ -97,9 +97,8 @@ def _in_units(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan], tp_sizes: d
             cut = plans[LLM].layers or [*[0] * span.start, *_cut_chain({LLM: shapes[LLM]}, len(span))[LLM]]
             chunks[LLM] = chunks_of(cut)
         else:
-            own, tp_sizes[name] = _own_pipeline(
-                name, plans.get(name, Plan()), replace(grid, pp=len(span)), shapes[name]
-            )
+            unit = replace(grid, pp=len(span))
+            own, tp_sizes[name] = _own_pipeline(name, plans.get(name, Plan()), unit, shapes[name])
             chunks[name] = tuple(replace(chunk, span=span) for chunk in own)
     return chunks
 
@@ -107,7 +106,7 @@ def _in_units(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan], tp_sizes: d
 def spans(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> dict[str, range]:
     """DistTrain's orchestration: which of a replica's stages each encoder, the LLM and each generator get.
 
-    The slowest unit sets the beat. So giving the next stage to it, again and again, is the best there is.
+    The slowest unit sets the throughput. So giving the next stage to it, again and again, is the best there is.
     """
     names, llm = in_turn(shapes), plans[LLM]
     if llm.rounds not in (None, 1) or len(llm.layers or ()) > grid.pp:
@@ -130,14 +129,14 @@ def spans(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> dict[str, ra
                     f"{stages - spare} of them where there are {stages}. Change Trainer(devices=), the zeros in "
                     "llm=Plan(layers=), or the pp= and dp= in encoders=."
                 )
-            slowest = max(growing, key=lambda name: sum(shapes[name].work(0, None)) / counts[name])
+            slowest = max(growing, key=lambda name: shapes[name].flops / counts[name])
             counts[slowest] += steps[slowest]
     starts = {name: sum(counts[other] for other in names[:index]) for index, name in enumerate(names)}
     return {name: range(starts[name], starts[name] + counts[name]) for name in names}
 
 
 def _stages(name: str, plan: Plan, grid: Grid) -> int:
-    """``dp`` counts a module's copies over all replicas."""
+    """The stages of a replica that a plan fills. Its ``dp`` counts the copies over all replicas."""
     copies, rest = divmod((plan.dp or 1) * plan.tp, grid.dp * grid.tp)
     if rest:
         raise OptimusError(
@@ -151,7 +150,7 @@ def _check_counts(name: str, counts: Sequence[int], shape: ModuleShape, virtual_
     subject = f"{option(name)}=Plan(layers={counts})"
     if len(counts) != virtual_stages:
         raise OptimusError(
-            f"{subject} has {len(counts)} entries, but pp x interleave makes {virtual_stages} virtual stages."
+            f"{subject} has {len(counts)} counts, but pp x interleave makes {virtual_stages} virtual stages."
         )
     if sum(counts) != len(shape.layers):
         hint = "" if len(shape.layers) > 1 or name == LLM else " (an Encoder without layers= counts as one)"
@@ -193,19 +192,17 @@ def _balanced(shapes: Shapes, given: Mapping[str, Sequence[int]], virtual_stages
     if LLM not in given:
         raise OptimusError("encoders=Plan(layers=) cuts only a part of the chain. Give llm=Plan(layers=) too.")
     chunks = {name: chunks_of(counts) for name, counts in given.items()}
-    entry, end = (chunks[LLM][index].virtual_stage or 0 for index in (0, -1))
+    start, end = (chunks[LLM][index].virtual_stage or 0 for index in (0, -1))
     # The modules that have no cut of their own share the virtual stages that the LLM leaves free.
-    for follows, free in (
-        (False, range(max(1, entry))),
-        (True, range(min(end + 1, virtual_stages - 1), virtual_stages)),
-    ):
+    before, after = range(max(1, start)), range(min(end + 1, virtual_stages - 1), virtual_stages)
+    for follows, free in ((False, before), (True, after)):
         if rest := {name: s for name, s in shapes.items() if name not in given and s.follows == follows}:
             cut = _cut_chain(rest, len(free))
             chunks |= {name: chunks_of([*[0] * free.start, *counts]) for name, counts in cut.items()}
     for name in (name for name in shapes if name != LLM and not shapes[name].follows):
-        if (chunks[name][-1].virtual_stage or 0) > entry:
+        if (chunks[name][-1].virtual_stage or 0) > start:
             raise OptimusError(
-                f"{option(name)}=Plan(layers={given[name]}) ends after the LLM starts, at virtual stage {entry}. "
+                f"{option(name)}=Plan(layers={given[name]}) ends after the LLM starts, at virtual stage {start}. "
                 "Move the encoder's layers ahead of the LLM's."
             )
     return chunks

@@ -1,4 +1,4 @@
-"""The degrees of the LLM and of each encoder, and which pairs of them are legal."""
+"""The parallel sizes of the LLM and of each encoder, and which pairs of them are legal."""
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.plan import Plan
@@ -16,14 +16,14 @@ def divisors(number: int) -> list[int]:
 
 
 def llm_grids(plan: Plan, world: int, shape: ModuleShape) -> list[Grid]:
-    """Those that the plan allows, the deepest first."""
+    """The grids that the plan allows, the deepest first."""
     if world % plan.tp:
         raise OptimusError(
             f"llm={plan} does not fit {world} devices: pp x tp x dp must equal {world}. "
             f"Use a tp from {divisors(world)}, or change Trainer(devices=)."
         )
     if cause := shape.why_not_split(plan.tp):
-        raise OptimusError(f"llm={plan}: {cause} Valid degrees: tp in {legal_tp_sizes(shape, world)}.")
+        raise OptimusError(f"llm={plan}: {cause} Valid sizes: tp in {legal_tp_sizes(shape, world)}.")
     stages = world // plan.tp
     fitting = [pp for pp in divisors(stages) if plan.pp in (None, pp) and plan.dp in (None, stages // pp)]
     if not fitting:
@@ -35,7 +35,7 @@ def llm_grids(plan: Plan, world: int, shape: ModuleShape) -> list[Grid]:
         count = len(plan.layers)
         fitting = [pp for pp in fitting if count % pp == 0 and plan.rounds in (None, count // pp)]
         if not fitting:
-            raise OptimusError(f"llm={plan}: layers= needs pp x interleave entries, and has {count}.")
+            raise OptimusError(f"llm={plan}: layers= needs pp x interleave counts, and has {count}.")
         possible = fitting[-1:]
     else:
         possible = [pp for pp in fitting if pp * (plan.rounds or 1) <= len(shape.layers)] or fitting[:1]
@@ -71,5 +71,5 @@ def encoder_grid(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> Plan:
 
 
 def legal_tp_sizes(shape: ModuleShape, devices: int) -> list[int]:
-    """In one chain with the LLM, an encoder takes the largest: it is split as far as the LLM is, if it allows that."""
+    """The tensor-parallel sizes that a module allows on so many devices, in rising order."""
     return [tp for tp in divisors(devices) if not shape.why_not_split(tp)]

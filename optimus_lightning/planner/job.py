@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from statistics import fmean, pstdev
 
 from optimus_lightning.errors import OptimusError
@@ -10,7 +11,7 @@ from optimus_lightning.planner.cluster import Cluster
 from optimus_lightning.planner.mix import Mix, Size
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.profile import Precision, Profile
-from optimus_lightning.planner.workload import ModuleShape
+from optimus_lightning.planner.workload import LayerSize, ModuleShape
 from optimus_lightning.schedule.placement import LLM
 
 _SAMPLES = 512  # over the steps that are drawn from the mix, unless one has more
@@ -25,25 +26,23 @@ class Fixed:
         free_tp: Whether ``llm.tp`` is searched all the same.
         encoders: The plans that were given. The others are searched.
         whole_encoders: Whether those others stay whole on every rank for as long as that fits.
-        flat: Whether ``auto`` may do without a pipeline, although it could have one.
-        uneven: Whether ``first_stage`` may give its first stage less of the LLM.
-        thrifty: Whether ``auto`` and ``dip`` may get a memory limit, to fit.
+        at_setup: Whether the data is only a guess. The search then skips ``pp=1``, uneven cuts and deep interleaving.
+        may_recompute: Whether ``auto`` and ``dip`` may get a memory limit, to fit.
     """
 
     llm: Plan = field(default_factory=Plan)
     free_tp: bool = True
     encoders: Mapping[str, Plan] = field(default_factory=dict)
     whole_encoders: bool = False
-    flat: bool = True
-    uneven: bool = True
+    at_setup: bool = False
     microbatch_size: int | None = None
     may_recompute: bool = True
-    most_rounds: int = 12
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """
+    """A model, its data and the hardware: all that a search needs to know.
+
     Attributes:
         batch: The samples of one optimizer step, over all devices.
         recompute: Whether the model checkpoints every layer by itself.
@@ -69,7 +68,7 @@ class Job:
                 others = [name for name in self.shapes if name != LLM]
                 raise OptimusError(f"The mix has items.{name}, but this model's encoders are {others}.")
 
-    @property
+    @cached_property
     def precision(self) -> Precision:
         return Precision.named(self.profile.precision)
 
@@ -113,6 +112,22 @@ class Job:
         """The shapes for cutting, with each module's work for one token of the LLM's."""
         tokens = self.mean_tokens
         return {name: shape.scaled(tokens[name] / tokens[LLM] or 1.0) for name, shape in self.attending.items()}
+
+    @cached_property
+    def sums(self) -> dict[str, list[list[float]]]:
+        """Prefix sums over each module's layers: of work, of size, and of those that have a backward or activations."""
+        found = {}
+        for name, shape in self.attending.items():
+            layers = zip(shape.layers, shape.sizes or [LayerSize()] * len(shape.layers), strict=True)
+            rows = [(*work, *size, work.backward > 0, size.kept > 0) for work, size in layers]
+            found[name] = [[0.0, *accumulate(column)] for column in zip(*rows, strict=True)]
+        return found
+
+    def mfu(self, seconds: float) -> float:
+        """Of a step that takes so long. Padding and recomputation do not count."""
+        flops = sum(shape.flops * self.mean_tokens[name] for name, shape in self.attending.items())
+        flops += sum(self.shapes[LLM].head) * self.mean_tokens[LLM]
+        return flops * self.batch / (seconds * self.devices * self.cluster.peak_tflops * 1e12)
 
 
 def nominal_mix(shapes: Mapping[str, ModuleShape], tokens: int) -> Mix:

@@ -1,27 +1,21 @@
-"""The seconds and bytes of any run of layers, for a job."""
+"""Costs from a job's profile, for planning before anything has run.
 
-from itertools import accumulate
+``LayerCosts`` has the formulas. ``ProfiledCostModel`` gives them to the scheduler and the simulator as a
+``CostModel``, and ``closed_form`` adds them up without a simulation.
+"""
+
 from typing import NamedTuple
 
+from optimus_lightning.planner.costs import CostModel, Device
 from optimus_lightning.planner.job import Job
-from optimus_lightning.planner.workload import Bulk
-from optimus_lightning.schedule.placement import LLM
+from optimus_lightning.planner.workload import LayerSize, Work
+from optimus_lightning.schedule.actions import AFTER, Kind
+from optimus_lightning.schedule.placement import LLM, STEP, Placement
 
 _MOMENTS = 2  # of Adam
-# What is summed over layers, after their FLOPs. The last two count those that have a backward, and that keep something.
-_PARAMETERS, _TRAINED, _KEPT, _BACKWARDS, _KEEPING = range(2, 7)
 
 
-class Run(NamedTuple):
-    """Layers ``start`` to ``stop`` of a module, split over ``width`` lanes."""
-
-    module: str
-    start: int
-    stop: int
-    tp_size: int = 1
-
-
-class State(NamedTuple):
+class WeightCosts(NamedTuple):
     """What a rank's weights cost it: bytes, and the seconds to gather them, to sum their gradients and to update."""
 
     size: float = 0.0
@@ -29,112 +23,139 @@ class State(NamedTuple):
     reduce: float = 0.0
     update: float = 0.0
 
-    def plus(self, other: "State") -> "State":
-        return State(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+    @classmethod
+    def of(cls, job: Job, layers: LayerSize, shards: int, replicas: int) -> "WeightCosts":
+        """For weights that are split over ``shards`` ranks, and whose ``replicas`` share the update."""
+        sizes, trained, stride = job.precision, layers.trained / shards, job.devices // replicas
+        weights = sizes.weight + sizes.activation * (sizes.activation < sizes.weight)  # autocast keeps its casts
+        updated = trained / replicas if job.shard_optimizer else trained
+        size = layers.parameters / shards * weights + trained * sizes.gradient + updated * _MOMENTS * sizes.weight
+        gather = job.cluster.gather_seconds(trained * sizes.weight, replicas, stride)
+        reduce = job.cluster.gather_seconds(trained * sizes.gradient, replicas, stride)
+        return cls(size, gather, reduce, updated * job.profile.update_seconds)
+
+    def plus(self, other: "WeightCosts") -> "WeightCosts":
+        return WeightCosts(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
 
 class LayerCosts:
-    def __init__(self, job: Job) -> None:
-        self.job, self._precision = job, job.precision
-        self._sums: dict[str, list[list[float]]] = {}
-        for name, shape in job.attending.items():
-            bulks = shape.bulk or [Bulk()] * len(shape.layers)
-            rows = [
-                (*work, *bulk, work.backward > 0, bulk.kept > 0) for work, bulk in zip(shape.layers, bulks, strict=True)
-            ]
-            self._sums[name] = [[0.0, *accumulate(column)] for column in zip(*rows, strict=True)]
+    """One rank's seconds and bytes for layers ``start`` to ``stop`` of a module, by default all of them.
 
-    def whole(self, module: str, tp_size: int = 1) -> Run:
-        return Run(module, 0, len(self.job.shapes[module].layers), tp_size)
+    Attributes:
+        flops: Of one token, over all tensor-parallel ranks, without recomputation.
+        layers: How many take part in the forward, and in the backward.
+        overhead: The seconds that one more chunk adds to a forward and its backward.
+    """
 
-    def flops(self, run: Run, backward: bool) -> float:
-        """Of one token, over all lanes, without recomputation."""
-        return self._sum(run, backward)
+    def __init__(self, job: Job, module: str, tp_size: int = 1, start: int = 0, stop: int | None = None) -> None:
+        self.job, self.tp_size, self.shape, self.rates = job, tp_size, job.shapes[module], job.profile.modules[module]
+        stop = len(self.shape.layers) if stop is None else stop
+        forward, backward, *size, backwards, self._keeping = (sums[stop] - sums[start] for sums in job.sums[module])
+        self.flops, self.size, self.layers = Work(forward, backward), LayerSize(*size), (stop - start, backwards)
+        self.overhead = self.rates.forward.task + self.rates.backward.task + 2 * job.cluster.message_microseconds / 1e6
 
-    def layers(self, run: Run, backward: bool) -> float:
-        """Those that take part in a pass."""
-        return self._sum(run, _BACKWARDS) if backward else run.stop - run.start
-
-    def bulk(self, run: Run) -> Bulk:
-        return Bulk(self._sum(run, _PARAMETERS), self._sum(run, _TRAINED), self._sum(run, _KEPT))
-
-    def seconds(self, run: Run, backward: bool, tokens: float) -> float:
-        rates, layers = self.job.profile.modules[run.module], self.layers(run, backward)
-        share = tokens / run.tp_size
-        seconds = (rates.backward if backward else rates.forward).seconds(layers, self.flops(run, backward) * share)
-        if backward and self.job.recompute and (again := self._sum(run, _KEEPING)):
-            flops = self.flops(run, False) * again / (run.stop - run.start)
-            seconds += rates.forward.seconds(again, flops * share) - rates.forward.task
+    def seconds(self, backward: bool, tokens: float) -> float:
+        rates, share = self.rates, tokens / self.tp_size
+        seconds = rates.of(backward).seconds(self.layers[backward], self.flops[backward] * share)
+        if backward and self.job.recompute and self._keeping:
+            flops = self.flops.forward * self._keeping / self.layers[0]
+            seconds += rates.forward.seconds(self._keeping, flops * share) - rates.forward.task
         return seconds
 
     def head_seconds(self, backward: bool, tokens: float) -> float:
-        """Those of the output head, if it stays with the step."""
-        rates = self.job.profile.modules[LLM]
-        return (rates.backward if backward else rates.forward).flop * self.job.shapes[LLM].head[backward] * tokens
+        """Those of the module's output head, if it stays with the step."""
+        return self.rates.of(backward).flop * self.shape.head[backward] * tokens
 
-    def tp_comm_time(self, run: Run, backward: bool, tokens: float) -> float:
+    def tp_comm_time(self, backward: bool, tokens: float) -> float:
         """The seconds of a pass's tensor-parallel collectives."""
-        shape, passes = self.job.shapes[run.module], 1 + (backward and self.job.recompute)
-        each = self.job.cluster.gather_seconds(self.hidden(run.module, tokens), run.tp_size)
-        return each * shape.collectives * passes * (self._sum(run, _KEEPING) if backward else run.stop - run.start)
+        each = self.job.cluster.gather_seconds(self.hidden(tokens), self.tp_size)
+        passes = 1 + (backward and self.job.recompute)
+        return each * self.shape.collectives * passes * (self._keeping if backward else self.layers[0])
 
-    def round_trip(self, run: Run, tokens: float) -> float:
-        return sum(self.seconds(run, back, tokens) + self.tp_comm_time(run, back, tokens) for back in (False, True))
+    def round_trip(self, tokens: float) -> float:
+        """The seconds of a forward and its backward."""
+        return sum(self.seconds(backward, tokens) + self.tp_comm_time(backward, tokens) for backward in (False, True))
 
-    def overhead(self, module: str) -> float:
-        """The seconds that one more chunk adds to a round trip."""
-        rates = self.job.profile.modules[module]
-        return rates.forward.task + rates.backward.task + 2 * self.job.cluster.message_microseconds / 1e6
-
-    def hidden(self, module: str, tokens: float) -> float:
+    def hidden(self, tokens: float) -> float:
         """The bytes that pass from one layer to the next."""
-        return tokens * self.job.shapes[module].width * self._precision.activation
+        return tokens * self.shape.width * self.job.precision.activation
 
-    def kept(self, run: Run, tokens: float) -> float:
-        """The bytes that each lane keeps from a forward to its backward."""
-        return self.least(run, tokens) if self.job.recompute else self._inside(run, tokens)
+    def kept(self, tokens: float) -> float:
+        """The bytes that stay from a forward to its backward."""
+        return self.checkpointed(tokens) if self.job.recompute else self._activations(tokens)
 
-    def spare(self, run: Run, tokens: float) -> float:
-        """Those that the strategy spares for each layer that it recomputes."""
-        return (self.kept(run, tokens) - self.least(run, tokens)) / max(1, run.stop - run.start)
+    def checkpointed(self, tokens: float) -> float:
+        """Those that stay if every layer is recomputed, and so keeps only its input."""
+        return min(self._activations(tokens), self._keeping * self.hidden(tokens) / self.tp_size)
 
-    def least(self, run: Run, tokens: float) -> float:
-        """Those that it keeps if every layer is recomputed, and so keeps only its input."""
-        return min(self._inside(run, tokens), self._sum(run, _KEEPING) * self.hidden(run.module, tokens) / run.tp_size)
-
-    def passing(self, run: Run, tokens: float) -> float:
+    def temporaries(self, tokens: float) -> float:
         """Those that a backward needs on top, for a layer's gradients."""
-        return self._inside(run, tokens) / max(1.0, self._sum(run, _KEEPING)) * (0.5 + self.job.recompute)
+        return self._activations(tokens) / max(1.0, self._keeping) * (0.5 + self.job.recompute)
 
     def logits(self, tokens: float) -> float:
         """Those that a loss needs on its step's rank, for a moment: the logits, and two gradients of their size."""
-        return 3 * tokens * self.job.shapes[LLM].vocabulary * self.job.profile.modules[LLM].logit_bytes
+        return 3 * tokens * self.shape.vocabulary * self.rates.logit_bytes
 
-    def state(self, bulk: Bulk, tp_size: int, replicas: int) -> State:
-        """For weights that are split over ``width`` lanes, and whose ``replicas`` share the update."""
-        sizes, job, trained = self._precision, self.job, bulk.trained / tp_size
-        weights = sizes.weight + sizes.activation * (sizes.activation < sizes.weight)  # autocast keeps its casts
-        updated = trained / replicas if job.shard_optimizer else trained
-        size = bulk.parameters / tp_size * weights + trained * sizes.gradient + updated * _MOMENTS * sizes.weight
-        gather, reduce = (
-            job.cluster.gather_seconds(trained * each, replicas, job.devices // replicas)
-            for each in (sizes.weight, sizes.gradient)
-        )
-        return State(size, gather, reduce, updated * job.profile.update_seconds)
+    def _activations(self, tokens: float) -> float:
+        return self.size.kept * tokens * self.rates.kept_bytes / self.tp_size
 
-    def mfu(self, seconds: float) -> float:
-        """Of a step that takes so long. Padding and recomputation do not count."""
-        job = self.job
-        flops = sum(sum(shape.work(0, None)) * job.mean_tokens[name] for name, shape in job.attending.items())
-        flops += sum(job.shapes[LLM].head) * job.mean_tokens[LLM]
-        return flops * job.batch / (seconds * job.devices * job.cluster.peak_tflops * 1e12)
 
-    def shared(self) -> State:
-        return self.state(self.job.shapes[LLM].shared, 1, self.job.devices)
+class ProfiledCostModel(CostModel):
+    """The ``CostModel`` of a placement, with a profile where training has measurements.
 
-    def _inside(self, run: Run, tokens: float) -> float:
-        return self._sum(run, _KEPT) * tokens * self.job.profile.modules[run.module].kept_bytes / run.tp_size
+    Attributes:
+        chunks: The costs of each module's chunks.
+        resident: For each stage, the bytes that a rank needs beside the activations that its schedule keeps.
+        unsimulated: By cause, the idle seconds of a step that lie outside its simulation.
+    """
 
-    def _sum(self, run: Run, column: int) -> float:
-        sums = self._sums[run.module][column]
-        return sums[run.stop] - sums[run.start]
+    def __init__(self, job: Job, placement: Placement, microbatch_size: int) -> None:
+        grid, cluster, self._llm = placement.grid, job.cluster, LayerCosts(job, LLM)
+        tokens = {name: mean * microbatch_size for name, mean in job.mean_tokens.items()}
+        latency = cluster.link(grid.replica_size).seconds(self._llm.hidden(tokens[LLM]) / grid.tp)
+        offload = cluster.host_link.gigabytes_per_second * 1e9 if cluster.host_link else None
+        super().__init__(job.attending, placement, Device(1.0, 0.0, latency, round(tokens[LLM]), offload))
+        self._message = cluster.message_microseconds / 1e6 * (placement.balance_size > 1)
+        self.chunks: dict[tuple[str, int], LayerCosts] = {}
+        longest = microbatch_size * max(size.tokens for sizes in job.steps for size in sizes)
+        llm, others = [WeightCosts()] * grid.pp, [WeightCosts.of(job, job.shapes[LLM].shared, 1, job.devices)] * grid.pp
+        temporaries = [self._llm.logits(longest)] * grid.pp
+        for name, chunks in placement.chunks.items():
+            tp_size, totals = placement.tp_size(name), llm if name == LLM else others
+            for index, chunk in enumerate(chunks):
+                costs = self.chunks[name, index] = LayerCosts(job, name, tp_size, chunk.start, chunk.stop)
+                stages = placement.stages(chunk)
+                weights = WeightCosts.of(job, costs.size, tp_size, len(stages) * grid.tp // tp_size * grid.dp)
+                for stage in stages:
+                    totals[stage] = totals[stage].plus(weights)
+                    temporaries[stage] = max(temporaries[stage], costs.temporaries(tokens[name]))
+        both = [ours.plus(theirs) for ours, theirs in zip(llm, others, strict=True)]
+        # All other weights are gathered before the LLM's, and their gradients are summed after everything.
+        first, last = max(weights.gather for weights in others), max(weights.reduce for weights in others)
+        self.all_gather_time = [max(0.0, weights.gather - first) for weights in both]
+        self.reduce_time = [weights.reduce for weights in llm]
+        embeddings = self._llm.hidden(job.mean_tokens[LLM]) * job.batch / job.devices  # of a rank's open steps
+        self.resident = [weights.size + extra + embeddings for weights, extra in zip(both, temporaries, strict=True)]
+        host = job.profile.step_seconds + cluster.step_microseconds / 1e6 * (job.devices > 1)
+        self.unsimulated = {"dp_gather": first, "dp_reduce": last, "host": host}
+        self.update_seconds = max(weights.update for weights in both)
+
+    def seconds(self, kind: Kind, tokens: float) -> float:
+        if kind[:2] in self.chunks:
+            return self.chunks[kind[:2]].seconds(kind.backward, tokens) + self._message
+        return (self._llm.head_seconds(kind.backward, tokens) if kind[:2] == (STEP, AFTER) else 0.0) + self._message
+
+    def tp_comm_time(self, kind: Kind, tokens: float) -> float:
+        return self.chunks[kind[:2]].tp_comm_time(kind.backward, tokens)
+
+    def activations(self, kind: Kind, tokens: float) -> float:
+        """The policies share memory by these sizes, so a chunk that keeps nothing gets a negligible one above 0."""
+        return self.chunks[kind[:2]].kept(tokens) or super().activations(kind, tokens) * 1e-12
+
+    def spare(self, kind: Kind, tokens: float) -> float:
+        costs = self.chunks[kind[:2]]
+        return (costs.kept(tokens) - costs.checkpointed(tokens)) / max(1, costs.layers[0])
+
+    def weight_share(self, kind: Kind) -> float:
+        """Checkpointed layers never put off their weight gradients."""
+        return 0.0 if self._llm.job.recompute else super().weight_share(kind)

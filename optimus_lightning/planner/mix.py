@@ -41,6 +41,8 @@ class Size:
 
 @dataclass(frozen=True)
 class Mix(Stored):
+    """The sizes of a data set's samples, each with how often it occurs."""
+
     FORMAT = "optimus-mix"
     samples: tuple[Size, ...]
 

@@ -1,4 +1,4 @@
-"""Cutting a chain of layers evenly."""
+"""Cuts a chain of layers into stages of even cost."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -6,12 +6,12 @@ from math import inf
 
 
 def partition(costs: Sequence[float], parts: int) -> list[int]:
-    """Lengths of ``parts`` non-empty consecutive runs whose dearest is cheapest, and which are even within that."""
+    """Lengths of ``parts`` non-empty runs whose largest cost is least, and which are even within that."""
     if not 1 <= parts <= len(costs):
         raise ValueError(f"cannot cut {len(costs)} layers into {parts} parts")
     prefix = [0.0, *accumulate(costs)]
-    dearest, _ = _best_cut(prefix, parts, max, limit=prefix[-1] / parts + max(costs))
-    _, lengths = _best_cut(prefix, parts, lambda total, run: total + run * run, limit=dearest)
+    largest, _ = _best_cut(prefix, parts, max, limit=prefix[-1] / parts + max(costs))
+    _, lengths = _best_cut(prefix, parts, lambda total, run: total + run * run, limit=largest)
     return lengths
 
 

@@ -1,4 +1,4 @@
-"""The parallel degrees that a user asks for."""
+"""The parallel sizes that a user asks for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -16,12 +16,12 @@ class Plan:
     """How one module is spread over the devices. What is left out is picked at set-up.
 
     Args:
-        pp: Pipeline stages.
-        tp: Tensor-parallel degree.
-        dp: Replicas of the pipeline. By default, the remaining devices.
-        layers: The number of layers at each pipeline position. Position ``i`` runs on stage ``i % pp``.
-        interleave: Positions per stage. More of them shrink the bubbles and add transfers.
-        v_shape: Two positions per stage, of which the second lap runs back up: ``0, 1, ..., pp-1, pp-1, ..., 0``.
+        pp: The number of pipeline stages.
+        tp: The tensor-parallel size.
+        dp: The number of data-parallel replicas of the pipeline. By default, they take the remaining devices.
+        layers: The number of layers in each virtual stage. Virtual stage ``i`` runs on stage ``i % pp``.
+        interleave: Virtual stages per stage. More of them shrink the bubbles and add transfers.
+        v_shape: Two virtual stages per stage, placed down the pipeline and back up: ``0, ..., pp-1, pp-1, ..., 0``.
     """
 
     pp: int | None = None
@@ -39,18 +39,18 @@ class Plan:
         if not isinstance(self.v_shape, bool):
             raise OptimusError(f"Plan(v_shape=) takes True or False, not {self.v_shape!r}.")
         if self.v_shape and self.interleave not in (None, 2):
-            raise OptimusError(f"Plan(v_shape=True) has two positions a stage. Leave interleave={self.interleave} out.")
+            raise OptimusError(f"Plan(v_shape=True) implies interleave=2. Leave interleave={self.interleave} out.")
         if self.layers is None:
             return
         if not isinstance(self.layers, Sequence) or isinstance(self.layers, str) or not self.layers:
             raise OptimusError(f"Plan(layers=) takes a layer count for each stage, as (3, 5), not {self.layers!r}.")
         object.__setattr__(self, "layers", tuple(self.layers))
         for count in self.layers:
-            check_count("Each entry of Plan(layers=)", count, least=0)
+            check_count("Each count in Plan(layers=)", count, least=0)
 
     @property
     def rounds(self) -> int | None:
-        """The positions per stage, if the plan says."""
+        """The virtual stages per stage, if the plan says."""
         return 2 if self.v_shape else self.interleave
 
     def __repr__(self) -> str:

@@ -50,17 +50,21 @@ class Pass:
 
 @dataclass(frozen=True)
 class Rates:
-    """``kept_bytes`` is for each value that a layer is estimated to keep, and ``logit_bytes`` for each logit."""
+    """A module's speed, and its bytes for each value that a layer is estimated to keep and for each logit."""
 
     forward: Pass
     backward: Pass
     kept_bytes: float
     logit_bytes: float
 
+    def of(self, backward: bool) -> Pass:
+        return self.backward if backward else self.forward
+
 
 @dataclass(frozen=True)
 class Profile(Stored):
-    """
+    """Each module's rates on one kind of device, in one precision.
+
     Attributes:
         device: Where it comes from.
         step_seconds: The host's time for one step, outside its tasks and its update.

@@ -6,12 +6,12 @@ from functools import partial
 from math import inf, lcm
 
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.cluster import GIB
 from optimus_lightning.planner.data_parallel import DATA_PARALLEL, data_parallel
 from optimus_lightning.planner.job import Fixed, Job
-from optimus_lightning.planner.layer_costs import LayerCosts
 from optimus_lightning.planner.mix import Mix
 from optimus_lightning.planner.profile import Profile
-from optimus_lightning.planner.search import GIB, Findings, search
+from optimus_lightning.planner.search import SearchResult, search
 from optimus_lightning.planner.trial import Row, Trial, play
 from optimus_lightning.planner.workload import Work
 from optimus_lightning.schedule.placement import LLM
@@ -26,7 +26,8 @@ _DOUBLINGS = 7
 
 @dataclass(frozen=True)
 class Ranking:
-    """
+    """The table that `optimus plan` prints.
+
     Attributes:
         rows: The fastest first: the best of each schedule, and a few runners-up.
         rejected: Why each schedule or grid without a row has none.
@@ -52,36 +53,36 @@ class Ranking:
 
     def verdict(self) -> str:
         ours, others = self.best, [row for row in self.rows if row.trial is None]
-        rival = min(others, key=lambda row: row.seconds * (_DDP_FIRST if row.schedule == "ddp" else 1), default=None)
-        if rival is not None and (ours is None or rival.seconds <= ours.seconds):
-            margin = f"{ours.seconds / rival.seconds:.2f}x as fast as our best plan" if ours else "all that fits"
-            return f"{rival.schedule.upper()} is the better choice here ({rival.plan}). It is {margin}."
+        other = min(others, key=lambda row: row.seconds * (_DDP_FIRST if row.schedule == "ddp" else 1), default=None)
+        if other is not None and (ours is None or other.seconds <= ours.seconds):
+            margin = f"{ours.seconds / other.seconds:.2f}x as fast as our best plan" if ours else "all that fits"
+            return f"{other.schedule.upper()} is the better choice here ({other.plan}). It is {margin}."
         assert ours is not None
-        margin = f"It is {rival.seconds / ours.seconds:.2f}x as fast as {rival.schedule.upper()}." if rival else ""
+        margin = f"It is {other.seconds / ours.seconds:.2f}x as fast as {other.schedule.upper()}." if other else ""
         return f"Best: {ours.schedule} with {ours.plan}. {margin or 'Neither DDP nor FSDP can run this job.'}"
 
 
 def rank(
     job: Job, fixed: Mapping[str, Fixed], effort: int = EFFORT, progress: Callable[[str, float], None] = lambda *_: None
 ) -> Ranking:
-    """``fixed`` names the schedules to search. ``progress`` gets the present one, and the share of all that is done."""
-    layer_costs, found = LayerCosts(job), dict[str, Findings]()
+    """Search the schedules that ``fixed`` names. ``progress`` gets the present one, and the share that is done."""
+    found = dict[str, SearchResult]()
 
     def report(name: str, share: float) -> None:
         progress(name, (len(found) + share) / len(fixed))
 
     for name, given in fixed.items():
         report(name, 0.0)
-        found[name] = search(layer_costs, given, name, effort, partial(report, name))
+        found[name] = search(job, given, name, effort, partial(report, name))
     for name, each in found.items():
-        each.trials += _adopted(layer_costs, found, PRESETS[name])
+        each.trials += _adopted(job, found, PRESETS[name])
     rejected = {name: _why(each) for name, each in found.items() if not each.trials}
     trials = sorted((trial for each in found.values() for trial in each.trials), key=lambda trial: trial.seconds)
     bests = {trial.choice.schedule: trial for trial in reversed(trials)}.values()
     others = [trial for trial in trials if all(trial is not best for best in bests)]
-    rows = [_row(layer_costs, trial) for trial in (*reversed(bests), *others[:_RUNNERS_UP])]
+    rows = [_row(job, trial) for trial in (*reversed(bests), *others[:_RUNNERS_UP])]
     for name in DATA_PARALLEL:
-        if isinstance(row := data_parallel(layer_costs, name), str):
+        if isinstance(row := data_parallel(job, name), str):
             rejected[name] = row
         else:
             rows.append(row)
@@ -95,45 +96,42 @@ def rank(
     return Ranking(job, rows, rejected, sum(each.listed for each in found.values()), len(trials))
 
 
-def _adopted(layer_costs: LayerCosts, found: Mapping[str, Findings], preset: Preset) -> list[Trial]:
-    """A preset runs its rivals' schedules too, so it tries a placement on which one of them beats it."""
-    rivals = (rival.name for rival in preset.rivals if rival.encoders is preset.encoders and rival.name in found)
-    best = min(
-        (trial for name in rivals for trial in found[name].trials), key=lambda trial: trial.seconds, default=None
-    )
+def _adopted(job: Job, found: Mapping[str, SearchResult], preset: Preset) -> list[Trial]:
+    """A preset runs its alternatives' schedules too, so it tries a placement on which one of them beats it."""
+    names = (other.name for other in preset.alternatives if other.encoders is preset.encoders and other.name in found)
+    trials = (trial for name in names for trial in found[name].trials)
+    best = min(trials, key=lambda trial: trial.seconds, default=None)
     if best is None or any(trial.seconds <= best.seconds for trial in found[preset.name].trials):
         return []
-    choice = replace(best.choice, schedule=preset.name)
-    trial = play(layer_costs, choice, best.microbatch_size, preset.follows_memory_limit)
-    return [trial] if trial.peak_bytes <= layer_costs.job.cluster.usable_bytes else []
+    trial = play(job, replace(best.choice, schedule=preset.name), best.microbatch_size, may_recompute=True)
+    return [trial] if trial.peak_bytes <= job.cluster.usable_bytes else []
 
 
-def _why(found: Findings) -> str:
+def _why(found: SearchResult) -> str:
     if found.least_bytes < inf:
         return f"its leanest plan needs {found.least_bytes / GIB:.1f} GiB a rank"
     return str(found.error or next(iter(found.rejected.values())))
 
 
 def describe(trial: Trial) -> str:
-    placement, (llm, plans) = trial.choice.placement, trial.choice.plans()
+    """A trial's plan, in the few words of a table's cell."""
+    (llm, plans), encoders = trial.choice.plans(), trial.choice.preset.encoders
     rounds = " V" if llm.v_shape else f" x{llm.interleave}" if llm.interleave else ""
     words = [f"pp={llm.pp}{rounds} tp={llm.tp} dp={llm.dp}"]
     words += [f"{name} pp={plan.pp} tp={plan.tp}" for name, plan in plans.items() if plan.pp]
-    words += [f"LLM from stage {placement.chunks[LLM][0].virtual_stage}"] * (
-        trial.choice.preset.encoders is Encoders.UNITS
-    )
-    words += [f"{(llm.layers or (0,))[0]} LLM layers first"] * (trial.choice.preset.encoders is Encoders.FIRST_STAGE)
+    words += [f"LLM from stage {trial.choice.placement.chunks[LLM][0].virtual_stage}"] * (encoders is Encoders.UNITS)
+    words += [f"{(llm.layers or (0,))[0]} LLM layers first"] * (encoders is Encoders.FIRST_STAGE)
     words += [f"microbatch {trial.microbatch_size}", *["recomputing"] * (trial.memory_limit is not None)]
     return ", ".join(words)
 
 
-def _row(layer_costs: LayerCosts, trial: Trial) -> Row:
-    mfu = layer_costs.mfu(trial.seconds)
+def _row(job: Job, trial: Trial) -> Row:
+    mfu = job.mfu(trial.seconds)
     return Row(trial.choice.schedule, describe(trial), trial.seconds, trial.bubbles(), mfu, trial.peak_bytes, trial)
 
 
-def no_fit(job: Job, fixed: Mapping[str, Fixed], found: Mapping[str, Findings], rejected: Mapping[str, str]) -> str:
-    """Each change that it names has been planned, and fits."""
+def no_fit(job: Job, fixed: Mapping[str, Fixed], found: Mapping[str, SearchResult], rejected: Mapping[str, str]) -> str:
+    """The message for a job that nothing fits. Each change that it suggests has been planned, and fits."""
     name = min(found, key=lambda name: found[name].least_bytes)
     needed, usable = found[name].least_bytes, job.cluster.usable_bytes
     if needed == inf:
@@ -152,13 +150,13 @@ def no_fit(job: Job, fixed: Mapping[str, Fixed], found: Mapping[str, Findings], 
 
 def _fits(job: Job, fixed: Fixed, schedule: str) -> bool:
     try:
-        return bool(search(LayerCosts(job), fixed, schedule, 1).trials)
-    except OptimusError:  # the fixed degrees do not suit so many devices
+        return bool(search(job, fixed, schedule, 1).trials)
+    except OptimusError:  # the fixed sizes do not suit so many devices
         return False
 
 
 def _changes(job: Job, fixed: Fixed) -> Iterator[list[tuple[str, Job, Fixed]]]:
-    """Of each list, only the first that fits is worth naming."""
+    """Changes that might make a job fit. Of each list, only the first that fits is worth naming."""
     if fixed != Fixed():
         yield [("leave llm=, encoders= and microbatch_size= to the search", job, Fixed())]
     node = job.cluster.devices_per_node
@@ -175,10 +173,10 @@ def _changes(job: Job, fixed: Fixed) -> Iterator[list[tuple[str, Job, Fixed]]]:
     if not job.recompute:
         yield [("recompute=true, for a model that checkpoints its layers", replace(job, recompute=True), fixed)]
     llm = job.shapes[LLM]
-    if any(bulk.trained for bulk in llm.bulk):
+    if any(size.trained for size in llm.sizes):
         *layers, head = (Work(work.forward, work.forward) for work in (*llm.layers, llm.head))
-        *bulks, shared = (bulk._replace(trained=0.0) for bulk in (*llm.bulk, llm.shared))
-        frozen = {**job.shapes, LLM: replace(llm, layers=tuple(layers), bulk=tuple(bulks), head=head, shared=shared)}
+        *sizes, shared = (size._replace(trained=0.0) for size in (*llm.sizes, llm.shared))
+        frozen = {**job.shapes, LLM: replace(llm, layers=tuple(layers), sizes=tuple(sizes), head=head, shared=shared)}
         yield [("freeze the LLM, or train it through LoRA", replace(job, shapes=frozen), fixed)]
     longest, shorter = max(size.tokens for size in job.mix.samples), []
     for limit in filter(None, (longest // 2, longest // 4)):

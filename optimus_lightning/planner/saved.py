@@ -15,7 +15,7 @@ from optimus_lightning.schedule.placement import LLM
 
 @dataclass(frozen=True, kw_only=True)
 class SavedPlan(Stored):
-    """``batch_size`` is the loader's. Without a ``precision``, the Trainer keeps its own."""
+    """The settings that run a plan. ``batch_size`` is the loader's. With no ``precision``, the Trainer's stays."""
 
     FORMAT = "optimus-plan"
     devices: int
@@ -58,6 +58,6 @@ class SavedPlan(Stored):
         )
 
     def arguments(self) -> dict[str, Any]:
-        """The strategy's."""
+        """The arguments of ``OptimusStrategy``."""
         names = ("llm", "encoders", "schedule", "microbatch_size", "batch_scope", "memory_limit")
         return {name: getattr(self, name) for name in names}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.fields import require_positive
-from optimus_lightning.planner.workload import Bulk, ModuleShape, Work
+from optimus_lightning.planner.workload import LayerSize, ModuleShape, Work
 from optimus_lightning.schedule.placement import LLM
 
 _MOST_LAYERS = 2048
@@ -13,9 +13,10 @@ _MOST_LAYERS = 2048
 
 @dataclass(frozen=True, kw_only=True)
 class Transformer:
-    """
+    """A plain transformer, as `optimus plan shapes=` describes one.
+
     Attributes:
-        mlp: Its hidden width, by default four times the model's.
+        mlp: Its intermediate size, by default four times the hidden size.
         gated: Whether the MLP has three matrices.
         vocabulary: The LLM's. Its embedding and its head stay with the step, on every rank.
         causal: By default, only the LLM is.
@@ -44,21 +45,21 @@ class Transformer:
         width, mlp, kv_heads = self.width, self.mlp or 4 * self.width, self.kv_heads or self.heads
         qkv = width + 2 * width * kv_heads / self.heads
         matrices = [(width, qkv), (width, width), (width, mlp * (1 + self.gated)), (mlp, width)]
-        size, trains = sum(rows * columns for rows, columns in matrices), not self.frozen
+        parameters, trains = sum(rows * columns for rows, columns in matrices), not self.frozen
         passes = (upstream or trains) + trains
-        work = Work(2 * size, 2 * size * passes)
-        bulk = Bulk(size, size * trains, sum(map(sum, matrices)) * bool(passes))
-        works, bulks, table = [work] * self.layers, [bulk] * self.layers, width * self.vocabulary * is_llm
+        work = Work(2 * parameters, 2 * parameters * passes)
+        size = LayerSize(parameters, parameters * trains, sum(map(sum, matrices)) * bool(passes))
+        works, sizes, table = [work] * self.layers, [size] * self.layers, width * self.vocabulary * is_llm
         if not is_llm:
             projector = width * llm_width
             works[-1] = Work(work.forward + 2 * projector, work.backward + 2 * projector * (bool(passes) + 1))
-            bulks[-1] = Bulk(bulk.parameters + projector, bulk.trained + projector, bulk.kept)
+            sizes[-1] = LayerSize(size.parameters + projector, size.trained + projector, size.kept)
         return ModuleShape(
             tuple(works),
             (("heads", self.heads), ("key-value heads", kv_heads), ("MLP columns", mlp)),
             follows=self.generator,
-            bulk=tuple(bulks),
-            shared=Bulk(2 * table, 2 * table * trains),
+            sizes=tuple(sizes),
+            shared=LayerSize(2 * table, 2 * table * trains),
             head=Work(2 * table, 2 * table * passes),
             width=width,
             vocabulary=self.vocabulary * is_llm,

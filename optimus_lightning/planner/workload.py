@@ -17,7 +17,7 @@ class Work(NamedTuple):
 NO_WORK = Work(0.0, 0.0)
 
 
-class Bulk(NamedTuple):
+class LayerSize(NamedTuple):
     """A layer's parameters, those of them that train, and the values that it keeps for each token's backward."""
 
     parameters: float = 0.0
@@ -31,13 +31,13 @@ class ModuleShape:
 
     Attributes:
         layers: The work of each layer. A module that cannot be cut has one.
-        divided: The counts that a tensor-parallel degree must divide, each with what it counts.
+        divided: The counts that a tensor-parallel size must divide, each with what it counts.
         unsplittable: Why the module has no tensor-parallel form, if it has none.
         follows: Whether it is a generator, which follows the LLM.
-        bulk: That of each layer, if it is known.
+        sizes: That of each layer, if it is known.
         shared: The parameters that stay with the step, which every rank holds.
         head: The work of the LLM's output head, if that stays with the step.
-        width: The values of one token between two layers.
+        width: The hidden size.
         vocabulary: The logits of one token.
         attention: A layer's forward FLOPs for each pair of tokens. ``layers`` leaves them out.
         collectives: Those of one pass of one layer under tensor parallelism.
@@ -47,8 +47,8 @@ class ModuleShape:
     divided: tuple[tuple[str, int], ...] = ()
     unsplittable: str | None = None
     follows: bool = False
-    bulk: tuple[Bulk, ...] = ()
-    shared: Bulk = field(default_factory=Bulk)
+    sizes: tuple[LayerSize, ...] = ()
+    shared: LayerSize = field(default_factory=LayerSize)
     head: Work = NO_WORK
     width: int = 0
     vocabulary: int = 0
@@ -77,7 +77,12 @@ class ModuleShape:
         *layers, head = (Work(forward * factor, backward * factor) for forward, backward in (*self.layers, self.head))
         return replace(self, layers=tuple(layers), head=head)
 
-    def work(self, start: int, stop: int | None) -> Work:
+    @property
+    def flops(self) -> float:
+        """Those of both passes of all layers, for one token."""
+        return sum(self.work())
+
+    def work(self, start: int = 0, stop: int | None = None) -> Work:
         part = self.layers[start:stop]
         return Work(sum(layer.forward for layer in part), sum(layer.backward for layer in part))
 

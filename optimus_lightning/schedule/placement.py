@@ -36,7 +36,7 @@ class Placement:
     """The chunks of the LLM and of each encoder, over ``pp * interleave`` virtual stages.
 
     Attributes:
-        tp_sizes: The tensor-parallel degrees above 1. A narrower module has copies side by side in a stage.
+        tp_sizes: The tensor-parallel sizes above 1. A module with a smaller one has copies side by side in a stage.
         v_shape: Whether every second interleave round runs back up the stages.
         generators: The modules that follow the LLM.
         balance_replicas: How many neighbouring replicas share their microbatches.
@@ -53,6 +53,11 @@ class Placement:
     @property
     def virtual_stages(self) -> int:
         return self.grid.pp * self.interleave
+
+    @property
+    def balance_size(self) -> int:
+        """The ranks of a balance group."""
+        return self.grid.replica_size * self.balance_replicas
 
     @property
     def encoders(self) -> list[str]:

@@ -19,11 +19,12 @@ class Encoders(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    """
+    """A value of ``schedule=``: how it orders a step, and what it asks of the planner and the runtime.
+
     Attributes:
         name: What users pass as ``schedule=``.
         candidates: Yields schedules for a step, the most promising first. The simulator picks among them.
-        rivals: Other presets whose candidates compete with its own, and whose placements the planner may take.
+        alternatives: Other presets whose candidates compete with its own, and whose placements the planner may take.
         balances: Whether replicas share their microbatches.
         interleaves: Whether the planner tries several virtual stages on each rank.
         v_shape_from: The fewest stages on which the planner tries a V, if it ever does.
@@ -39,7 +40,7 @@ class Preset:
     name: str
     candidates: Callable[[Graph], Iterator[Schedule]]
     encoders: Encoders
-    rivals: tuple["Preset", ...] = ()
+    alternatives: tuple["Preset", ...] = ()
     balances: bool = True
     interleaves: bool = False
     v_shape_from: int | None = None

@@ -26,8 +26,8 @@ QWEN_72B = replace(QWEN_7B, layers=80, width=8192, heads=64, kv_heads=8, mlp=295
 def chosen(model=SMALL, world=4, per_node=8, gib=80, precision="bf16-mixed", lora=False, **arguments):
     shapes = shapes_from({"llm": model, "vision": VISION})
     for name, shape in shapes.items() if lora else ():
-        bulk = tuple(each._replace(trained=each.trained / 200) for each in shape.bulk)
-        shapes[name] = replace(shape, bulk=bulk, shared=shape.shared._replace(trained=0))
+        sizes = tuple(each._replace(trained=each.trained / 200) for each in shape.sizes)
+        shapes[name] = replace(shape, sizes=sizes, shared=shape.shared._replace(trained=0))
     request = Request(**{"llm": None, "encoders": None, "schedule": "auto"} | arguments)
     return choosing.choose(request, shapes, world, GPU, Cluster.around(GPU, per_node, gib * 2**30), precision)
 

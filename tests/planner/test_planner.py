@@ -16,7 +16,6 @@ from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.cluster import Cluster, Link
 from optimus_lightning.planner.costs import GPU
 from optimus_lightning.planner.job import Fixed, Job
-from optimus_lightning.planner.layer_costs import LayerCosts
 from optimus_lightning.planner.mix import Mix, Size
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.profile import Profile
@@ -100,17 +99,10 @@ def test_every_row_fits_runs_and_can_be_pasted(devices, per_device, layers, memo
 
 @pytest.mark.parametrize("schedule", ["auto", "optimus", "balanced"])
 def test_a_short_search_comes_close_to_simulating_every_candidate(schedule):
-    layer_costs, fixed = (
-        LayerCosts(make_job(mix=Mix((Size(2048, {"vision": 2}, {"vision": 2048}),)))),
-        Fixed(microbatch_size=1),
-    )
-    listed = [
-        one
-        for grid in grids(layer_costs.job, fixed, schedule)
-        for one in candidates(layer_costs, fixed, schedule, grid)
-    ]
-    best = min(play(layer_costs, candidate.choice(layer_costs.job), 1).seconds for candidate in listed)
-    trials = search(layer_costs, fixed, schedule, effort=1200).trials
+    job, fixed = make_job(mix=Mix((Size(2048, {"vision": 2}, {"vision": 2048}),))), Fixed(microbatch_size=1)
+    listed = [one for grid in grids(job, fixed, schedule) for one in candidates(job, fixed, schedule, grid)]
+    best = min(play(job, candidate.choice(job), 1).seconds for candidate in listed)
+    trials = search(job, fixed, schedule, effort=1200).trials
     assert len(trials) < len(listed) and min(trial.seconds for trial in trials) <= 1.03 * best
 
 
@@ -146,11 +138,11 @@ def test_every_rank_pays_for_the_embedding_the_head_and_the_logits():
 
 def test_a_tight_device_gets_a_memory_limit():
     fixed = {"llm": Plan(pp=4), "free_tp": False, "microbatch_size": 1}
-    roomy = ranked(make_job(), **fixed).best
-    job = make_job(memory_gib=0.8 * roomy.peak_bytes / 2**30)
+    ample = ranked(make_job(), **fixed).best
+    job = make_job(memory_gib=0.8 * ample.peak_bytes / 2**30)
     tight = ranked(job, **fixed).best
-    assert roomy.trial.memory_limit is None and tight.trial.memory_limit > 0
-    assert tight.peak_bytes <= job.cluster.usable_bytes and tight.seconds > roomy.seconds
+    assert ample.trial.memory_limit is None and tight.trial.memory_limit > 0
+    assert tight.peak_bytes <= job.cluster.usable_bytes and tight.seconds > ample.seconds
 
 
 def test_when_nothing_fits_each_named_change_does():
@@ -168,8 +160,8 @@ def test_set_up_splits_only_as_far_as_memory_asks():
         cluster = Cluster.around(GPU, 8, gib * 2**30)
         return choose(Request(llm, None, "optimus"), shapes, 8, GPU, cluster, "bf16-true").placement
 
-    roomy, tight = placement(200), placement(19)
-    assert roomy.grid.pp > 1 and (len(roomy.chunks["vision"]), roomy.tp_size("vision")) == (1, 1)
+    ample, tight = placement(200), placement(19)
+    assert ample.grid.pp > 1 and (len(ample.chunks["vision"]), ample.tp_size("vision")) == (1, 1)
     assert len(tight.chunks["vision"]) * tight.tp_size("vision") > 1
     with pytest.warns(UserWarning, match="even the leanest plan"):  # the sizes are a guess, so it is tried all the same
         assert len(placement(0.01, Plan(pp=2)).chunks["vision"]) == 2
