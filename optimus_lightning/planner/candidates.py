@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.choice import Choice
-from optimus_lightning.planner.cuts import place
+from optimus_lightning.planner.cuts import partition, place
 from optimus_lightning.planner.grids import legal_plans, legal_tp_sizes, llm_grids
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.layer_costs import LayerCosts, WeightCosts
-from optimus_lightning.planner.partition import partition
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.schedule.grid import Grid
 from optimus_lightning.schedule.placement import LLM

@@ -1,12 +1,12 @@
-"""Each preset's placement of the layers on a grid."""
+"""Cuts the modules into chunks of even cost, and places those on a grid as each preset asks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from math import inf
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.grids import divisors, encoder_grid, legal_tp_sizes, option
-from optimus_lightning.planner.partition import partition
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.workload import ModuleShape, in_turn
 from optimus_lightning.schedule.grid import Grid
@@ -90,12 +90,11 @@ def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple
 
 def _in_units(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan], tp_sizes: dict[str, int]) -> Chunks:
     chunks = {}
-    if plans[LLM].layers is not None:
-        _check_counts(LLM, plans[LLM].layers or (), shapes[LLM], len(plans[LLM].layers or ()))
+    if given := plans[LLM].layers:
+        _check_counts(LLM, given, shapes[LLM], len(given))
     for name, span in spans(grid, shapes, plans).items():
         if name == LLM:
-            cut = plans[LLM].layers or [*[0] * span.start, *_cut_chain({LLM: shapes[LLM]}, len(span))[LLM]]
-            chunks[LLM] = chunks_of(cut)
+            chunks[LLM] = chunks_of(given or [*[0] * span.start, *_cut_chain({LLM: shapes[LLM]}, len(span))[LLM]])
         else:
             unit = replace(grid, pp=len(span))
             own, tp_sizes[name] = _own_pipeline(name, plans.get(name, Plan()), unit, shapes[name])
@@ -149,9 +148,7 @@ def _stages(name: str, plan: Plan, grid: Grid) -> int:
 def _check_counts(name: str, counts: Sequence[int], shape: ModuleShape, virtual_stages: int) -> None:
     subject = f"{option(name)}=Plan(layers={counts})"
     if len(counts) != virtual_stages:
-        raise OptimusError(
-            f"{subject} has {len(counts)} counts, but pp x interleave makes {virtual_stages} virtual stages."
-        )
+        raise OptimusError(f"{subject} has {len(counts)} counts, but pp x interleave is {virtual_stages}.")
     if sum(counts) != len(shape.layers):
         hint = "" if len(shape.layers) > 1 or name == LLM else " (an Encoder without layers= counts as one)"
         raise OptimusError(f"{subject} adds up to {sum(counts)}, but there are {len(shape.layers)} layers{hint}.")
@@ -210,12 +207,38 @@ def _balanced(shapes: Shapes, given: Mapping[str, Sequence[int]], virtual_stages
 
 def _cut_chain(chain: Shapes, virtual_stages: int) -> dict[str, Sequence[int]]:
     """Each module's layer count for each virtual stage, for the modules in a row."""
-    links = [(name, sum(work)) for name, shape in chain.items() for work in shape.layers]
-    if len(links) < virtual_stages:
-        raise OptimusError(
-            f"There are {len(links)} layers to spread over {virtual_stages} virtual stages. "
-            "Lower Plan(pp=) or Plan(interleave=)."
-        )
-    names, costs = zip(*links, strict=True)
+    names = [name for name, shape in chain.items() for _ in shape.layers]
+    costs = [sum(work) for shape in chain.values() for work in shape.layers]
     runs = [names[start:stop] for start, stop in pairwise((0, *accumulate(partition(costs, virtual_stages))))]
     return {name: [run.count(name) for run in runs] for name in chain}
+
+
+def partition(costs: Sequence[float], parts: int) -> list[int]:
+    """Lengths of ``parts`` non-empty runs whose largest cost is least, and which are even within that."""
+    if len(costs) < parts:
+        raise OptimusError(
+            f"{len(costs)} layers are too few for {parts} virtual stages. Lower Plan(pp=) or Plan(interleave=)."
+        )
+    prefix = [0.0, *accumulate(costs)]
+    largest, _ = _best_cut(prefix, parts, max, limit=prefix[-1] / parts + max(costs))
+    _, lengths = _best_cut(prefix, parts, lambda total, run: total + run * run, limit=largest)
+    return lengths
+
+
+def _best_cut(
+    prefix: list[float], parts: int, combine: Callable[[float, float], float], limit: float
+) -> tuple[float, list[int]]:
+    """Dynamic programming over the cuts whose runs cost at most ``limit``."""
+    size = len(prefix) - 1
+    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
+    for done in range(1, parts + 1):
+        following: dict[int, tuple[float, list[int]]] = {}
+        for start, (score, lengths) in best.items():
+            for stop in range(start + 1, size - (parts - done) + 1):
+                run = prefix[stop] - prefix[start]
+                if run > limit * (1 + 1e-9):
+                    break
+                if combine(score, run) <= following.get(stop, (inf,))[0]:
+                    following[stop] = (combine(score, run), [*lengths, stop - start])
+        best = following
+    return best[size]

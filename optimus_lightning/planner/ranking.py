@@ -6,8 +6,8 @@ from functools import partial
 from math import inf, lcm
 
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.closed_form import DATA_PARALLEL, data_parallel
 from optimus_lightning.planner.cluster import GIB
-from optimus_lightning.planner.data_parallel import DATA_PARALLEL, data_parallel
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.mix import Mix
 from optimus_lightning.planner.profile import Profile

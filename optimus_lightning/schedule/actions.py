@@ -75,7 +75,8 @@ class Message(NamedTuple):
 
 
 class Action(NamedTuple):
-    """
+    """One operation on one task. It prints like ``2F0`` or ``SEND_2F0``.
+
     Attributes:
         amount: The seconds of an ``ADVANCE``, or the slices that are left at a lowered ``BACKWARD_WEIGHT``.
         message: That of a ``SEND``, ``RECV`` or ``RELEASE``, whose task is its producer.

@@ -88,7 +88,7 @@ class Graph:
         self.placement, self.batches, self.costs, self.overlaps, self.limit = placement, batches, costs, overlaps, limit
         grid, replicas = placement.grid, placement.balance_replicas
         self.pp, self.tp_size = grid.pp, grid.tp
-        self.stages, self.size = grid.pp * replicas, grid.replica_size * replicas
+        self.stages, self.size = grid.pp * replicas, placement.balance_size
         self.latency: float = costs.device.transfer_seconds
         self.all_gather_time: list[float] = costs.all_gather_time * replicas
         self.reduce_time: list[float] = costs.reduce_time * replicas
@@ -243,9 +243,6 @@ class Graph:
     def even_load(self) -> float:
         """Each rank's seconds, if all had the same."""
         return self.load(self.forwards) / self.size
-
-    def encoder_seconds(self, batch: int) -> float:
-        return sum(map(self.load, self.encoders[batch]))
 
     def spare(self, forward: int) -> float:
         """The activations that each recomputed or offloaded layer spares."""

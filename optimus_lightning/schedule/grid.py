@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Grid:
-    """``range(dp * pp * tp)`` reshaped to ``(dp, pp, tp)``."""
+    """The parallel sizes. The ranks are ``range(dp * pp * tp)`` reshaped to ``(dp, pp, tp)``."""
 
     pp: int
     dp: int

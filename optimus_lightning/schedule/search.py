@@ -69,7 +69,7 @@ def _descend(root: _Node) -> list[_Node]:
 
 def _varied(ranking: list[Group], fixed: int, draw: random.Random) -> list[Group]:
     """A random completion of the first ``fixed`` groups. One near a good ranking is far more often good itself."""
-    head, rest = ranking[:fixed], ranking[fixed:]
+    rest = ranking[fixed:]
     for _ in range(_SWAPS if len(rest) > 1 else 0):
         one, other = draw.sample(rest, 2)
         if draw.random() < 0.5:
@@ -79,7 +79,7 @@ def _varied(ranking: list[Group], fixed: int, draw: random.Random) -> list[Group
             trade = {one[1]: other[1], other[1]: one[1]}
             swapped = ((module, trade.get(batch, batch)) for module, batch in rest)
             rest = [new if new in rest else old for old, new in zip(rest, swapped, strict=True)]
-    return head + rest
+    return ranking[:fixed] + rest
 
 
 def serve() -> None:

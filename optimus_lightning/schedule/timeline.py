@@ -1,4 +1,4 @@
-"""When each rank did what. The simulator and the executor both yield this."""
+"""Timelines: when each rank did what. The simulator and the executor both yield one, so they can be compared."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,6 +1,6 @@
 """Proves that programs compute the whole graph and finish on the strictest transport.
 
-That transport has no tags and no buffers: a send blocks until its peer reaches the matching receive. A message's
+That transport has no tags and no buffers: a send blocks until its receiver reaches the matching receive. A message's
 payload may also stay with its sender until the task that uses it runs, so a release blocks until then. A task that
 several ranks share makes collectives, so it blocks until all of them have reached it.
 """
@@ -70,12 +70,12 @@ def _check_data_flow(graph: Graph, rank: int, program: Program, ranks_of: list[r
 
 
 def _check_collectives(graph: Graph, rank: int, program: Program) -> None:
-    """An overlapped task that makes collectives needs the same turns on all its ranks, so it has them to itself."""
+    """Gradients are summed last, and an overlapped task that makes collectives has its ranks to itself."""
     overlapped: list[int] = []
     reducing = False
     for op, task, *_ in program:
         number, computes = task.number, op in (Op.RUN, Op.BEGIN)
-        if reducing and (op is Op.REDUCE_GRAD or (computes and graph.is_llm(number))):
+        if reducing and (op is Op.REDUCE_GRAD or ((computes or op is Op.BACKWARD_WEIGHT) and graph.is_llm(number))):
             raise InvalidSchedule(f"rank {rank} has LLM work after its gradients are summed: {task}")
         if op is Op.ADVANCE and number not in overlapped:
             raise InvalidSchedule(f"rank {rank} advances {task}, which it has not begun")
@@ -93,15 +93,13 @@ def _check_collectives(graph: Graph, rank: int, program: Program) -> None:
 
 
 def _check_weights(graph: Graph, rank: int, program: Program) -> None:
-    """Slices follow their backward and count down to the last, and the LLM's come before its gradients are summed."""
+    """Slices of weight gradients follow their backward, and count down to the last."""
     left: dict[int, float | None] = {}
-    reducing = False
     for op, task, slices, _ in program:
-        reducing |= op is Op.REDUCE_GRAD
         if op is Op.RUN and task.kind.backward:
             left[task.number] = None
         elif op is Op.BACKWARD_WEIGHT:
-            if left.get(task.number, 0) not in (None, slices) or (reducing and graph.is_llm(task.number)):
+            if left.get(task.number, 0) not in (None, slices):
                 raise InvalidSchedule(f"rank {rank} computes weight gradients of {task} out of turn")
             left[task.number] = slices - 1
     for number in (number for number, slices in left.items() if slices):

@@ -263,8 +263,8 @@ def refused(build, strategy, pattern):
 @pytest.mark.parametrize(
     ("build", "strategy", "pattern"),
     [
-        (llava, {"llm": Plan(tp=2)}, r"1 heads of .*layers\.0\.self_attn\.k_proj\. Valid degrees: tp in \[1\]"),
-        (Toy, FLAT | {"llm": Plan(tp=4)}, r"the 2 heads in layers\.0\.heads\. Valid degrees: tp in \[1, 2\]"),
+        (llava, {"llm": Plan(tp=2)}, r"1 heads of .*layers\.0\.self_attn\.k_proj\. Valid sizes: tp in \[1\]"),
+        (Toy, FLAT | {"llm": Plan(tp=4)}, r"the 2 heads in layers\.0\.heads\. Valid sizes: tp in \[1, 2\]"),
         (Toy, FLAT | {"llm": Plan(tp=3)}, r"Use a tp from \[1, 2, 4\]"),
         (experts, {"llm": Plan(tp=2)}, "names no column= and row= modules"),
         (Toy, BOTH | {"encoders": Plan(pp=4)}, r"Legal plans: Plan\(pp=1, dp=4\), .* Plan\(pp=2, tp=2, dp=1\)\.$"),

@@ -11,9 +11,8 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.costs import CostModel, Device, Footprint, Measurement
-from optimus_lightning.planner.cuts import place
+from optimus_lightning.planner.cuts import partition, place
 from optimus_lightning.planner.grids import legal_plans
-from optimus_lightning.planner.partition import partition
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.workload import ModuleShape, Work
 from optimus_lightning.schedule.actions import Action, Kind, Op

@@ -21,28 +21,33 @@ _LEAD = 2  # microbatches by which a batch's features must be early, as they pas
 _FIT = 0.7  # the share of a task that must be over before it holds up its stage's other ranks
 
 
-class Habits(NamedTuple):
-    """When a rank takes encoder work.
+class Thresholds(NamedTuple):
+    """How well encoder work must fit for a rank to take it.
 
     Attributes:
         forward_fit: The share of a forward that must fit into the bubble. The rest delays the LLM.
         backward_fit: The same for a backward.
-        modesty: The share of an encoder microbatch that must fit into the rank's even share of the work.
+        load_fit: The share of an encoder microbatch that must fit into the rank's even share of the work.
     """
 
     forward_fit: float
     backward_fit: float
-    modesty: float
+    load_fit: float
 
 
-class Filler(ListScheduler):
+class BubbleFiller(ListScheduler):
     """Merges all other tasks into the stages' fixed orders of decoder tasks."""
 
     def __init__(
-        self, graph: Graph, order: Sequence[int], llm: Sequence[Sequence[int]], budgets: Sequence[float], habits: Habits
+        self,
+        graph: Graph,
+        order: Sequence[int],
+        llm: Sequence[Sequence[int]],
+        budgets: Sequence[float],
+        thresholds: Thresholds,
     ) -> None:
         super().__init__(graph)
-        self.budgets, self.habits = budgets, habits
+        self.budgets, self.thresholds = budgets, thresholds
         self.llm = [deque(tasks) for tasks in llm]
         rows = accumulate((len(graph.llm[batch]) for batch in order), initial=0)
         self.slot = dict(zip(order, rows, strict=False))  # the microbatches that enter the LLM before each batch
@@ -57,7 +62,7 @@ class Filler(ListScheduler):
             [list[int]() for _ in range(graph.size)] for _ in range(4)
         )
         self.overlapped: list[list[int]] = [[] for _ in range(graph.size)]
-        self.spared: set[int] = set()  # overlapped tasks that have lingered
+        self.extended: set[int] = set()  # overlapped tasks that have run on through one more LLM task
         self.loads = fixed_loads(graph)
         self.even_load = graph.even_load()
         self.live = [0.0] * graph.size
@@ -98,7 +103,7 @@ class Filler(ListScheduler):
         return (self.backwards if graph.is_backward[task] else self.forwards)[self.rank[graph.forward_of[task]]]
 
     def _serve(self, stage: int, now: float) -> None:
-        graph, habits = self.graph, self.habits
+        graph, thresholds = self.graph, self.thresholds
         ranks = range(stage * graph.tp_size, (stage + 1) * graph.tp_size)
         if min(self.free_at[ranks.start : ranks.stop]) > now:
             return
@@ -117,14 +122,18 @@ class Filler(ListScheduler):
             return
         # Ranks that overran each other in turn would keep the LLM waiting for ever.
         least = 0.0 if ready >= together else _FIT
-        fits = (1.0, 1.0) if self.overlapping else (max(least, habits.forward_fit), max(least, habits.backward_fit))
+        fits = (
+            (1.0, 1.0)
+            if self.overlapping
+            else (max(least, thresholds.forward_fit), max(least, thresholds.backward_fit))
+        )
         bubble = max(ready, together) - now
         for rank in ranks:
             if self.free_at[rank] > now:
                 continue
-            for task, pressing in self._offers(rank, now, self.overlapped[rank]):
-                left = self.left[task] or graph.cost[task] / 4  # what a lingering task may really have left
-                fitting = left * (least if pressing else fits[graph.is_backward[task]]) <= bubble
+            for task, urgent in self._choices(rank, now, self.overlapped[rank]):
+                left = self.left[task] or graph.cost[task] / 4  # what an extended task may really have left
+                fitting = left * (least if urgent else fits[graph.is_backward[task]]) <= bubble
                 if fitting and self._is_free(task, rank, now):
                     self._start(task, rank, now)
                     break
@@ -136,7 +145,7 @@ class Filler(ListScheduler):
         self.entered += graph.tasks[task].kind == (LLM, 0, False)
         if self.overlapping:
             for rank in ranks:
-                self.spared.update(begun for begun in self.overlapped[rank] if self.left[begun] <= 0)
+                self.extended.update(begun for begun in self.overlapped[rank] if self.left[begun] <= 0)
                 self._begin_overlapped(rank, now, graph.tp_comm_time[task])
             tp_ranks = slice(ranks.start, ranks.stop)
             run_overlapped(graph, task, now, self.free_at[tp_ranks], self.overlapped[tp_ranks], self.left)
@@ -144,12 +153,10 @@ class Filler(ListScheduler):
 
     def _begin_overlapped(self, rank: int, now: float, time_left: float) -> None:
         """Begin encoder tasks until they can fill ``time_left`` seconds from now."""
-        while (
-            self.overlapping
-            and sum(self.left[begun] for begun in self.overlapped[rank]) < now - self.free_at[rank] + time_left
-        ):
-            offers = (offer for offer, _ in self._offers(rank, now, ()) if not self._is_due(offer))
-            begun = next((offer for offer in offers if self._is_free(offer, rank, now)), None)
+        running = self.overlapped[rank]
+        while self.overlapping and sum(self.left[task] for task in running) < now - self.free_at[rank] + time_left:
+            choices = (task for task, _ in self._choices(rank, now, ()) if not self._is_due(task))
+            begun = next((task for task in choices if self._is_free(task, rank, now)), None)
             if begun is None:
                 return
             self._claim(begun, rank)
@@ -158,8 +165,8 @@ class Filler(ListScheduler):
                 self.overlapped[member].append(begun)
                 self.free_at[member] = max(self.free_at[member], self._ready_at(begun))
 
-    def _offers(self, rank: int, now: float, overlapped: Sequence[int]) -> Iterator[tuple[int, bool]]:
-        """The tasks that could start with this rank as their first, best first, and whether each is pressing."""
+    def _choices(self, rank: int, now: float, overlapped: Sequence[int]) -> Iterator[tuple[int, bool]]:
+        """The tasks that could start with this rank as their first, best first, and whether each is urgent."""
         for begun in overlapped:
             if not self.graph.is_backward[begun]:
                 yield begun, False
@@ -178,10 +185,10 @@ class Filler(ListScheduler):
     def _is_due(self, task: int) -> bool:
         """Whether a task should not wait for collectives: it is done, or the LLM needs its features next."""
         if self.left[task] <= 0:
-            return task in self.spared or not self._can_linger(task)
+            return task in self.extended or not self._can_extend(task)
         return not self.graph.is_backward[task] and self.slot[self.graph.tasks[task].batch] < self.entered + self.lead
 
-    def _can_linger(self, task: int) -> bool:
+    def _can_extend(self, task: int) -> bool:
         """An encoder backward that only its step waits for may run on through the next LLM task, in case it is late."""
         kind = self.graph.tasks[task].kind
         return kind.backward and kind.chunk == 0 and self.graph.tp_sizes[task] == 1
@@ -190,9 +197,7 @@ class Filler(ListScheduler):
         sizes = self.graph.tp_sizes
         if rank % sizes[task] or max(self.free_at[rank : rank + sizes[task]]) > now:
             return False
-        others = (
-            begun for overlapped in self.overlapped[rank : rank + sizes[task]] for begun in overlapped if begun != task
-        )
+        others = (begun for own in self.overlapped[rank : rank + sizes[task]] for begun in own if begun != task)
         return all(sizes[begun] == sizes[task] == 1 for begun in others)
 
     def _can_hold(self, first: int, rank: int) -> bool:
@@ -200,7 +205,7 @@ class Filler(ListScheduler):
 
     def _has_time_for(self, first: int, rank: int) -> bool:
         load, cost = self.loads[rank], self.graph.cost[first] + self.graph.cost[self.graph.twin[first]]
-        if load + self.habits.modesty * cost <= self.even_load:
+        if load + self.thresholds.load_fit * cost <= self.even_load:
             return True
         return all(load <= other for index, other in enumerate(self.loads) if self._can_hold(first, index))
 

@@ -19,7 +19,7 @@ from optimus_lightning.schedule.policies.sharing import Quotas
 
 _SLICES = 4  # of one backward's weight gradients, at most
 _WORTH_SPLITTING = 0.05  # of a backward
-_FIT = 0.7  # the share of a task that must be over when an escorted one comes by
+_FIT = 0.7  # the share of a task that must be over when a task on the critical path arrives
 
 _ARRIVAL, _CHOICE = range(2)  # kinds of event
 
@@ -45,6 +45,8 @@ class Rules(NamedTuple):
 
 
 class _Stage:
+    """One stage's queues of ready tasks, and its memory."""
+
     def __init__(self, count: int) -> None:
         self.free_at = 0.0
         self.eager: _Heap = []  # step tasks and embeddings, which keep nothing and hold up a whole batch
@@ -59,8 +61,8 @@ class _Stage:
         self.tp_rank = 0
 
 
-class Escort:
-    """Keeps the stages free for a step's first ``batches``.
+class CriticalPath:
+    """The forwards of a step's first ``batches``, for which the stages are kept free.
 
     Until such a batch has its loss, no backward can run and no memory is freed, so whatever delays it stalls every
     stage. This predicts when the first row of each reaches each stage, on its way from its step to its loss.
@@ -109,6 +111,8 @@ def play(graph: Graph, rules: Rules) -> Schedule:
 
 
 class _Greedy(ListScheduler):
+    """The rule itself. Its ``cost`` and ``homes`` are the graph's, after splitting backwards and placing encoders."""
+
     def __init__(self, graph: Graph, rules: Rules) -> None:
         super().__init__(graph)
         self.rules, self.budget, self.quotas = rules, rules.memory_budget, Quotas(graph, rules.waits)
@@ -119,8 +123,7 @@ class _Greedy(ListScheduler):
         self.parts = [self._slices(task) if rules.split else 0 for task in range(len(graph.tasks))]
         amounts = zip(graph.cost, graph.weight_time, self.parts, graph.tp_sizes, strict=True)
         self.cost = [
-            (cost - weight_time * (parts > 0)) * tp_size / graph.tp_size
-            for cost, weight_time, parts, tp_size in amounts
+            (cost - weight * (parts > 0)) * tp_size / graph.tp_size for cost, weight, parts, tp_size in amounts
         ]
         for task in filter(graph.is_step, range(len(graph.tasks))):  # the stage's other ranks wait for it
             self.cost[task] = graph.cost[task]
@@ -128,7 +131,9 @@ class _Greedy(ListScheduler):
         self.now = 0.0
         self.idle = set(range(graph.stages))
         self.entered = 0  # the batches that have reached the decoder, or ended without it
-        self.entries = {(rows[0][0] if rows else steps[-1]) for rows, steps in zip(graph.llm, graph.steps, strict=True)}
+        self.first_rows = {
+            (rows[0][0] if rows else steps[-1]) for rows, steps in zip(graph.llm, graph.steps, strict=True)
+        }
         # By module and by their owner's replica, the encoder microbatches that are ready and have no stage yet.
         self.movable: dict[tuple[str, int], _Heap] = {}
         self.chains = {chain[0]: chain for calls in graph.calls for chains in calls for chain in chains}
@@ -137,17 +142,17 @@ class _Greedy(ListScheduler):
         self.tp_ranks: dict[int, int] = {}
         self.recomputed: set[int] = set()
         for chain in self.chains.values():
-            self._enrol(chain)
+            self._register(chain)
         largest = [max(stage.wanted, default=0.0) for stage in self.stages]
         self.most, self.caps = max(largest), [max(self.budget.fixed, size) * (1 + 1e-6) for size in largest]
-        escorted = rules.order[: graph.placement.balance_replicas] if rules.split and graph.regular else ()
-        self.escort = Escort(graph, escorted, self.cost)
+        first_batches = rules.order[: graph.placement.balance_replicas] if rules.split and graph.regular else ()
+        self.critical = CriticalPath(graph, first_batches, self.cost)
 
     def _slices(self, task: int) -> int:
         graph = self.graph
         return min(_SLICES, graph.layers[task]) if graph.weight_time[task] > _WORTH_SPLITTING * graph.cost[task] else 0
 
-    def _enrol(self, chain: Chain) -> None:
+    def _register(self, chain: Chain) -> None:
         graph = self.graph
         if (home := graph.homes[chain[0]]) is None:
             return
@@ -172,8 +177,8 @@ class _Greedy(ListScheduler):
 
     def on_ready(self, task: int) -> None:
         self.remind(self.arrival[task], _ARRIVAL, task)
-        if task in self.escort.offsets and self.graph.needs[task]:
-            self.escort.expect(task, max(self.arrival[task], self.stages[self.graph.homes[task] or 0].free_at))
+        if task in self.critical.offsets and self.graph.needs[task]:
+            self.critical.expect(task, max(self.arrival[task], self.stages[self.graph.homes[task] or 0].free_at))
             self._wake_all(self.now)
 
     def on_event(self, now: float, kind: int, subject: int) -> None:
@@ -185,26 +190,26 @@ class _Greedy(ListScheduler):
             self.idle.add(-subject)
 
     def _arrive(self, task: int, now: float) -> None:
-        graph, entry, module = self.graph, (self.slot[task], task), self.graph.tasks[task].kind.module
+        graph, item, module = self.graph, (self.slot[task], task), self.graph.tasks[task].kind.module
         if self.homes[task] is None:
             if task not in self.generators:
-                heappush(self.movable.setdefault(self._source(task), []), entry)
+                heappush(self.movable.setdefault(self._source(task), []), item)
                 return self._wake_all(now)
             holders = self.quotas.allowed_stages(chain := self.chains[task])
-            self._settle(chain, min(holders, key=lambda holder: max(now, self.stages[holder].free_at)))
+            self._assign(chain, min(holders, key=lambda holder: max(now, self.stages[holder].free_at)))
             self._wake_all(now)
         home = self.homes[task] or 0
         stage = self.stages[home]
         if module in (STEP, FIRST):
-            heappush(stage.eager, entry)
+            heappush(stage.eager, item)
         elif graph.homes[task] is None and graph.forward_of[task] not in self.generators:
-            heappush(stage.fillers[graph.is_backward[task]], entry)
+            heappush(stage.fillers[graph.is_backward[task]], item)
         elif self.rules.priority is None:
-            heappush(stage.ready[graph.is_backward[task]], entry)
+            heappush(stage.ready[graph.is_backward[task]], item)
         else:
             heappush(stage.ready[graph.is_backward[task]], (self.rules.priority[task], task))
             if not graph.is_backward[task]:
-                heappush(stage.oldest, entry)
+                heappush(stage.oldest, item)
         if home in self.idle:
             self.idle.remove(home)
             self.remind(now, _CHOICE, -home)
@@ -213,7 +218,7 @@ class _Greedy(ListScheduler):
         stage = self.stages[home]
         if stage.eager:
             return self._start(heappop(stage.eager)[1], home, now)
-        longest = self.escort.longest(home, now)
+        longest = self.critical.longest(home, now)
         forward, backward = self._forward(home), stage.ready[1][0][1] if stage.ready[1] else None
         if self.rules.priority is not None:
             backward_next = stage.went_forward
@@ -263,8 +268,8 @@ class _Greedy(ListScheduler):
     def _next_movable(self, home: int) -> Chain | None:
         """The most urgent encoder microbatch that this stage may take. Its own replica's come first in a turn."""
         own = home // self.graph.pp
-        heads = [(self._turn(heap[0][1]), key[1] != own, *heap[0]) for key, heap in self.movable.items() if heap]
-        chains = (self.chains[task] for *_, task in sorted(heads))
+        oldest = [(self._turn(heap[0][1]), key[1] != own, *heap[0]) for key, heap in self.movable.items() if heap]
+        chains = (self.chains[task] for *_, task in sorted(oldest))
         return next((chain for chain in chains if self.quotas.allows(chain, home)), None)
 
     def _fill(self, home: int, now: float, longest: float) -> bool:
@@ -288,7 +293,7 @@ class _Greedy(ListScheduler):
             if chain is None or not needed:
                 return bool(stage.slices[0]) and self._backward_weight(stage.slices[0].popleft(), home, now)
         heappop(self.movable[self._source(chain[0])])
-        self._settle(chain, home)
+        self._assign(chain, home)
         for task in chain if full and self.budget.strict else ():
             self.recomputed.add(task)
             backward = graph.twin[task]
@@ -297,7 +302,7 @@ class _Greedy(ListScheduler):
         self._wake_all(now)
         return self._start(chain[0], home, now)
 
-    def _settle(self, chain: Chain, home: int) -> None:
+    def _assign(self, chain: Chain, home: int) -> None:
         self.quotas.give(chain, home)
         self._pick_tp_rank(chain, home)
         for part, task in enumerate(chain):
@@ -330,15 +335,15 @@ class _Greedy(ListScheduler):
                 stage.wanted[self.slot[task]] -= graph.activations[task]
             elif task in self.recomputed:
                 stage.kept[1] -= graph.activations[task]
-            if task in self.entries:
+            if task in self.first_rows:
                 self.entered += 1
                 self._wake_all(now)
         elif self.parts[task]:
             stage.slices[movable].extend([task] * self.parts[task])
         elif graph.twin[task] not in self.recomputed:
             stage.kept[movable] -= graph.activations[task]
-        if task in self.escort.offsets:
-            self.escort.start(task, now)
+        if task in self.critical.offsets:
+            self.critical.start(task, now)
             self._wake_all(now)
         self.run(task, home, end)
         return True

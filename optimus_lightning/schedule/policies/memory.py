@@ -1,4 +1,4 @@
-"""How many activations a rank may keep."""
+"""Memory budgets: how many activations a rank may keep, so that filling bubbles needs little more than 1F1B."""
 
 from typing import NamedTuple
 

@@ -19,6 +19,8 @@ def with_steps(graph: Graph, orders: Sequence[Sequence[int]], tp_ranks: Mapping[
 
 
 class _InOrder(ListScheduler):
+    """Each stage takes the next task of its order, or a ready one that is in no order."""
+
     def __init__(self, graph: Graph, orders: Sequence[Sequence[int]], tp_ranks: Mapping[int, int]) -> None:
         super().__init__(graph)
         self._queues, self._tp_ranks = [deque(order) for order in orders], {**tp_ranks, **graph.step_tp_ranks}

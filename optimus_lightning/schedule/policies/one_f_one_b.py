@@ -1,4 +1,4 @@
-"""1F1B and interleaved 1F1B."""
+"""The fixed orders of 1F1B: plain, interleaved and V-shaped."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -16,7 +16,7 @@ _Pattern = list[list[tuple[int, int, bool]]]  # each stage's (slot, virtual stag
 
 
 class Warmup(NamedTuple):
-    """Stage ``r`` warms up with ``(P-1-r) + (V-1)P`` forwards, and as many more as a loss needs to get all its rows.
+    """1F1B's warm-up: stage ``r`` runs ``(P-1-r) + (V-1)P`` forwards, and as many more as a loss needs for its rows.
 
     Attributes:
         long: Doubles the first term, as Megatron-LM does when it interleaves. That tolerates slow transfers and uneven
@@ -29,7 +29,7 @@ class Warmup(NamedTuple):
 
 
 def warmups(graph: Graph, long_first: bool = False) -> list[Warmup]:
-    """Those worth trying. Without interleaving, a long one would outgrow 1F1B's memory."""
+    """The warm-ups worth trying. Without interleaving, a long one would outgrow 1F1B's memory."""
     rounds = graph.placement.interleave > 1 and not graph.placement.v_shape
     longs = (long_first, not long_first) if rounds else (False,)
     trips = 1 + any(call.module == LAST for batch in graph.batches for call in batch.calls)  # to the step and back
@@ -45,26 +45,25 @@ def one_f_one_b(graph: Graph, order: Sequence[int], warmup: Warmup, encoders: bo
     for replica in range(graph.placement.balance_replicas):
         rows: list[Chain] = []
         ends: list[int] = []  # for each slot, that of its batch's last row
-        encoding: list[tuple[int, int, list[Chain]]] = []
+        encoding: list[tuple[int, int, Chain]] = []
         for batch in order:
             own = [chain for chain in graph.llm[batch] if graph.replica(chain) == replica]
             chains = [chain for chain in graph.encoders[batch] if encoders and _replica(graph, chain) == replica]
             first = len(rows)
             rows += own or [[]] * bool(chains)
             ends += [len(rows) - 1] * (len(rows) - first)
-            encoding += [(first, len(rows) - 1, chains)] * bool(chains)
-        steps: dict[tuple[int, int, bool], list[int]] = {}
+            encoding += [(first, len(rows) - 1, chain) for chain in chains]
         # Features pass through their step on the way to the LLM, so they go ahead of the first row, and after the last.
-        for first, last, chains in encoding:
-            for task in (task for chain in chains for task in chain):
+        slots = [
+            (max(0, first - warmup.slack), min(len(rows) - 1, last + warmup.slack), chain)
+            for first, last, chain in encoding
+        ]
+        steps: dict[tuple[int, int, bool], list[int]] = {}
+        for forward_slot, backward_slot, chain in slots + [(slot, slot, chain) for slot, chain in enumerate(rows)]:
+            for task in chain:
                 virtual_stage = graph.tasks[task].virtual_stage or 0
-                steps.setdefault((max(0, first - warmup.slack), virtual_stage, False), []).append(task)
-                steps.setdefault((min(len(rows) - 1, last + warmup.slack), virtual_stage, True), []).insert(
-                    0, graph.twin[task]
-                )
-        for slot, task in ((slot, task) for slot, chain in enumerate(rows) for task in chain):
-            steps.setdefault((slot, graph.tasks[task].virtual_stage or 0, False), []).append(task)
-            steps.setdefault((slot, graph.tasks[task].virtual_stage or 0, True), []).insert(0, graph.twin[task])
+                steps.setdefault((forward_slot, virtual_stage, False), []).append(task)
+                steps.setdefault((backward_slot, virtual_stage, True), []).insert(0, graph.twin[task])
         if graph.placement.v_shape:
             waits = max((end - slot for slot, end in enumerate(ends)), default=0)
             pattern = _v_pattern(graph.pp, len(rows), waits + warmup.slack)
@@ -81,7 +80,7 @@ def chained(graph: Graph) -> Iterator[Schedule]:
         return
     tp_ranks: dict[int, int] = {}
     for chains in graph.encoders if graph.tp_size > 1 else ():
-        shares = Shares(graph)  # an encoder that is narrower than the LLM has a copy on several ranks
+        shares = Shares(graph)  # an encoder with a smaller tp than the LLM's has a copy on several ranks
         for chain in chains:
             shares.give(chain, stage=0)
         tp_ranks |= shares.tp_ranks()
@@ -94,10 +93,10 @@ def _replica(graph: Graph, chain: Chain) -> int:
     return graph.replica(graph.llm[graph.tasks[chain[0]].batch][0] if graph.homes[chain[0]] is None else chain)
 
 
-def v_beat(stages: int, virtual_stage: int, backward: bool) -> int:
-    """When a microbatch reaches a task of a V, if one enters every 6 beats.
+def _v_tick(stages: int, virtual_stage: int, backward: bool) -> int:
+    """When a microbatch reaches a task of a V, if one enters every 6 ticks.
 
-    Passes that take 4 beats a stage on the way down and 2 on the way up keep as many activations as 1F1B.
+    Passes that take 4 ticks a stage on the way down and 2 on the way up keep as many activations as 1F1B.
     """
     hops = 2 * stages - 1 - virtual_stage if backward else virtual_stage
     return (6 * stages - 4) * backward + (4 * hops if hops < stages else 2 * (stages + hops) - 3)
@@ -105,11 +104,11 @@ def v_beat(stages: int, virtual_stage: int, backward: bool) -> int:
 
 @lru_cache(maxsize=32)
 def _v_pattern(stages: int, slots: int, delay: int) -> _Pattern:
-    """The backwards come ``delay`` microbatches late."""
+    """A V's order. The backwards come ``delay`` microbatches late."""
     return [
         sorted(
             product(range(slots), (stage, 2 * stages - 1 - stage), (False, True)),
-            key=lambda step: 6 * (step[0] + delay * step[2]) + v_beat(stages, *step[1:]),
+            key=lambda step: 6 * (step[0] + delay * step[2]) + _v_tick(stages, *step[1:]),
         )
         for stage in range(stages)
     ]
@@ -117,23 +116,18 @@ def _v_pattern(stages: int, slots: int, delay: int) -> _Pattern:
 
 @lru_cache(maxsize=32)
 def _pattern(stages: int, interleave: int, ends: tuple[int, ...], warmup: Warmup) -> _Pattern:
-    """No slot's backward comes before the last forward of the slot in ``ends``.
+    """1F1B's order. No slot's backward comes before the last forward of the slot in ``ends``.
 
     Interleaving moves microbatches in groups of ``stages``. A last, smaller group is padded and the padding dropped:
     removing tasks from a valid order leaves a valid one.
     """
     slots, groups = len(ends), range(0, len(ends), stages)
-    visits = [
-        (group + member, interleave_round)
-        for group, interleave_round, member in product(groups, range(interleave), range(stages))
-    ]
-    entries = {slot: index for index, (slot, interleave_round) in enumerate(visits) if interleave_round == 0}
-    waits, pattern = max((entries[end] - entries[slot] for slot, end in enumerate(ends)), default=0), []
+    visits = [(group + member, round_) for group in groups for round_ in range(interleave) for member in range(stages)]
+    starts = {slot: index for index, (slot, round_) in enumerate(visits) if round_ == 0}
+    waits, pattern = max((starts[end] - starts[slot] for slot, end in enumerate(ends)), default=0), []
     for stage in range(stages):
-        forwards = [(slot, interleave_round * stages + stage, False) for slot, interleave_round in visits]
-        backwards = [
-            (slot, (interleave - 1 - interleave_round) * stages + stage, True) for slot, interleave_round in visits
-        ]
+        forwards = [(slot, round_ * stages + stage, False) for slot, round_ in visits]
+        backwards = [(slot, (interleave - 1 - round_) * stages + stage, True) for slot, round_ in visits]
         ahead = (stages - 1 - stage) * (1 + warmup.long) + (interleave - 1) * stages + waits + warmup.slack
         ahead = min(len(visits), ahead)
         steady = [step for pair in zip(forwards[ahead:], backwards, strict=False) for step in pair]

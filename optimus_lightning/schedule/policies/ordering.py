@@ -14,14 +14,9 @@ def as_given(graph: Graph) -> list[int]:
 
 def heavy_first(graph: Graph, first_count: int, last_count: int) -> list[int]:
     """Between light ends, the heaviest first. Their backwards are then ready for the most collectives."""
-    rising = sorted(range(len(graph.batches)), key=graph.encoder_seconds)
-    first_count, last_count = _batches(graph, first_count), _batches(graph, last_count)
-    return by_turns(
-        graph,
-        rising[last_count : last_count + first_count]
-        + rising[last_count + first_count :][::-1]
-        + rising[:last_count][::-1],
-    )
+    _, rising = _by_encoder_work(graph)
+    low, high = _batches(graph, last_count), _batches(graph, last_count) + _batches(graph, first_count)
+    return by_turns(graph, rising[low:high] + rising[high:][::-1] + rising[:low][::-1])
 
 
 def light_ends(graph: Graph, first_count: int, last_count: int) -> list[int]:
@@ -29,12 +24,8 @@ def light_ends(graph: Graph, first_count: int, last_count: int) -> list[int]:
 
     Nothing can hide the first batch's encoder forward or the last one's backward, so those should be small.
     """
-    work = [graph.encoder_seconds(batch) for batch in range(len(graph.batches))]
-    rest, first_count, last_count = (
-        sorted(range(len(work)), key=work.__getitem__),
-        _batches(graph, first_count),
-        _batches(graph, last_count),
-    )
+    work, rest = _by_encoder_work(graph)
+    first_count, last_count = _batches(graph, first_count), _batches(graph, last_count)
     first: list[int] = []
     last: list[int] = []
     for turn in range(max(first_count, last_count)):
@@ -50,16 +41,15 @@ def light_ends(graph: Graph, first_count: int, last_count: int) -> list[int]:
 
 
 def best_fit(graph: Graph) -> list[int]:
-    """DistTrain's order: the smallest first, the next smallest last, and the rest to match the LLM's beat."""
-    work = [graph.encoder_seconds(batch) for batch in range(len(graph.batches))]
-    rising, first_count = sorted(range(len(work)), key=work.__getitem__), _batches(graph, 1)
+    """DistTrain's order: the smallest first, the next smallest last, and the rest to match the LLM's pace."""
+    (work, rising), first_count = _by_encoder_work(graph), _batches(graph, 1)
     ends = first_count + _batches(graph, graph.pp - 1)
     first, last, rest = rising[:first_count], rising[first_count:ends], rising[ends:]
-    beat, behind, middle = sum(work[batch] for batch in rest) / max(1, len(rest)), 0.0, []
+    mean, behind, middle = sum(work[batch] for batch in rest) / max(1, len(rest)), 0.0, []
     while rest:
-        fitting = max(0, bisect_right(rest, beat - behind, key=work.__getitem__) - 1)
+        fitting = max(0, bisect_right(rest, mean - behind, key=work.__getitem__) - 1)
         middle.append(rest.pop(fitting))
-        behind += work[middle[-1]] - beat
+        behind += work[middle[-1]] - mean
     return by_turns(graph, [*first, *middle, *reversed(last)])
 
 
@@ -72,6 +62,12 @@ def by_turns(graph: Graph, order: Iterable[int]) -> list[int]:
         turns[batch] = min(entered[replica] for replica in replicas)
         entered.update(replicas)
     return sorted(turns, key=turns.__getitem__)
+
+
+def _by_encoder_work(graph: Graph) -> tuple[list[float], list[int]]:
+    """Each batch's seconds of encoder work, and the batches from the lightest to the heaviest."""
+    work = [sum(map(graph.load, chains)) for chains in graph.encoders]
+    return work, sorted(range(len(work)), key=work.__getitem__)
 
 
 def _batches(graph: Graph, microbatches: int) -> int:

@@ -33,18 +33,18 @@ def within_limit(graph: Graph, rules: Rules) -> Schedule:
 
 def least(graph: Graph) -> float:
     """The lowest limit that is sure to be met: one batch at a time, with every layer and encoder recomputed."""
-    most = passing = 0.0
+    most = temporary = 0.0
     for calls, generators in zip(graph.calls, graph.generators, strict=True):
         kept: dict[int | None, float] = defaultdict(float)
         for task in (task for chains in calls for chain in chains for task in chain):
             if graph.homes[task] is None:
-                passing = max(passing, graph.activations[task])
+                temporary = max(temporary, graph.activations[task])
             else:
-                passing = max(passing, graph.spare(task))
+                temporary = max(temporary, graph.spare(task))
                 kept[graph.homes[task]] += graph.activations[task] - graph.layers[task] * graph.spare(task)
         late = sum(graph.activations[task] for chain in generators for task in chain if graph.homes[task] is None)
         most = max(most, late + max(kept.values(), default=0.0))
-    return most + passing
+    return most + temporary
 
 
 def peak(graph: Graph, schedule: Schedule) -> float:
@@ -94,11 +94,11 @@ def _usages(graph: Graph, schedule: Schedule) -> Iterator[list[float]]:
             if op is Op.BACKWARD_WEIGHT:
                 live -= graph.activations[task] / slices[task]
                 continue
-            spared, passing = _spared(graph, schedule, graph.forward_of[task])
+            spared, temporary = _spared(graph, schedule, graph.forward_of[task])
             if not graph.is_backward[task] and task not in begun:
                 live += graph.activations[task] - spared
                 begun.add(task)
-            usage.append(live + passing)
+            usage.append(live + temporary)
             if op is Op.RUN and graph.is_backward[task] and task not in slices:
                 live -= graph.activations[task] - spared
         yield usage
@@ -113,17 +113,17 @@ def _relaxed(graph: Graph, schedule: Schedule, limit: float) -> Schedule:
         lean = (task for task in place if task in chosen or task in recomputed)
         lives = {task: range(place[task], place[graph.twin[task]] + 1) for task in lean}
         for task, life in sorted(lives.items(), key=lambda item: len(item[1])):
-            spared, passing = _spared(graph, schedule, task)
+            spared, temporary = _spared(graph, schedule, task)
             between = max((usage[index] for index in life[1:-1]), default=-inf)
             ends = max(usage[life[0]], usage[life[-1]])
-            if max(between, ends - passing) + spared <= limit:
+            if max(between, ends - temporary) + spared <= limit:
                 chosen.pop(task, None)
                 recomputed.discard(task)
-                usage[life[0]] -= passing
-                usage[life[-1]] -= passing
-            elif task in chosen and (layers := int(max(0.0, limit - max(between, ends)) // passing)):
+                usage[life[0]] -= temporary
+                usage[life[-1]] -= temporary
+            elif task in chosen and (layers := int(max(0.0, limit - max(between, ends)) // temporary)):
                 layers = min(layers, chosen[task].layers - 1)
-                chosen[task], spared = chosen[task]._replace(layers=chosen[task].layers - layers), layers * passing
+                chosen[task], spared = chosen[task]._replace(layers=chosen[task].layers - layers), layers * temporary
             else:
                 continue
             for index in life:

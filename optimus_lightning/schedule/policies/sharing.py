@@ -8,7 +8,7 @@ from optimus_lightning.schedule.policies.merging import with_steps
 
 
 class Shares:
-    """Each microbatch goes to the pipeline that is then least loaded, which takes linear time and gives uneven shares.
+    """An assignment of encoder microbatches to ranks, made ahead: each goes to the pipeline that is then least loaded.
 
     Args:
         clocks: For each rank, the seconds of work that it counts as having already.

@@ -34,7 +34,7 @@ def quick_rankings(graph: Graph) -> Iterator[list[Group]]:
 
 
 def interleave(graph: Graph, ranking: Sequence[Group]) -> Schedule:
-    """``ranking`` may come from a step that was only expected. The groups that it lacks go last."""
+    """The schedule for a ranking of the groups. One made for a forecast step may lack some, which then go last."""
     ranks = {group: rank for rank, group in enumerate(ranking)}
     priority = [ranks.get(_group(task), len(ranks)) for task in graph.tasks]
     order = sorted(range(len(graph.batches)), key=lambda batch: ranks.get((LLM, batch), len(ranks)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from optimus_lightning.schedule.graph import Graph, Schedule
-from optimus_lightning.schedule.policies.filling import Filler, Habits
+from optimus_lightning.schedule.policies.filling import BubbleFiller, Thresholds
 from optimus_lightning.schedule.policies.greedy import when_ready
 from optimus_lightning.schedule.policies.memory import encoder_budgets, encoder_peaks, fixed_loads
 from optimus_lightning.schedule.policies.one_f_one_b import one_f_one_b, warmups
@@ -21,20 +21,18 @@ def candidates(graph: Graph) -> Iterator[Schedule]:
         yield from (when_ready(graph, order) for order in (both, short, late))
         return
     shares, finishing = coarse(graph, both)
-    early = [
-        (heavy_first(graph, *ends), Habits(1.0, 1.0, 0.0)) for ends in ((deep, 1), (deep + 1, 0), (0, 1), (deep + 1, 1))
-    ]
+    ends = ((deep, 1), (deep + 1, 0), (0, 1), (deep + 1, 1)) if any(graph.tp_comm_time + graph.all_gather_time) else ()
     ways = (
-        *(early if any(graph.tp_comm_time) or any(graph.all_gather_time) else ()),
-        (short, Habits(forward_fit=0.0, backward_fit=0.5, modesty=0.0)),
-        (late, Habits(forward_fit=0.5, backward_fit=0.0, modesty=0.0)),
-        (both, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.5)),
-        (both, Habits(forward_fit=1.0, backward_fit=0.5, modesty=0.0)),
-        (finishing, Habits(forward_fit=0.0, backward_fit=0.0, modesty=0.0)),
+        *((heavy_first(graph, *counts), Thresholds(1.0, 1.0, 0.0)) for counts in ends),
+        (short, Thresholds(forward_fit=0.0, backward_fit=0.5, load_fit=0.0)),
+        (late, Thresholds(forward_fit=0.5, backward_fit=0.0, load_fit=0.0)),
+        (both, Thresholds(forward_fit=0.0, backward_fit=0.0, load_fit=0.5)),
+        (both, Thresholds(forward_fit=1.0, backward_fit=0.5, load_fit=0.0)),
+        (finishing, Thresholds(forward_fit=0.0, backward_fit=0.0, load_fit=0.0)),
     )
     for warmup in warmups(graph, long_first=graph.pp > 2) if "pp" in graph.overlaps else ():
-        for order, habits in ways:
-            yield Filler(graph, order, one_f_one_b(graph, order, warmup), budgets, habits).schedule()
+        for order, thresholds in ways:
+            yield BubbleFiller(graph, order, one_f_one_b(graph, order, warmup), budgets, thresholds).schedule()
     chains = [chain for batch in both for chain in graph.encoders[batch]]
     schedule = shares.around(chains, one_f_one_b(graph, finishing, warmups(graph)[0]))
     peaks = zip(encoder_peaks(graph, schedule), budgets, strict=True)
