@@ -14,6 +14,7 @@ OVERLAPS = ("pp", "dp", "tp")
 _GAIN = 0.99  # of the busiest replica's load, which rebalancing the microbatches must beat
 
 Chain = list[int]  # the forwards of one microbatch of a call, in chunk order
+_Row = tuple[Any, ...]  # a task's kind, its virtual stage, and its values in the graph's lists
 
 
 class CallSize(NamedTuple):
@@ -65,7 +66,7 @@ class Graph:
         tp_sizes: The number of neighbouring ranks that run it together.
         homes: Its stage, or None if several stages can run it.
         needs: The tasks whose results it takes. A backward's own forward is implied.
-        successors: The tasks that wait for it, a forward's own backward last.
+        successors: The tasks that wait for it, which include a forward's own backward.
         steps: For each batch, its step's forwards: one before each call, and one after the last.
         step_tp_ranks: For each of those, its owner's tensor-parallel rank.
         calls: For each batch and each of its calls, the chains.
@@ -96,13 +97,6 @@ class Graph:
             self.all_gather_time = self.reduce_time = [0.0] * self.stages
         self.slowness: list[float] = costs.slowness[: self.size] if grid.tp == 1 else [1.0] * self.size
         self.tasks: list[Task] = []
-        self.cost: list[float] = []
-        self.tp_comm_time: list[float] = []
-        self.weight_time: list[float] = []
-        self.activations: list[float] = []
-        self.layers: list[int] = []
-        self.tp_sizes: list[int] = []
-        self.homes: list[int | None] = []
         self.needs: list[list[int]] = []
         self.steps: list[list[int]] = [[] for _ in batches]
         self.step_tp_ranks: dict[int, int] = {}
@@ -110,20 +104,25 @@ class Graph:
         self.llm: list[list[Chain]] = [[] for _ in batches]
         self.encoders: list[list[Chain]] = [[] for _ in batches]
         self.generators: list[list[Chain]] = [[] for _ in batches]
-        self._columns: dict[tuple[str, float, bool, int], list[tuple[Any, ...]]] = {}
+        self._rows: list[_Row] = []
+        self._described: dict[tuple[str, float, bool, int], list[_Row]] = {}
         self._microbatches: Counter[str] = Counter()
         for index, batch in enumerate(batches):
             self._add_step(index, BEFORE)
             for number, call in enumerate(batch.calls, 1):
                 self._add_call(index, call, BETWEEN if number < len(batch.calls) else AFTER)
+        self.cost, self.tp_comm_time, self.weight_time, self.activations = map(self._column, range(2, 6))
+        self.layers, self.tp_sizes, self.homes = map(self._column, range(6, 9))
         self.is_backward = [task.kind.backward for task in self.tasks]
         self.forwards = range(0, len(self.tasks), 2)  # each is followed by its backward
         self.twin = [task for forward in self.forwards for task in (forward + 1, forward)]
         self.forward_of = [task for forward in self.forwards for task in (forward, forward)]
+        self.successors = [[] if self.is_backward[task] else [twin] for task, twin in enumerate(self.twin)]
         for forward in self.forwards:
             for need in self.needs[forward]:
                 self.needs[self.twin[need]].append(self.twin[forward])
-        self.successors = [self.takers(task) + [twin] * (twin > task) for task, twin in enumerate(self.twin)]
+                self.successors[need].append(forward)
+                self.successors[self.twin[forward]].append(self.twin[need])
         if replicas > 1:
             self._rebalance()
 
@@ -131,7 +130,7 @@ class Graph:
         owner, _, tokens = self.batches[batch]
         kinds = (Kind(STEP, chunk, backward) for backward in (False, True))
         rows = [(kind, None, *self._amounts(kind, tokens, True, 0), owner // self.tp_size) for kind in kinds]
-        (forward,) = self._append(list(zip(*rows, strict=True)), batch, len(self.steps[batch]), batch, tokens)
+        (forward,) = self._append(rows, batch, len(self.steps[batch]), batch, tokens)
         self.steps[batch].append(forward)
         self.step_tp_ranks[forward] = owner % self.tp_size
         return forward
@@ -141,9 +140,9 @@ class Graph:
         first_stage, chains = self.batches[batch].owner // self.placement.grid.replica_size * self.pp, []
         for microbatch, tokens in enumerate(call.tokens, self._microbatches[call.module]):
             key = (call.module, tokens, call.backward, first_stage)
-            if key not in self._columns:
-                self._columns[key] = list(zip(*self._describe(*key), strict=True))
-            chains.append(self._append(self._columns[key], batch, len(self.calls[batch]), microbatch, tokens))
+            if key not in self._described:
+                self._described[key] = list(self._describe(*key))
+            chains.append(self._append(self._described[key], batch, len(self.calls[batch]), microbatch, tokens))
         self._microbatches[call.module] += len(chains)
         before, after = self.steps[batch][-1], self._add_step(batch, next_chunk)
         for chain in chains:
@@ -154,18 +153,19 @@ class Graph:
             others = self.generators if self.llm[batch] else self.encoders
             (self.llm if call.module == LLM else others)[batch] += chains
 
-    def _append(self, columns: list[tuple[Any, ...]], batch: int, call: int, microbatch: int, tokens: float) -> Chain:
-        """``columns`` describe a forward and then its backward, for each chunk."""
-        (kinds, virtual_stages, *amounts), first = columns, len(self.tasks)
-        for number, (kind, virtual_stage) in enumerate(zip(kinds, virtual_stages, strict=True), first):
-            self.tasks.append(Task(kind, batch, call, microbatch, tokens, number, virtual_stage))
+    def _append(self, rows: list[_Row], batch: int, call: int, microbatch: int, tokens: float) -> Chain:
+        """Add the tasks of one microbatch: a forward and then its backward, for each chunk."""
+        first = len(self.tasks)
+        for number, row in enumerate(rows, first):
+            self.tasks.append(Task(row[0], batch, call, microbatch, tokens, number, row[1]))
             self.needs.append([])
-        lists = self.cost, self.tp_comm_time, self.weight_time, self.activations, self.layers, self.tp_sizes, self.homes
-        for values, column in zip(lists, amounts, strict=True):
-            values.extend(column)  # type: ignore[attr-defined]
+        self._rows += rows
         return list(range(first, len(self.tasks), 2))
 
-    def _describe(self, module: str, tokens: float, trains: bool, first_stage: int) -> Iterator[tuple[Any, ...]]:
+    def _column(self, index: int) -> list[Any]:
+        return [row[index] for row in self._rows]
+
+    def _describe(self, module: str, tokens: float, trains: bool, first_stage: int) -> Iterator[_Row]:
         placement = self.placement
         if module in (FIRST, LAST):
             chunks = [(0, placement.chunks[LLM][0 if module == FIRST else -1].virtual_stage)]
@@ -289,4 +289,5 @@ class Schedule:
 
     def slices(self) -> Counter[int]:
         """For each backward that is split, the number of its weight gradients' slices."""
-        return Counter(a.task.number for order in self.orders for a in order if a.op is Op.BACKWARD_WEIGHT)
+        weight = Op.BACKWARD_WEIGHT  # an enum's member is slow to look up
+        return Counter(action.task.number for order in self.orders for action in order if action.op is weight)

@@ -60,11 +60,12 @@ class ListScheduler(ABC):
 
     def run(self, task: int, stage: int, end: float) -> None:
         """Put a task next on a stage, and tell those that wait for it."""
-        self.add(Op.RUN, task, stage)
+        graph = self.graph
+        self._orders[stage].append(Action(Op.RUN, graph.tasks[task]))
         self.unstarted -= 1
-        for consumer in self.graph.successors[task]:
-            arrival = end + self.graph.latency if self.travels(consumer, stage) else end
-            self.arrival[consumer] = max(self.arrival[consumer], arrival)
+        for consumer in graph.successors[task]:
+            if (arrival := end + graph.latency if self.travels(consumer, stage) else end) > self.arrival[consumer]:
+                self.arrival[consumer] = arrival
             self.missing[consumer] -= 1
             if not self.missing[consumer]:
                 self.on_ready(consumer)

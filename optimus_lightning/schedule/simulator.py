@@ -123,17 +123,18 @@ class Simulation:
     def _play(self, stage: int, action: Action) -> bool:
         """False if an input has not been made yet."""
         graph, op, task, clock = self.graph, action.op, action.task.number, self._clocks[stage]
-        low, is_llm = self._tp_ranks.get(graph.forward_of[task], 0), graph.is_llm(task)
+        low, is_slice = self._tp_ranks.get(graph.forward_of[task], 0), op is Op.BACKWARD_WEIGHT
         high, first = low + graph.tp_sizes[task], stage * graph.tp_size
         start, ranks = max(clock[low:high]), range(first + low, first + high)
-        slowness = graph.slowness[first + low] if graph.homes[task] is None else 1
-        for need in graph.needs[task] if op is not Op.BACKWARD_WEIGHT else ():
-            if not self.ranks[need]:
+        for need in () if is_slice else graph.needs[task]:
+            if not (source := self.ranks[need]):
                 return False
-            start = max(start, self.end[need] if self.ranks[need] == ranks else self.end[need] + graph.latency)
-        if is_llm:
+            if (arrival := self.end[need] if source == ranks else self.end[need] + graph.latency) > start:
+                start = arrival
+        slowness = graph.slowness[first + low] if graph.homes[task] is None else 1
+        if is_llm := graph.is_llm(task):
             self.closing[stage], start = len(self.played), max(start, graph.all_gather_time[stage])
-        if op is Op.BACKWARD_WEIGHT:
+        if is_slice:
             end = start + graph.weight_time[task] / self._slices[task] * slowness
         elif op is Op.BEGIN:
             self.begun[task] = end = start
