@@ -174,10 +174,9 @@ def _changes(job: Job, fixed: Fixed) -> Iterator[list[tuple[str, Job, Fixed]]]:
         yield [("recompute=true, for a model that checkpoints its layers", replace(job, recompute=True), fixed)]
     llm = job.shapes[LLM]
     if any(size.trained for size in llm.sizes):
-        *layers, head = (Work(work.forward, work.forward) for work in (*llm.layers, llm.head))
         *sizes, shared = (size._replace(trained=0.0) for size in (*llm.sizes, llm.shared))
-        frozen = {**job.shapes, LLM: replace(llm, layers=tuple(layers), sizes=tuple(sizes), head=head, shared=shared)}
-        yield [("freeze the LLM, or train it through LoRA", replace(job, shapes=frozen), fixed)]
+        frozen = replace(llm, sizes=tuple(sizes), shared=shared).with_work(lambda w: Work(w.forward, w.forward))
+        yield [("freeze the LLM, or train it through LoRA", replace(job, shapes={**job.shapes, LLM: frozen}), fixed)]
     longest, shorter = max(size.tokens for size in job.mix.samples), []
     for limit in filter(None, (longest // 2, longest // 4)):
         mix = Mix(tuple(replace(size, tokens=min(size.tokens, limit)) for size in job.mix.samples))

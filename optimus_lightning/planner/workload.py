@@ -1,6 +1,6 @@
 """What planning needs to know about a model: the work and the size of each layer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -63,9 +63,12 @@ class ModuleShape:
         )
         return next(causes, None)
 
+    def with_work(self, change: Callable[[Work], Work]) -> "ModuleShape":
+        """A copy in which the work of each layer, and of the head, is changed."""
+        return replace(self, layers=tuple(map(change, self.layers)), head=change(self.head))
+
     def forward_only(self) -> "ModuleShape":
-        *layers, head = (Work(work.forward, 0.0) for work in (*self.layers, self.head))
-        return replace(self, layers=tuple(layers), head=head)
+        return self.with_work(lambda work: Work(work.forward, 0.0))
 
     def attending(self, context: float) -> "ModuleShape":
         """With the work of attention over sequences of ``context`` tokens in its layers."""
@@ -74,8 +77,7 @@ class ModuleShape:
         return replace(self, layers=layers, attention=0.0)
 
     def scaled(self, factor: float) -> "ModuleShape":
-        *layers, head = (Work(forward * factor, backward * factor) for forward, backward in (*self.layers, self.head))
-        return replace(self, layers=tuple(layers), head=head)
+        return self.with_work(lambda work: Work(work.forward * factor, work.backward * factor))
 
     @property
     def flops(self) -> float:

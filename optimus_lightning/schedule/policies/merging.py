@@ -25,17 +25,18 @@ class _InOrder(ListScheduler):
         super().__init__(graph)
         self._queues, self._tp_ranks = [deque(order) for order in orders], {**tp_ranks, **graph.step_tp_ranks}
         self._fixed = {task: stage for stage, order in enumerate(orders) for task in order}
+        self._stages = [self._fixed.get(task, home or 0) for task, home in enumerate(graph.homes)]
         self._clocks = [0.0] * graph.size
 
     def travels(self, consumer: int, stage: int) -> bool:
-        return self._stage(consumer) != stage
+        return self._stages[consumer] != stage
 
     def on_ready(self, task: int) -> None:
         if task not in self._fixed or self._queues[self._fixed[task]][0] == task:
             self.remind(self.arrival[task], task in self._fixed, task)
 
     def on_event(self, now: float, in_order: int, task: int) -> None:
-        graph, stage = self.graph, self._stage(task)
+        graph, stage = self.graph, self._stages[task]
         first = stage * graph.tp_size + self._tp_ranks.get(graph.forward_of[task], 0)
         ranks = slice(first, first + graph.tp_sizes[task])
         start = max(self.arrival[task], graph.all_gather_time[stage] * graph.is_llm(task), *self._clocks[ranks])
@@ -54,6 +55,3 @@ class _InOrder(ListScheduler):
         queue.remove(task)
         queue.appendleft(task)
         self.remind(0.0, True, task)
-
-    def _stage(self, task: int) -> int:
-        return self._fixed.get(task, self.graph.homes[task] or 0)
