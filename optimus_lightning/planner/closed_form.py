@@ -120,7 +120,8 @@ def data_parallel(job: Job, name: str) -> Row | str:
 def _row(job: Job, name: str, size: int) -> Row:
     sharded, weight_bytes = name == "fsdp", job.precision.weight
     modules, shared = {module: LayerCosts(job, module) for module in job.shapes}, job.shapes[LLM].shared
-    weights, trained, _ = map(sum, zip(shared, *(costs.size for costs in modules.values()), strict=True))
+    totals = [shared, *(costs.size for costs in modules.values())]
+    weights, trained = sum(one.parameters for one in totals), sum(one.trained for one in totals)
     gather, reduce = (job.cluster.gather_seconds(count * weight_bytes, job.devices) for count in (weights, trained))
     state, update = (weights + 3 * trained) * weight_bytes, trained * job.profile.update_seconds
     if sharded:  # two layers are whole at a time, and the gradients of one
