@@ -44,12 +44,12 @@ from optimus_lightning.planner.candidates import candidates, grids
 from optimus_lightning.planner.cluster import Cluster
 from optimus_lightning.planner.fields import parse
 from optimus_lightning.planner.job import Fixed, Job
-from optimus_lightning.planner.layer_costs import LayerCosts
+from optimus_lightning.planner.layer_costs import ProfiledCostModel
 from optimus_lightning.planner.mix import Mix, Size
 from optimus_lightning.planner.profile import Profile
 from optimus_lightning.planner.ranking import describe, rank
 from optimus_lightning.planner.saved import SavedPlan
-from optimus_lightning.planner.trial import ProfiledCostModel, Trial, play
+from optimus_lightning.planner.trial import Trial, play
 from optimus_lightning.schedule.presets import PRESETS
 
 WARMUP, TIMED = 2, 3
@@ -122,12 +122,12 @@ def fit(settings: Settings, job: Job, trial: Trial, memory: PeakMemory | None = 
 
 def run(own: int, settings: Settings, folder: Path, every: int) -> None:
     job = replace(describe_job(settings), profile=Profile.load(folder / "profile-0.json"))
-    layer_costs, trials = LayerCosts(job), []
+    trials = []
     for schedule in PRESETS:
         for grid in grids(job, FIXED, schedule):
-            for candidate in candidates(layer_costs, FIXED, schedule, grid):
+            for candidate in candidates(job, FIXED, schedule, grid):
                 with suppress(OptimusError):
-                    trials.append(play(layer_costs, candidate.choice(job), 1))
+                    trials.append(play(job, candidate.choice(job), 1))
     pick = rank(job, dict.fromkeys(PRESETS, FIXED)).best.trial.choice
     trials = [trial for index, trial in enumerate(trials) if index % every == 0 or trial.choice == pick]
     errors: dict[str, list[float]] = {}

@@ -21,7 +21,7 @@ from optimus_lightning.model.shapes import shapes_of
 from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.planner.costs import Footprint
 from optimus_lightning.planner.job import Job
-from optimus_lightning.planner.layer_costs import LayerCosts, Run
+from optimus_lightning.planner.layer_costs import LayerCosts
 from optimus_lightning.planner.mix import Mix, Size
 from optimus_lightning.planner.profile import Pass, Profile, Rates
 from optimus_lightning.schedule.actions import Kind
@@ -72,9 +72,8 @@ def measure(job: Job, module: LightningModule, data: Any, layout: Layout | None,
         ).fit(module, data)
     if not timed.seconds:
         raise OptimusError("No task was timed. Measuring needs batches with supervised tokens, and deterministic off.")
-    layer_costs = LayerCosts(replace(job, recompute=False))
-    trained = sum(bulk.trained for shape in job.shapes.values() for bulk in (*shape.bulk, shape.shared))
-    rates = {name: _rates(layer_costs, name, timed, memory.graph.costs.footprints) for name in job.shapes}
+    trained = sum(size.trained for shape in job.shapes.values() for size in (*shape.sizes, shape.shared))
+    rates = {name: _rates(job, name, timed, memory.graph.costs.footprints) for name in job.shapes}
     device, update = torch.cuda.get_device_name() if cuda else "CPU", median(timed.updates) / max(1.0, trained)
     return Profile(device, job.profile.precision, rates, median(timed.outside), update)
 
@@ -100,27 +99,22 @@ def _measure_stand_in(job: Job, name: str) -> Profile:
     return measure(small, module, DataLoader(batches, batch_size=None), layout)  # type: ignore[arg-type]
 
 
-def _rates(layer_costs: LayerCosts, name: str, timed: _Collector, footprints: Mapping[Kind, Footprint]) -> Rates:
+def _rates(job: Job, name: str, timed: _Collector, footprints: Mapping[Kind, Footprint]) -> Rates:
     """A module's fitted rates. Those that nothing measured, such as the logits' memory, stay analytic."""
-    rates = layer_costs.job.profile.modules[name]
-    runs = [Run(name, chunk.start, chunk.stop) for chunk in timed.graph.placement.chunks[name]]
+    rates = job.profile.modules[name]
+    chunks = [LayerCosts(job, name, 1, chunk.start, chunk.stop) for chunk in timed.graph.placement.chunks[name]]
     passes = [rates.forward, rates.backward]
     for backward in (False, True):
         rows = [
-            (
-                1.0,
-                layer_costs.layers(runs[chunk], backward),
-                layer_costs.flops(runs[chunk], backward) * tokens,
-                median(seconds),
-            )
+            (1.0, chunks[chunk].layers[backward], chunks[chunk].flops[backward] * tokens, median(seconds))
             for ((module, chunk, back), tokens), seconds in timed.seconds.items()
             if (module, back) == (name, backward)
         ]
         # Where tasks are of one length, nothing tells a layer's fixed time from its rate. The rate then takes it all.
         passes[backward] = Pass(*found) if (found := _fit(rows, penalised=1)) else passes[backward]
     sizes = [
-        (layer_costs.bulk(run).kept, one.kept / one.tokens)
-        for chunk, run in enumerate(runs)
+        (costs.size.kept, one.kept / one.tokens)
+        for chunk, costs in enumerate(chunks)
         if (one := footprints.get(Kind(name, chunk, False)))
     ]
     (kept,) = _fit(sizes) or (rates.kept_bytes,)

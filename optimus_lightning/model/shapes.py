@@ -11,7 +11,7 @@ from optimus_lightning.model.finding import FoundEncoder
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.model.splitting import Splitting
-from optimus_lightning.planner.workload import Bulk, ModuleShape, Work
+from optimus_lightning.planner.workload import LayerSize, ModuleShape, Work
 from optimus_lightning.schedule.placement import FIRST, LAST, LLM
 
 _ATTENDING = 4  # a layer with fewer matrices cannot hold both attention and an MLP
@@ -45,7 +45,7 @@ def shapes_of(spec: ModelSpec) -> dict[str, ModuleShape]:
         llm,
         attention=llm.attention / 2,  # it is causal
         vocabulary=next((_size(p)[0] for p in reversed([*last, *head]) if p.ndim > 1), 0),
-        shared=_bulk(shared, 0.0),
+        shared=_layer_size(shared, 0.0),
         head=Work(flops, flops * (1 + any(weight.requires_grad for weight in head))),
     )
     return {LLM: llm, **shapes}
@@ -77,7 +77,7 @@ def _shape(
 ) -> ModuleShape:
     """A layer computes weight gradients only if it trains, and input gradients only if something before it does."""
     assert splitting is not None
-    works, bulks = [], []
+    works, layer_sizes = [], []
     for index, layer in enumerate(layers):
         own, last = list(layer.parameters()), index == len(layers) - 1
         forward = backward = 0.0
@@ -89,23 +89,23 @@ def _shape(
         works.append(Work(forward, backward))
         # A transformer layer keeps about as many values as go into and come out of its matrices.
         kept = sum(sum(_size(p)[-2:]) for p in own if p.ndim > 1) * upstream
-        bulks.append(_bulk([*(() if index else stem), *own, *(head if last else ())], kept))
+        layer_sizes.append(_layer_size([*(() if index else stem), *own, *(head if last else ())], kept))
     sizes = [_size(p) for p in layers[0].parameters() if p.ndim > 1]
     width = sizes[0][-1] if sizes else 0
     return ModuleShape(
         tuple(works),
         tuple((what, count) for count, what in splitting.divided.items()),
         splitting.unsplittable,
-        bulk=tuple(bulks),
+        sizes=tuple(layer_sizes),
         width=width,
         attention=4.0 * width * (len(sizes) >= _ATTENDING),
         collectives=2 * len(splitting.rows) // len(layers),
     )
 
 
-def _bulk(parameters: Parameters, kept: float) -> Bulk:
+def _layer_size(parameters: Parameters, kept: float) -> LayerSize:
     counts = [(prod(_size(p)), p.requires_grad) for p in parameters]
-    return Bulk(sum(count for count, _ in counts), sum(count for count, trained in counts if trained), kept)
+    return LayerSize(sum(count for count, _ in counts), sum(count for count, trained in counts if trained), kept)
 
 
 def _size(parameter: nn.Parameter) -> tuple[int, ...]:

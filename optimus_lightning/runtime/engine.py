@@ -81,7 +81,7 @@ class Engine:
         self._one_round = False  # whether the last batches of the last window took no more
         self._windows = self._evaluations = 0
 
-    def install(self, more: Sequence[Route] = ()) -> StandIns:
+    def install(self, more: Sequence[Route]) -> StandIns:
         """Change the model, once for the run. Each kind of stand-in goes on top of the one before."""
         tools, splitting = self.tools, self.choice.preset.splits_backward and self.groups.grid.tp == 1
         kinds = (tools.split if splitting else tools.tensor_parallel, tools.router)

@@ -80,7 +80,7 @@ def build_engine(
 def _keeping_encoders_whole(request: Request, spec: ModelSpec) -> Request:
     """An encoder with hooks or batch statistics can stay with its step only if every rank holds it."""
     staying = any(PartState(spec, name).why_whole() for name in (*spec.encoders, *spec.generators))
-    free = bool(request.preset.rivals) and request.encoders is None
+    free = bool(request.preset.alternatives) and request.encoders is None
     return replace(request, encoders=Plan(pp=1)) if staying and free else request
 
 

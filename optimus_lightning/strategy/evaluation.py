@@ -21,10 +21,10 @@ class Evaluation:
         awaited: Whether other ranks count on this one for an evaluation that it has not started.
     """
 
-    def __init__(self, engine: Engine, lender: Lender, trainer: pl.Trainer, pipelined: bool) -> None:
+    def __init__(self, engine: Engine, lender: Lender, trainer: pl.Trainer, logs: Logs, pipelined: bool) -> None:
         self._engine, self._lender, self._trainer, self._pipelined = engine, lender, trainer, pipelined
         self._serving = False  # whether a pipelined evaluation is under way on some rank
-        self._rounds = 0
+        self._logs, self._rounds = logs, 0
         self.awaited = trainer.state.fn != "fit"
 
     def start(self) -> None:
@@ -52,14 +52,13 @@ class Evaluation:
     def step(self, function: Callable[[], Any], batch: Any, seed: int) -> Any:
         if not self._pipelined:
             return function()
-        trainer, logs = self._trainer, Logs(self._trainer.lightning_module)
+        trainer, logs = self._trainer, self._logs
         seed = mix(seed, trainer.global_step, trainer.global_rank, self._rounds)
         with self._lender.closed():
-            with logs.recording():
-                _, step = self._round(lambda: Step(self._engine.tools, function, batch, seed, trains=False))
+            _, step = self._round(lambda: Step(self._engine.tools, function, batch, seed, trains=False))
             assert step is not None
             logs.replay(logs.take(step), step.batch)
-        if internals.active_loop(trainer).batch_progress.is_last_batch:  # type: ignore[union-attr]
+        if internals.active_loop(trainer).batch_progress.is_last_batch:
             self._serve_others()
         return step.output
 

@@ -92,7 +92,7 @@ class Logs:
     def _record(self, log: Function, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         step, value = current_handler(), resolve(value)
         options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
-        if not isinstance(step, Step) or not (self.deferring or options.get("sync_dist")):
+        if not isinstance(step, Step) or not ((self.deferring and step.trains) or options.get("sync_dist")):
             return log(name, value, *args, **kwargs)
         path = None
         if isinstance(value, Metric):

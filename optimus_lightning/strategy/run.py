@@ -27,6 +27,7 @@ from optimus_lightning.runtime.setup import build_engine
 from optimus_lightning.schedule.simulator import Simulation
 from optimus_lightning.strategy import checkpoints, hooks, plain
 from optimus_lightning.strategy.evaluation import Evaluation
+from optimus_lightning.strategy.logs import Logs
 from optimus_lightning.strategy.optimizers import LocalOptimizer
 from optimus_lightning.strategy.packages import Averagers
 from optimus_lightning.strategy.resuming import parameter_names
@@ -194,7 +195,7 @@ class EngineRun(Run):
         self._hooks = frozenset().union(*gather_objects({name for name, _ in hooks.user_hooks(trainer)}, self._group))
         self._lender = Lender(engine.model_weights, engine.gradients, trainer.strategy.num_processes)
         pipelined = settings.evaluation == "pipelined" or (settings.evaluation == "auto" and not choice.gathers)
-        self._evaluation = Evaluation(engine, self._lender, trainer, pipelined)
+        self._evaluation = Evaluation(engine, self._lender, trainer, logs := Logs(self._module), pipelined)
         self.profiler: Profiler | None = None
         self.finished: FinishedStep | None = None
         self.training: Training | None = None
@@ -204,10 +205,10 @@ class EngineRun(Run):
             with together(self._group), RemoteParameter.tolerated():
                 trainer.strategy.setup_optimizers(trainer)
             self.update = Update(engine, self._lender, trainer, self._hooks, settings.request.shard_optimizer)
-            self.optimizers, self.training = self.update.optimizers, Training(engine, settings, signals.pending)
+            self.optimizers, self.training = self.update.optimizers, Training(engine, settings, logs, signals.pending)
             stack.enter_context(patched(self.update.patches()))
         trainer.strategy.setup_precision_plugin()
-        stack.callback(engine.install([self.training.logs.route()] if self.training else []).remove)
+        stack.callback(engine.install([logs.route()]).remove)
         if engine.model_weights.cut_weights:
             self._prepare_hooks(stack)
 

@@ -39,10 +39,10 @@ class Training:
         outcome: That of the window whose last batch has just run, until the next batch starts.
     """
 
-    def __init__(self, engine: Engine, settings: Settings, signal: Callable[[], int]) -> None:
+    def __init__(self, engine: Engine, settings: Settings, logs: Logs, signal: Callable[[], int]) -> None:
         self._module: pl.LightningModule = engine.spec.root  # type: ignore[assignment]
         self._engine, self._settings, self._signal = engine, settings, signal
-        self.logs, self._lookahead = Logs(self._module), Lookahead(engine.tools.seeder)
+        self._logs, self._lookahead = logs, Lookahead(engine.tools.seeder)
         self._rounds: Rounds | None = None
         self._open: list[_Batch] = []
         self._output: Any = None
@@ -62,7 +62,7 @@ class Training:
         batches, self._open, self._rounds, self._watch = self._open, [], None, None
         for step in (step for batch in reversed(batches) for step in batch.steps):
             step.abandon()
-            self.logs.take(step)
+            self._logs.take(step)
 
     def step(self, run: Function, args: tuple[Any, ...], last: bool, seed: int, profiler: Profiler) -> Any:
         """Return the step's output. A batch that is left open for the window's ``last`` repeats the latest one."""
@@ -129,7 +129,7 @@ class Training:
             self._say(reader)
         wanted = self._independent and not (reader or self._ordered or torch.are_deterministic_algorithms_enabled())
         self._overlapping, self._changed, self._batches, self._watch = wanted, False, 0, None
-        self.logs.deferring = wanted or self._settings.by_replica or self._settings.split is not None
+        self._logs.deferring = wanted or self._settings.by_replica or self._settings.split is not None
         return self._rounds
 
     def _close_window(self) -> None:
@@ -184,7 +184,7 @@ class Training:
     def _publish(self, batch: _Batch) -> None:
         """Log for a batch that has ended. A rank that has run no step logs as another has, to match its collectives."""
         groups, output = self._engine.groups, _joined(batch.steps, self._engine.tools.device)
-        sub_batches = [(_weight(step), self.logs.take(step)) for step in batch.steps]
+        sub_batches = [(_weight(step), self._logs.take(step)) for step in batch.steps]
         entries = sub_batches[0][1] if len(sub_batches) == 1 else merged(sub_batches)
         if self._settings.by_replica or self._settings.split is not None:
             own = [([entry.for_others() for entry in entries], float(_loss(output)))] if batch.steps else []
@@ -196,7 +196,7 @@ class Training:
                 offered = combine(own, lambda offers: next(filter(None, offers), []), groups.host_world)
             if offered and not batch.steps:
                 entries, output = offered[0][0], output + offered[0][1]
-        self.logs.replay(entries, batch.data)
+        self._logs.replay(entries, batch.data)
         self._output = output
 
 

@@ -23,7 +23,6 @@ from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.planner.cluster import Cluster
 from optimus_lightning.planner.costs import CPU
 from optimus_lightning.planner.job import Fixed, Job
-from optimus_lightning.planner.layer_costs import LayerCosts
 from optimus_lightning.planner.mix import Mix, Size
 from optimus_lightning.planner.profile import Profile
 from optimus_lightning.planner.ranking import rank
@@ -82,7 +81,7 @@ def test_every_experiment_and_cluster_is_a_job(choice):
     job, _ = build_job(config("plan", choice, *[SHAPES] * choice.startswith("cluster")))
     assert len(job.shapes) > 1 and all(job.mean_tokens.values())
     if "optimus_3072" in choice:
-        assert sum(bulk.parameters for bulk in job.shapes["llm"].bulk) == pytest.approx(175e9, rel=0.01)
+        assert sum(size.parameters for size in job.shapes["llm"].sizes) == pytest.approx(175e9, rel=0.01)
 
 
 def test_a_hugging_face_folder_is_planned_from_its_config_alone(tmp_path):
@@ -91,9 +90,9 @@ def test_a_hugging_face_folder_is_planned_from_its_config_alone(tmp_path):
     jobs = [
         build_job(config("plan", f"model.name={tmp_path}", f"model.tune={tune}"))[0] for tune in ("full", "projector")
     ]
-    bulks = [[bulk for shape in job.shapes.values() for bulk in (*shape.bulk, shape.shared)] for job in jobs]
-    assert sum(bulk.trained for bulk in bulks[0]) == sum(p.numel() for p in model.parameters())
-    assert sum(bulk.trained for bulk in bulks[1]) == sum(
+    sizes = [[size for shape in job.shapes.values() for size in (*shape.sizes, shape.shared)] for job in jobs]
+    assert sum(size.trained for size in sizes[0]) == sum(p.numel() for p in model.parameters())
+    assert sum(size.trained for size in sizes[1]) == sum(
         p.numel() for p in model.model.multi_modal_projector.parameters()
     )
     assert jobs[0].profile.precision == "bf16-mixed" and not jobs[0].recompute
@@ -130,7 +129,7 @@ def test_the_large_recipes_fit_their_devices(tmp_path, size, layers, width, head
     strategy = config("train", *arguments, "data.path=a.jsonl").strategy
     llm, vision = (instantiate(strategy[key], _convert_="all") for key in ("llm", "encoders"))
     fixed = Fixed(llm=llm, free_tp=False, encoders={"vision": vision}, microbatch_size=1, may_recompute=False)
-    (trial,) = search(LayerCosts(job), fixed, strategy.schedule, effort=1).trials
+    (trial,) = search(job, fixed, strategy.schedule, effort=1).trials
     assert trial.peak_bytes <= job.cluster.usable_bytes
 
 
