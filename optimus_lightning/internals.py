@@ -40,8 +40,9 @@ without_subclasses, without_torch_function = torch._C.DisableTorchFunctionSubcla
 make_subclass, make_wrapper_subclass = torch.Tensor._make_subclass, torch.Tensor._make_wrapper_subclass
 function_modes = overrides._get_current_function_mode_stack
 push_function_mode, pop_function_mode = overrides._push_mode, overrides._pop_mode
-TorchDispatchMode, without_dispatch_modes = _python_dispatch.TorchDispatchMode, _python_dispatch._disable_current_modes
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+without_dispatch_modes = _python_dispatch._disable_current_modes
 push_dispatch_mode, pop_dispatch_mode = _python_dispatch._push_mode, _python_dispatch._pop_mode
 (mode_key,) = _of("torch._subclasses.FakeTensorMode", "_mode_key")
 functorch_utils, functorch_is_active = torch._functorch.utils, torch._C._are_functorch_transforms_active
@@ -79,7 +80,8 @@ step_pre_hooks, step_post_hooks = _of("torch.optim.Optimizer", "_optimizer_step_
 
 # Process groups and distributed checkpoints.
 default_store, get_layout = torch.distributed.distributed_c10d._get_default_store, torch.serialization._get_layout
-FsspecWriter, StorageInfo = _fsspec_filesystem.FsspecWriter, filesystem._StorageInfo
+FsspecWriter = _fsspec_filesystem.FsspecWriter
+StorageInfo = filesystem._StorageInfo
 (init_backend,) = _of("torch.distributed.device_mesh.DeviceMesh", "_init_backend")
 
 # Lightning's Trainer and its loops.

@@ -26,9 +26,9 @@ from optimus_lightning.bench.race import _cut
 from optimus_lightning.bench.settings import WARMUP_STEPS
 from optimus_lightning.bench.trainers import train_preset
 from optimus_lightning.bench.workload import Workload
-from optimus_lightning.callbacks.gathering import gather_step
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.report import check_path, write_timelines
+from optimus_lightning.report.callback import gather_step
 from optimus_lightning.schedule.timeline import Timeline
 
 SETTINGS = choose_settings()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optimus_lightning.bench.workload import Workload, draw_counts
+from optimus_lightning.planner.cuts import partition
 
 TRIAL_STEPS = 64
 
@@ -44,29 +45,13 @@ def best_cut(workload: Workload, order: Order) -> tuple[int, ...]:
     counts = draw_counts(workload.kind, TRIAL_STEPS, settings.microbatches, np.random.default_rng([settings.seed, 1]))
     per_image, per_sample = workload.dimensions.chain_flops()
     stages = 1 + max(action.stage for actions in order for action in actions)
-    cut = even_cut(per_image * counts.mean() + per_sample, stages)
+    cut = tuple(partition((per_image * counts.mean() + per_sample).tolist(), stages))
     while True:
         cuts = [cut, *_neighbours(cut)]
         times = simulate(order, np.array(cuts), per_image, per_sample, counts)
         if times.min() >= times[0] * (1 - 1e-9):
             return cut
         cut = cuts[int(times.argmin())]
-
-
-def even_cut(costs: np.ndarray, stages: int) -> tuple[int, ...]:
-    """The cut into non-empty runs whose costs have the least sum of squares."""
-    total = np.concatenate([[0], costs.cumsum()])
-    best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}  # by the number of layers placed so far
-    for stage in range(stages):
-        best = {
-            end: min(
-                (score + (total[end] - total[start]) ** 2, (*cut, end - start))
-                for start, (score, cut) in best.items()
-                if start < end
-            )
-            for end in range(stage + 1, len(costs) + 1)
-        }
-    return best[len(costs)][1]
 
 
 def simulate(
@@ -95,11 +80,8 @@ def split_cut(cut: Sequence[int], encoder_layers: int) -> tuple[tuple[int, ...],
 
 
 def _neighbours(cut: tuple[int, ...]) -> list[tuple[int, ...]]:
-    return [
-        tuple(layers - (stage == giver) + (stage == taker) for stage, layers in enumerate(cut))
-        for giver, taker in permutations(range(len(cut)), 2)
-        if cut[giver] > 1
-    ]
+    moves = (pair for pair in permutations(range(len(cut)), 2) if cut[pair[0]] > 1)
+    return [tuple(n - (stage == giver) + (stage == taker) for stage, n in enumerate(cut)) for giver, taker in moves]
 
 
 def _dependencies(order: Order, stages: int) -> dict[Action, list[Action]]:

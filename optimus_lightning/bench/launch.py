@@ -49,10 +49,8 @@ def run_bench(settings: Settings, progress: Callable[[str], None] | None = None)
                     if progress:
                         progress(doing)
                 if time.monotonic() - since > settings.timeout:
-                    raise BenchError(
-                        f"Nothing finished within timeout={settings.timeout} seconds ({doing}): "
-                        "raise timeout if the machine is only slow."
-                    )
+                    advice = "raise timeout if the machine is only slow."
+                    raise BenchError(f"Nothing finished within timeout={settings.timeout} seconds ({doing}): {advice}")
         except (mp.ProcessRaisedException, mp.ProcessExitedException) as error:
             raise BenchError(f"Rank {error.error_index} failed ({doing}): {error}") from None
         finally:
@@ -70,14 +68,8 @@ def _rank(rank: int, settings: Settings, folder: Path, messages: "SimpleQueue[st
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")
     timeout = timedelta(seconds=settings.timeout)
-    dist.init_process_group(
-        settings.backend,
-        init_method=(folder / "store").as_uri(),
-        rank=rank,
-        world_size=settings.ranks,
-        timeout=timeout,
-        device_id=device if settings.backend == "nccl" else None,  # as Lightning does
-    )
+    store, bound = (folder / "store").as_uri(), device if settings.backend == "nccl" else None  # as Lightning binds it
+    dist.init_process_group(settings.backend, store, timeout, world_size=settings.ranks, rank=rank, device_id=bound)
     control = dist.new_group(backend="gloo", timeout=timeout)
     progress = messages.put if rank == 0 else lambda message: None
     races: list[Race] = []

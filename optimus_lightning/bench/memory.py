@@ -8,10 +8,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from optimus_lightning import internals
-from optimus_lightning.internals import TorchDispatchMode, tree_leaves
 
 
-class PeakMemory(TorchDispatchMode):
+class PeakMemory(internals.TorchDispatchMode):
     """The most bytes that one contender's tensors hold between `reset_peak` and `stop`.
 
     CUDA's allocator keeps the count. On the CPU this follows each storage that an operator touches after `start`, so
@@ -28,9 +27,7 @@ class PeakMemory(TorchDispatchMode):
         if self._device.type == "cuda":
             self._held_by_others = torch.cuda.memory_allocated(self._device)
         else:
-            internals.push_dispatch_mode(
-                self
-            )  # `with` also sets flags of the process, which contenders that take turns would upset
+            internals.push_dispatch_mode(self)  # `with` would set flags of the process, which contenders share
 
     def reset_peak(self) -> None:
         gc.collect()
@@ -48,7 +45,7 @@ class PeakMemory(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # its local operators come back here
         output = func(*args, **kwargs or {})
-        for leaf in tree_leaves((args, output)):
+        for leaf in internals.tree_leaves((args, output)):
             if type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.is_cpu and leaf.layout == torch.strided:
                 storage = leaf.untyped_storage()
                 self._at_most += storage.nbytes() - self._live.get(storage, 0)

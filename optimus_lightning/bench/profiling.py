@@ -112,11 +112,8 @@ def _rates(job: Job, name: str, timed: _Collector, footprints: Mapping[Kind, Foo
         ]
         # Where tasks are of one length, nothing tells a layer's fixed time from its rate. The rate then takes it all.
         passes[backward] = Pass(*found) if (found := _fit(rows, penalised=1)) else passes[backward]
-    sizes = [
-        (costs.size.kept, one.kept / one.tokens)
-        for chunk, costs in enumerate(chunks)
-        if (one := footprints.get(Kind(name, chunk, False)))
-    ]
+    seen = ((costs, footprints.get(Kind(name, chunk, False))) for chunk, costs in enumerate(chunks))
+    sizes = [(costs.size.kept, one.kept / one.tokens) for costs, one in seen if one]
     (kept,) = _fit(sizes) or (rates.kept_bytes,)
     return Rates(passes[False], passes[True], kept, rates.logit_bytes)
 

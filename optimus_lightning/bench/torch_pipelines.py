@@ -59,10 +59,8 @@ class ChainStage(nn.Module):
 def interleaved_order(name: str, workload: Workload) -> Order:
     """The order of a schedule that has two stages on each rank."""
     schedule = _schedule(name, [nn.Identity(), nn.Identity()], workload)
-    return [
-        [Action(item.computation_type.value, item.stage_index, item.microbatch_index) for item in items if item]
-        for items in schedule.pipeline_order.values()
-    ]
+    orders = (filter(None, items) for items in schedule.pipeline_order.values())
+    return [[Action(i.computation_type.value, i.stage_index, i.microbatch_index) for i in items] for items in orders]
 
 
 def train_pipeline(name: str, cut: Sequence[int], workload: Workload, step_done: StepDone) -> None:
@@ -92,20 +90,15 @@ def train_pipeline(name: str, cut: Sequence[int], workload: Workload, step_done:
 
 def _own_stages(name: str) -> list[int]:
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    return {
-        "torch_1f1b": [rank],
-        "torch_interleaved": [rank, ranks + rank],
-        "torch_zbv": [rank, 2 * ranks - 1 - rank],
-    }[name]
+    second = {"torch_1f1b": [], "torch_interleaved": [ranks + rank], "torch_zbv": [2 * ranks - 1 - rank]}
+    return [rank, *second[name]]
 
 
 def _schedule(name: str, modules: Sequence[nn.Module], workload: Workload) -> Any:
     settings = workload.settings
     device = settings.device(dist.get_rank())
-    stages: list[Any] = [
-        PipelineStage(module, stage, len(modules) * settings.ranks, device)
-        for module, stage in zip(modules, _own_stages(name), strict=True)
-    ]
+    count, own = len(modules) * settings.ranks, zip(modules, _own_stages(name), strict=True)
+    stages: list[Any] = [PipelineStage(module, stage, count, device) for module, stage in own]
     if name == "torch_1f1b":
         return Schedule1F1B(stages[0], settings.microbatches, loss_fn=token_loss)
     kind = ScheduleInterleaved1F1B if name == "torch_interleaved" else ScheduleZBVZeroBubble

@@ -144,9 +144,7 @@ def train_ddp(workload: Workload, step_done: StepDone) -> None:
 
 def train_fsdp2(workload: Workload, step_done: StepDone) -> None:
     settings = workload.settings
-    strategy = ModelParallelStrategy(
-        data_parallel_size=settings.ranks, tensor_parallel_size=1, process_group_backend=settings.backend
-    )
+    strategy = ModelParallelStrategy(settings.ranks, tensor_parallel_size=1, process_group_backend=settings.backend)
     _fit(_ShardedModule, strategy, [_ReportStep(step_done)], workload)
 
 
@@ -155,12 +153,8 @@ def _fit(module: type[BenchModule], strategy: ParallelStrategy, callbacks: list[
     strategy.cluster_environment = StartedRanks()
     strategy.parallel_devices = [settings.device(rank) for rank in range(settings.ranks)]
     samples: Any = workload.samples
-    loader = DataLoader(
-        samples,
-        batch_size=settings.microbatches // settings.ranks,
-        sampler=DistributedSampler(samples, shuffle=False),
-        collate_fn=collate,
-    )
+    sampler: Any = DistributedSampler(samples, shuffle=False)
+    loader = DataLoader(samples, settings.microbatches // settings.ranks, sampler=sampler, collate_fn=collate)
     trainer = Trainer(
         accelerator=settings.device(0).type,
         strategy=strategy,

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
-from typing_extensions import override
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.strategy.packages import EitherCallback
@@ -44,18 +43,15 @@ class StepCallback(StrategyCallback):
     def _summary(self, shares: list[float]) -> str:
         raise NotImplementedError
 
-    @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._strategy(trainer)
         self._totals: Tensor | None = None  # the amounts, summed over the ranks and the steps that count
         self._steps = 0
         self._overall: dict[str, float] = {}  # the values of the whole fit, once it has ended
 
-    @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         _ = self._strategy(trainer)._engine  # it raises if the fit runs as under DDP, without a timeline
 
-    @override
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -72,7 +68,6 @@ class StepCallback(StrategyCallback):
         for name, value in self._values(_shares(sums), self._written).items():
             pl_module.log(name, value, on_step=True, on_epoch=False)
 
-    @override
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._totals is not None:
             steps = self._steps - WARMUP_STEPS if self._steps > WARMUP_STEPS else self._steps

@@ -1,7 +1,5 @@
 """The share of step time in which devices compute nothing."""
 
-from typing_extensions import override
-
 from optimus_lightning.callbacks.base import WARMUP_STEPS, StepCallback
 from optimus_lightning.schedule.simulator import encoder_seconds
 from optimus_lightning.schedule.timeline import CAUSES
@@ -17,14 +15,12 @@ class BubbleRatio(StepCallback):
     the encoders' work that did not lengthen the step.
     """
 
-    @override
     def _amounts(self, step: FinishedStep, rank: int) -> list[float]:
         timeline = step.profiler.timeline(rank)
         # That takes another simulation, so the summary makes do with a sample of the steps.
         sampled = self._written or self._steps <= WARMUP_STEPS or self._steps % _SAMPLE == 0
         return [*timeline.idle().values(), *(encoder_seconds(step.simulation) if sampled else (0, 0)), timeline.seconds]
 
-    @override
     def _values(self, shares: list[float], written: bool) -> dict[str, float]:
         # Each logged value costs about a millisecond, which is itself a bubble.
         *idle, hidden, encoding = shares
@@ -32,7 +28,6 @@ class BubbleRatio(StepCallback):
         details |= {"optimus/encoder_hidden": hidden / encoding} if encoding else {}
         return {"optimus/bubble_ratio": sum(idle), **(details if written else {})}
 
-    @override
     def _summary(self, shares: list[float]) -> str:
         *idle, hidden, encoding = shares
         causes = ", ".join(f"{cause} {share:.1%}" for cause, share in zip(CAUSES, idle, strict=True))

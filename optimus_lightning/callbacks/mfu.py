@@ -5,7 +5,6 @@ from numbers import Real
 
 import lightning.pytorch as pl
 import torch
-from typing_extensions import override
 
 from optimus_lightning.callbacks.base import StepCallback
 from optimus_lightning.errors import OptimusError
@@ -13,17 +12,8 @@ from optimus_lightning.runtime.profiler import product_rate
 from optimus_lightning.strategy.run import FinishedStep
 
 # Dense bf16 FLOP/s, from the vendors' data sheets. The first name that a GPU's name contains counts.
-_GPUS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H800 PCIe": 756e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "H800": 989e12,
-    "A100": 312e12,
-    "A800": 312e12,
-}
+_GPUS = {"H100 PCIe": 756e12, "H800 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12}
+_GPUS |= dict.fromkeys(("H100", "H200", "H800"), 989e12) | dict.fromkeys(("A100", "A800"), 312e12)
 
 
 class MFU(StepCallback):
@@ -39,7 +29,6 @@ class MFU(StepCallback):
         self._given = peak_flops
         self._peak, self._source = peak_flops or 0.0, "as given"
 
-    @override
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         strategy = self._strategy(trainer)
         strategy._engine.tools.ledgers = {}
@@ -48,15 +37,12 @@ class MFU(StepCallback):
             mixed = trainer.precision == "bf16-mixed"
             self._peak, self._source = _peak_rate(strategy.root_device, torch.bfloat16 if mixed else dtype)
 
-    @override
     def _amounts(self, step: FinishedStep, rank: int) -> list[float]:
         return [step.flops, self._peak * step.profiler.timeline(rank).seconds]
 
-    @override
     def _values(self, shares: list[float], written: bool) -> dict[str, float]:
         return {"optimus/mfu": shares[0]}
 
-    @override
     def _summary(self, shares: list[float]) -> str:
         return f"MFU {shares[0]:.1%} (peak {self._peak / 1e9:,.0f} GFLOP/s a device, {self._source})"
 

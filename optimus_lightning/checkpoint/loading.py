@@ -11,17 +11,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from optimus_lightning.checkpoint import folder as formats
 from optimus_lightning.checkpoint import shards
-from optimus_lightning.checkpoint.folder import (
-    FILE_FORMAT,
-    FORMAT_KEY,
-    TRAINER,
-    Folder,
-    Location,
-    check_format,
-    describe,
-    unreadable,
-)
+from optimus_lightning.checkpoint.folder import Folder, Location, check_format, describe, unreadable
 from optimus_lightning.checkpoint.tensors import map_tensors
 from optimus_lightning.errors import OptimusError
 
@@ -48,9 +40,8 @@ class Saved:
         else:
             self._folder = Folder(location)
             self._reader = shards.Reader(self._folder)
-            self.checkpoint = _unpickle(
-                io.BytesIO(self._folder.read(TRAINER)), self._folder.shards / TRAINER, weights_only
-            )
+            stream = io.BytesIO(self._folder.read(formats.TRAINER))
+            self.checkpoint = _unpickle(stream, self._folder.shards / formats.TRAINER, weights_only)
             map_tensors(self.checkpoint, lambda key, tensor: self._keys.setdefault(id(tensor), (key, tensor))[1])
 
     def fetch(self, part: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,7 +78,7 @@ def _load_file(location: Location, weights_only: bool, verify: bool) -> dict[str
         file.seek(0)
         # A mapped file is read only where this rank's tensors lie.
         checkpoint = _unpickle(location.root if is_archive and location.local else file, location, weights_only)
-    check_format(checkpoint.get(FORMAT_KEY, FILE_FORMAT), FILE_FORMAT, location)
+    check_format(checkpoint.get(formats.FORMAT_KEY, formats.FILE_FORMAT), formats.FILE_FORMAT, location)
     return checkpoint
 
 

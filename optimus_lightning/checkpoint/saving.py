@@ -13,17 +13,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, gather_object
 
-from optimus_lightning.checkpoint import shards
-from optimus_lightning.checkpoint.folder import (
-    FILE_FORMAT,
-    FORMAT_KEY,
-    TRAINER,
-    Draft,
-    Location,
-    describe,
-    takes_a_file,
-    write_file,
-)
+from optimus_lightning.checkpoint import folder, shards
+from optimus_lightning.checkpoint.folder import Draft, Location, describe, takes_a_file, write_file
 from optimus_lightning.checkpoint.tensors import map_tensors
 from optimus_lightning.distributed.consensus import gather_objects, together
 from optimus_lightning.distributed.host import HOST, spare_bytes
@@ -84,9 +75,8 @@ class Save:
         offer = held, memory_budget, fits_a_file, set(tensors) if self._first else ()
         helds, budgets, files, (wanted, *_) = zip(*gather_objects(offer, group), strict=True)
         # A hook may have dropped weights on rank 0 alone. Only optimizer states are joined from all ranks.
-        helds = tuple(
-            {k: n for k, n in one.items() if k in wanted or k.startswith("optimizer_states/")} for one in helds
-        )
+        wanted |= {key for one in helds for key in one if key.startswith("optimizer_states/")}
+        helds = tuple({key: size for key, size in one.items() if key in wanted} for one in helds)
         size = sum({key: count for sizes in helds for key, count in sizes.items()}.values())
         self.sharded = writer is None and not (files[0] and (sharded is False or size <= budgets[0]))
         unshared = {f"state_dict/{key}" for key in unshared} if self.sharded else {key for one in helds for key in one}
@@ -100,9 +90,9 @@ class Save:
                 self._meta_checkpoint = _joined(meta_checkpoint, [pickle.loads(report) for report in reports])
                 self._files = {PROCESSOR + name: content for name, content in processor.items()}
                 if self.sharded:
-                    self._files[TRAINER] = _serialised(self._meta_checkpoint)
+                    self._files[folder.TRAINER] = _serialised(self._meta_checkpoint)
                 else:
-                    self._meta_checkpoint[FORMAT_KEY] = FILE_FORMAT
+                    self._meta_checkpoint[folder.FORMAT_KEY] = folder.FILE_FORMAT
                     self._meta_checkpoint |= {PORTABLE: {"processor": dict(processor)}} if processor else {}
 
     def detach(self, group: ProcessGroup) -> None:
@@ -123,9 +113,7 @@ class Save:
         with self._together(group):
             if self._first:
                 map_tensors(self._meta_checkpoint, metas.setdefault)
-                tensors |= {
-                    key: torch.empty_like(meta, device=HOST) for key, meta in metas.items() if key not in tensors
-                }
+                tensors |= {key: torch.empty_like(metas[key], device=HOST) for key in metas.keys() - tensors.keys()}
         for key, rank in self._writers.items():
             if rank and self._first:
                 group.recv([tensors[key].view(-1).view(torch.uint8)], rank, _TAG).wait()
@@ -147,11 +135,9 @@ class Save:
             parts = _gather(written, group)
             with self._together(group):
                 if draft is not None:
-                    draft.commit(
-                        self._files | {shards.INDEX: shards.write_index(parts, draft.shards)},
-                        {name: size for part in parts for name, size in part.sizes.items()},
-                        {key: checksum for part in parts for key, checksum in part.checksums.items()},
-                    )
+                    sizes = {name: size for part in parts for name, size in part.sizes.items()}
+                    sums = {key: checksum for part in parts for key, checksum in part.checksums.items()}
+                    draft.commit(self._files | {shards.INDEX: shards.write_index(parts, draft.shards)}, sizes, sums)
         except BaseException:
             if draft is not None:
                 draft.abandon()

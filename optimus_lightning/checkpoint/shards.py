@@ -13,7 +13,6 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from optimus_lightning import internals
 from optimus_lightning.checkpoint.folder import MANIFEST, Folder, Location, describe, unreadable
-from optimus_lightning.internals import FsspecWriter
 
 INDEX = ".metadata"
 
@@ -42,7 +41,7 @@ class _Planner(dcp.DefaultSavePlanner):
         return tensor
 
 
-class _Writer(FsspecWriter):
+class _Writer(internals.FsspecWriter):
     def __init__(self, shards: Location) -> None:
         # Its own sync_files would flush every disk of the machine for a remote path.
         super().__init__(shards.url, sync_files=False, per_thread_copy_ahead=0)

@@ -1,11 +1,13 @@
-"""Rewrites a command line before Hydra reads it. Rewriting it again, as the other ranks do, changes nothing."""
+"""Rewrites and checks a command's input. Rewriting it again, as the other ranks do, changes nothing."""
 
 import json
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,8 @@ from urllib.parse import quote, unquote
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from hydra.errors import HydraException, InstantiationException
+from omegaconf import DictConfig, OmegaConf
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.saved import SavedPlan
@@ -74,11 +76,8 @@ def _planned(arguments: list[str]) -> list[str]:
     saved, given = SavedPlan.load(_unquoted(arguments.pop(place).removeprefix("plan="))), set(map(key_of, arguments))
     given |= {"strategy.encoders" for key in given if re.fullmatch(r"strategy\.encoders\.[ptd]p", key)}
     place = min([place, *(index for index, argument in enumerate(arguments) if argument.startswith("strategy."))])
-    return [
-        *arguments[:place],
-        *(each for each in _plan_overrides(saved) if key_of(each) not in given),
-        *arguments[place:],
-    ]
+    added = (each for each in _plan_overrides(saved) if key_of(each) not in given)
+    return [*arguments[:place], *added, *arguments[place:]]
 
 
 def _plan_overrides(plan: SavedPlan) -> list[str]:
@@ -164,3 +163,31 @@ def _literal(text: str) -> str:
     if "${" in text and not _ESCAPED.fullmatch(text):
         text = f"${{literal:'{quote(text)}'}}"
     return text if _PLAIN.fullmatch(text) else QuotedString(text, Quote.double).with_quotes()
+
+
+@contextmanager
+def exit_on_bad_input(command: str) -> Iterator[None]:
+    """End ``optimus COMMAND`` with one message and status 1 on an ``OptimusError``, even if Hydra has wrapped it."""
+    try:
+        yield
+    except (OptimusError, InstantiationException) as error:
+        cause = error if isinstance(error, OptimusError) else error.__cause__
+        if os.environ.get("HYDRA_FULL_ERROR") == "1" or not isinstance(cause, OptimusError):
+            raise
+        raise SystemExit(f"optimus {command}: {cause}\nSet HYDRA_FULL_ERROR=1 for a stack trace.") from cause
+
+
+def check_keys(command: str, cfg: DictConfig, keys: Collection[str]) -> None:
+    for key in cfg:
+        if key not in keys:
+            sys.exit(f"optimus {command} has no key {key!r}. Keys begin with one of: {', '.join(keys)}.")
+
+
+def writable(key: str, value: object) -> Path:
+    """Checks an output's path before the work that a bad one would waste."""
+    if not isinstance(value, str):
+        raise OptimusError(f"{key}={value!r} is invalid: give the path of a JSON file.")
+    path = Path(value).expanduser()
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise OptimusError(f"{key}={value} cannot be written: give the path of a file in a writable folder.")
+    return path

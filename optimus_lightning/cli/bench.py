@@ -11,7 +11,7 @@ from rich.console import Console
 from optimus_lightning.bench import BenchError, choose_settings, run_bench
 from optimus_lightning.bench.settings import OPTIONS
 from optimus_lightning.cli import CONF_DIR
-from optimus_lightning.cli.inputs import check_keys, writable
+from optimus_lightning.cli.arguments import check_keys, writable
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.report import print_standings
 

@@ -19,9 +19,8 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from optimus_lightning.cli import CONF_DIR
-from optimus_lightning.cli.arguments import key_of, typed_overrides
+from optimus_lightning.cli.arguments import exit_on_bad_input, key_of, typed_overrides
 from optimus_lightning.cli.console import without_banners
-from optimus_lightning.cli.inputs import exit_on_bad_input
 from optimus_lightning.cli.recording import Record, Recorder
 from optimus_lightning.cli.reference import Errors, Reference, measure
 from optimus_lightning.cli.train import check_config, join_ranks, restore_command_line

@@ -12,11 +12,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from optimus_lightning.data import Sample, read_manifest
-from optimus_lightning.data.batches import Settings
+from optimus_lightning.data.batches import Settings, check_options, checked_weights
 from optimus_lightning.data.inspection import Inspector, Tally
 from optimus_lightning.data.loader import usable_cores
 from optimus_lightning.data.module import ChatDataModule
-from optimus_lightning.data.options import check_options, checked_weights
 from optimus_lightning.data.processors import load_processor
 from optimus_lightning.data.sources import listed
 from optimus_lightning.errors import OptimusError
@@ -87,9 +86,8 @@ def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     if options["path"] is None:
         raise OptimusError("Name the data with data.path=FILE.")
     settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})
-    check_options(
-        settings, options["workers"], options["val_size"], options["val_path"] is not None, options["allow_urls"]
-    )
+    has_val_path = options["val_path"] is not None
+    check_options(settings, options["workers"], options["val_size"], has_val_path, options["allow_urls"])
     return options
 
 

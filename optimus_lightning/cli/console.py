@@ -19,11 +19,8 @@ _BANNERS = re.compile(
     r"[GT]PU available|💡 Tip|Initializing distributed|-+\ndistributed_backend|LOCAL_RANK: "
     r"|`Trainer.fit` stopped: `max_"
 )
-_LOGGERS = (
-    "lightning.pytorch.utilities.rank_zero",
-    "lightning.pytorch.accelerators.cuda",
-    "lightning.fabric.utilities.distributed",
-)
+_LOGGERS = ["lightning.pytorch.utilities.rank_zero", "lightning.pytorch.accelerators.cuda"]
+_LOGGERS += ["lightning.fabric.utilities.distributed"]
 # Calls of deprecated torch functions inside Lightning 2.6 and torchdata 0.11, which no argument of ours avoids.
 _DEPRECATIONS = (r"`isinstance\(treespec, LeafSpec\)` is deprecated", "'set_vital' is deprecated")
 
@@ -68,7 +65,7 @@ class StepBar(ProgressBar):
             self._bar.start()
         return self._bar.add_task(name, total=total if 0 < total < math.inf else None, completed=done, metrics="")
 
-    def _stop(self, *args: Any) -> None:
+    def _stop(self, *args: Any, **kwargs: Any) -> None:
         if self._bar is not None:
             self._bar.stop()
         self._bar = None

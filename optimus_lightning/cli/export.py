@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from optimus_lightning.checkpoint.export import export_checkpoint
 from optimus_lightning.cli import CONF_DIR
-from optimus_lightning.cli.inputs import check_keys, exit_on_bad_input
+from optimus_lightning.cli.arguments import check_keys, exit_on_bad_input
 
 
 @hydra.main(config_path=CONF_DIR, config_name="export", version_base="1.3")

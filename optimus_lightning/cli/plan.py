@@ -13,8 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from optimus_lightning.cli import CONF_DIR
-from optimus_lightning.cli.arguments import key_of, typed_overrides
-from optimus_lightning.cli.inputs import exit_on_bad_input, writable
+from optimus_lightning.cli.arguments import exit_on_bad_input, key_of, typed_overrides, writable
 from optimus_lightning.cli.subject import build_job, option
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.job import Fixed, Job

@@ -8,7 +8,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from optimus_lightning.cli import CONF_DIR
-from optimus_lightning.cli.inputs import exit_on_bad_input
+from optimus_lightning.cli.arguments import exit_on_bad_input
 from optimus_lightning.data.loader import usable_cores
 from optimus_lightning.data.module import ChatDataModule
 from optimus_lightning.data.producer import Producer

@@ -61,11 +61,9 @@ def _meet(trainer: Trainer, cfg: DictConfig, own: str) -> str:
     if not isinstance(environment, _LAUNCHERS) or internals.start_method.get(trainer.strategy, "popen") != "popen":
         return own
     external = environment.creates_processes_externally
-    kind, index, count = (
-        ("rank", trainer.global_rank, trainer.world_size)
-        if external
-        else ("node", trainer.node_rank, trainer.num_nodes)
-    )
+    kind, index, count = "node", trainer.node_rank, trainer.num_nodes
+    if external:
+        kind, index, count = "rank", trainer.global_rank, trainer.world_size
     if count == 1:
         return own
     address, port = environment.main_address, environment.main_port
@@ -112,10 +110,8 @@ def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
 def _difference(first: dict[str, str], own: dict[str, str], kind: str, index: int) -> str:
     for key in first | own:
         if first.get(key) != own.get(key):
-            return (
-                f"{key} is {first.get(key, 'not set')} on {kind} 0 and {own.get(key, 'not set')} on {kind} {index}. "
-                "Start all of them with the same config and overrides."
-            )
+            values = f"{first.get(key, 'not set')} on {kind} 0 and {own.get(key, 'not set')} on {kind} {index}"
+            return f"{key} is {values}. Start all of them with the same config and overrides."
     return ""
 
 

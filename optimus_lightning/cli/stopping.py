@@ -10,7 +10,6 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from typing_extensions import override
 
 from optimus_lightning import internals
 from optimus_lightning.strategy.signals import Signals
@@ -30,7 +29,6 @@ class SaveOnSignal(pl.Callback):
         self._step = 0
         self.saved: str | None = None
 
-    @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._step, self._speaks = trainer.global_step, trainer.is_global_zero
         self._passes_on = isinstance(trainer.strategy, OptimusStrategy)  # which stops and saves on SIGTERM by itself
@@ -51,7 +49,6 @@ class SaveOnSignal(pl.Callback):
         if self._passes_on:
             signal.raise_signal(signal.SIGTERM)
 
-    @override
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         stepped, self._step = trainer.global_step > self._step, trainer.global_step
         if self._passes_on or not stepped:
@@ -61,7 +58,6 @@ class SaveOnSignal(pl.Callback):
             trainer.print(f"Stopped after step {trainer.global_step}. Saved {path}.")
             raise SIGTERMException
 
-    @override
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         callback = trainer.checkpoint_callback
         if isinstance(callback, ModelCheckpoint) and internals.last_step(callback) == trainer.global_step:

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch.utilities import rank_zero_info
-from typing_extensions import override
 
 from optimus_lightning.callbacks.base import WARMUP_STEPS, StepCallback
 from optimus_lightning.runtime.profiler import Mark, Profiler
@@ -32,7 +31,6 @@ class RunSummary(pl.Callback):
         self._since: Mark = None  # the start of the batches that have run without a pause
         self._until: Mark = None  # and the end of the latest
 
-    @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         device = trainer.strategy.root_device
         if device.type == "cuda":
@@ -49,34 +47,26 @@ class RunSummary(pl.Callback):
 
     on_train_epoch_start = on_validation_start = on_save_checkpoint = _pause
 
-    @override
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         if self._timed_from == self._first_step == trainer.global_step - WARMUP_STEPS:
             self._timed_from, self._seconds, self._since, self._until = trainer.global_step, 0.0, self._until, None
         if self._since is None:
             self._since = self._clock.mark()
 
-    @override
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._since is not None:
             self._until = self._clock.mark()
 
-    @override
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._pause()
         ranks = [(self._seconds, _peak_bytes(trainer.strategy.root_device))] * trainer.world_size
         if trainer.world_size > 1:
             dist.all_gather_object(ranks, ranks[0])
         steps = trainer.global_step - self._timed_from
-        self._figures = {
-            "devices": trainer.world_size,
-            "step_seconds": max(seconds for seconds, _ in ranks) / steps if steps else None,
-            "bubble_ratio": None,
-            "mfu": None,
-            "peak_bytes": max(peak for _, peak in ranks),
-        }
+        seconds, peak = map(max, zip(*ranks, strict=True))
+        self._figures = {"devices": trainer.world_size, "step_seconds": seconds / steps if steps else None}
+        self._figures |= {"bubble_ratio": None, "mfu": None, "peak_bytes": peak}
 
-    @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage != "fit" or not self._figures:
             return

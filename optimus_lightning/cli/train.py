@@ -22,9 +22,14 @@ from omegaconf import DictConfig
 
 from optimus_lightning import MFU, BubbleRatio, OptimusStrategy, export_checkpoint
 from optimus_lightning.cli import CONF_DIR, rendezvous
-from optimus_lightning.cli.arguments import keep_overrides, resume_command, typed_overrides
+from optimus_lightning.cli.arguments import (
+    check_keys,
+    exit_on_bad_input,
+    keep_overrides,
+    resume_command,
+    typed_overrides,
+)
 from optimus_lightning.cli.console import StepBar, without_banners
-from optimus_lightning.cli.inputs import check_keys, exit_on_bad_input
 from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.cli.summary import RunSummary
 from optimus_lightning.cli.sweep import hydra_main
@@ -101,14 +106,8 @@ def build_trainer(cfg: DictConfig) -> Trainer:
     strategy = instantiate(cfg.strategy, _convert_="all")
     if isinstance(strategy, OptimusStrategy):
         strategy._settings.used_afterwards = False  # an export reads the checkpoint
-    return instantiate(
-        cfg.trainer,
-        **options,
-        strategy=strategy,
-        callbacks=callbacks,
-        logger=instantiate(cfg.logger, _convert_="all") if cfg.get("logger") else False,
-        _convert_="all",
-    )
+    logger = instantiate(cfg.logger, _convert_="all") if cfg.get("logger") else False
+    return instantiate(cfg.trainer, **options, strategy=strategy, callbacks=callbacks, logger=logger, _convert_="all")
 
 
 def join_ranks(cfg: DictConfig) -> Trainer:

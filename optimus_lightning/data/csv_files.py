@@ -41,10 +41,8 @@ class _Header:
                 raise OptimusError('Its quotes do not match. Quote the whole cell, and double each " in it.') from None
             cells = text.split("\t")  # Many programs write tab-separated files without quoting.
         if any(cell.strip(BLANK) for cell in cells[len(self.names) :]):
-            raise OptimusError(
-                f"It has {len(cells)} cells, but the header has {len(self.names)}. "
-                f"Put quotes around text that holds {self.separator!r}."
-            )
+            advice = f"Put quotes around text that holds {self.separator!r}."
+            raise OptimusError(f"It has {len(cells)} cells, but the header has {len(self.names)}. {advice}")
         fields = dict.fromkeys(filter(None, self.names))
         return fields | {name: _cell(name, cell) for name, cell in zip(self.names, cells, strict=False) if name}
 
@@ -118,10 +116,8 @@ def _find_header(rows: TextRows) -> tuple[int, _Header]:
             if twice := [name for name in FIELDS.intersection(known) if known.count(name) > 1]:
                 raise OptimusError(f"{row_name(rows.path, number)}: The header has two columns named {min(twice)}.")
             return number, header
-    raise OptimusError(
-        f"{row_name(rows.path, 1)}: The file is neither JSON nor a table whose header has {LAYOUTS}. "
-        f"It begins with {first[:100]!r}."
-    )
+    cause = f"The file is neither JSON nor a table whose header has {LAYOUTS}."
+    raise OptimusError(f"{row_name(rows.path, 1)}: {cause} It begins with {first[:100]!r}.")
 
 
 def _cell(name: str, cell: str) -> Any:

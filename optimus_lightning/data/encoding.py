@@ -98,10 +98,8 @@ class SampleEncoder:
 
 def padded(samples: Sequence[Encoded], processor: Any) -> dict[str, Any]:
     """A batch with a row for each sample. The mask comes from lengths, as the padding token may also end a turn."""
-    batch = {
-        key: pad_sequence([sample.tokens[key] for sample in samples], True, _padding(key, processor))
-        for key in samples[0].tokens
-    }
+    rows = {key: [sample.tokens[key] for sample in samples] for key in samples[0].tokens}
+    batch = {key: pad_sequence(values, True, _padding(key, processor)) for key, values in rows.items()}
     batch["attention_mask"] = pad_sequence([torch.ones(sample.length, dtype=torch.long) for sample in samples], True)
     return batch | _media([[sample] for sample in samples])
 
@@ -151,16 +149,13 @@ def _positions(document: Encoded, processor: Any) -> Tensor:
     if not is_gridded(processor):
         return plain
     axes, end = plain.repeat(3, 1), 0
-    places, merge = (
-        plain[document.tokens["input_ids"] == processor.image_token_id],
-        processor.image_processor.merge_size,
-    )
+    places = plain[document.tokens["input_ids"] == processor.image_token_id]
+    merge = processor.image_processor.merge_size
     for item in document.media:
         rows, columns = (item["image_grid_thw"][0, 1:] // merge).tolist()
         cells, start = torch.arange(rows * columns), int(places[end])
-        axes[:, start : start + len(cells)] = axes[0, start] + torch.stack(
-            [0 * cells, cells // columns, cells % columns]
-        )
+        offsets = torch.stack([0 * cells, cells // columns, cells % columns])
+        axes[:, start : start + len(cells)] = axes[0, start] + offsets
         axes[:, start + len(cells) :] -= len(cells) - max(rows, columns)
         end += len(cells)
     return torch.cat([plain[None], axes])

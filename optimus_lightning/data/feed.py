@@ -170,9 +170,8 @@ class Feed:
             line.up, line.greeting = False, _Task(lambda _: None)  # which puts off the next greeting
             reason = str(task.error or "a batch did not come in time").splitlines()[0]
             others = "the other producers" if any(each.up for each in self._lines) else "this rank itself"
-            message = (
-                f"Lost the producer at {line.address} ({reason:.200}). Until it is back, {others} will do its work."
-            )
+            lost = f"Lost the producer at {line.address} ({reason:.200})."
+            message = f"{lost} Until it is back, {others} will do its work."
             warnings.warn(one_line(message), stacklevel=1)
         return made
 

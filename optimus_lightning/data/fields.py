@@ -30,11 +30,8 @@ IMAGE_SUFFIXES = (
 )
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
-}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
+_ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
 _TOOL_CALLS = ("tool_calls", "function_call")
 
 Turn = tuple[str, Any]  # a role, and its text or typed parts
@@ -131,9 +128,8 @@ def turns_of(fields: Mapping[str, Any], row: Mapping[str, Any], has_media: bool)
 
 def is_chat(value: Any) -> bool:
     """Whether it is a list that holds a message, as opposed to captions, typed parts or other records."""
-    records = (
-        (named(each, "A message") for each in value if isinstance(each, Mapping)) if isinstance(value, list) else ()
-    )
+    items = value if isinstance(value, list) else ()
+    records = (named(each, "A message") for each in items if isinstance(each, Mapping))
     return any(_role(each) and not each.keys().isdisjoint(("content", "value", *_TOOL_CALLS)) for each in records)
 
 
@@ -198,10 +194,8 @@ def _turn(message: Any, what: str) -> Turn:
     if as_list(first(fields, (*IMAGES, *AUDIOS, *VIDEOS))):
         raise OptimusError(f"{what} has media beside its content. Use typed parts, or the row's images and audios.")
     if role == "assistant" and fields.get("weight", 1) != 1:
-        raise OptimusError(
-            f"{what} has the weight {reprlib.repr(fields['weight'])}, but all assistant turns are learnt alike. "
-            "Remove the turn or its weight."
-        )
+        cause = f"{what} has the weight {reprlib.repr(fields['weight'])}, but all assistant turns are learnt alike."
+        raise OptimusError(f"{cause} Remove the turn or its weight.")
     if (content := fields.get("content", fields.get("value"))) is None:
         raise OptimusError(f"{what} has no content.")
     return role, content

@@ -17,11 +17,10 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import rank_zero_info
 
 from optimus_lightning import internals
-from optimus_lightning.data.batches import COUNTS, Batches, Made, Settings
+from optimus_lightning.data.batches import COUNTS, Batches, Made, Settings, check_options, checked_weights
 from optimus_lightning.data.encoding import PACKABLE
 from optimus_lightning.data.feed import Feed
 from optimus_lightning.data.loader import Loader, Share, Supply, locally, usable_cores
-from optimus_lightning.data.options import check_options, checked_weights
 from optimus_lightning.data.processors import IMAGE_SIZE, describe_processor, load_processor
 from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.data.sources import Sources, digest, hold_out, listed
@@ -209,9 +208,8 @@ class ChatDataModule(LightningDataModule):
         share = partial(self._share, training)
         if self._in_trainer:  # The strategy's answer depends on the Trainer's stage, so it is taken now.
             share = partial(Share, *share())
-        self._loaders.append(
-            Loader(batches, supply, share, partial(self._note, training), partial(self._done, training))
-        )
+        note, done = partial(self._note, training), partial(self._done, training)
+        self._loaders.append(Loader(batches, supply, share, note, done))
         return self._loaders[-1]
 
     def _share(self, training: bool) -> Share:
@@ -266,9 +264,8 @@ class ChatDataModule(LightningDataModule):
 def _check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Refuse to resume on data with another order. Other text in as many rows keeps the order, so it only warns."""
     if saved.get("version") != VERSION:
-        raise OptimusError(
-            f"The checkpoint's data state has version {saved.get('version')}, not {VERSION}. Upgrade optimus-lightning."
-        )
+        cause = f"The checkpoint's data state has version {saved.get('version')}, not {VERSION}."
+        raise OptimusError(f"{cause} Upgrade optimus-lightning.")
     for key, remedy in _REMEDIES.items():
         if saved[key] != now[key]:
             raise OptimusError(

@@ -46,9 +46,8 @@ class Producer:
         self._workers = [context.Process(target=_work, args=arguments, daemon=True) for _ in range(workers)]
         for worker in self._workers:
             worker.start()
-        self._store: Any = dist.TCPStore(
-            near, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        handle = listener.detach()
+        self._store: Any = dist.TCPStore(near, port, is_master=True, wait_for_workers=False, master_listen_fd=handle)
         self._store.set(wire.SETTINGS, json.dumps(wire.VERSION | identity))
 
     def serve(self) -> None:

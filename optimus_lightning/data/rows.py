@@ -18,11 +18,8 @@ from optimus_lightning.data.sample import Sample
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import one_line
 
-_PART_KINDS = {
-    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
-}
+_PART_KINDS = {"text": "text", "input_text": "text", "output_text": "text"}
+_PART_KINDS |= {name: kind for kind in ("image", "audio") for name in (kind, f"{kind}_url", f"input_{kind}")}
 _QWEN_PICTURE = re.compile(r"<img>([^<>\n]+)</img>")
 
 
@@ -125,10 +122,8 @@ def _source(value: Any, kind: str, root: Path, allow_urls: bool) -> Any:
 def _refuse_tags_in_answers(messages: list[dict[str, str]], kind: str) -> None:
     """Refuse a media tag in an answer: where the sample has such media, it would place an item and not stay text."""
     if any(message["role"] == "assistant" and f"<{kind}>" in message["content"] for message in messages):
-        raise OptimusError(
-            f"Its answer or caption holds <{kind}>, which would move the {kind} there. "
-            f"Remove the tag, or write the row as messages if the {kind} belongs in the answer."
-        )
+        cause = f"Its answer or caption holds <{kind}>, which would move the {kind} there."
+        raise OptimusError(f"{cause} Remove the tag, or write the row as messages if the {kind} belongs in the answer.")
 
 
 def _match_tags(messages: list[dict[str, str]], kind: str, count: int) -> None:

@@ -127,11 +127,8 @@ def open_pairs(folder: Path, encoding: str | None) -> Groups | None:
     captions = tuple(each for each in _TEXT_SUFFIXES if any(_has(groups[name], (each,)) for name in with_media))
     if not captions:
         return None
-    kept = (
-        group
-        for name, group in sorted(groups.items())
-        if name in with_media or (_has(group, captions) and not _ABOUT_THE_FOLDER.match(name))
-    )
+    captioned = {name for name in groups if _has(groups[name], captions) and not _ABOUT_THE_FOLDER.match(name)}
+    kept = (group for name, group in sorted(groups.items()) if name in with_media or name in captioned)
     return Groups(folder, kept, encoding)
 
 

@@ -48,9 +48,8 @@ class Template:
     def tokenise(self, sample: Sample) -> Tokens:
         text, answers, breaks = self._text(sample)
         bos = self._tokenizer.bos_token
-        encoded = self._tokenizer(
-            text, add_special_tokens=not (bos and text.startswith(bos)), return_offsets_mapping=True, verbose=False
-        )
+        special = not (bos and text.startswith(bos))
+        encoded = self._tokenizer(text, add_special_tokens=special, return_offsets_mapping=True, verbose=False)
         tokens, eos = Tokens([], []), self._tokenizer.eos_token_id
         for token, span in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
             if token != eos or not _overlaps(breaks, span):
@@ -59,10 +58,8 @@ class Template:
         kinds = [self.kinds[token] for token in tokens.ids if token in self.kinds]
         for kind, items in (("image", sample.images), ("audio", sample.audios)):
             if kinds.count(kind) != len(items):
-                raise OptimusError(
-                    f"It has {len(items)} {kind} items, but the model's chat template places {kinds.count(kind)}. "
-                    f"Use a model that takes {kind} input in such a turn."
-                )
+                cause = f"It has {len(items)} {kind} items, but the model's chat template places {kinds.count(kind)}."
+                raise OptimusError(f"{cause} Use a model that takes {kind} input in such a turn.")
         if not any(tokens.supervised[1:]):
             raise OptimusError("It has no assistant turn to learn from.")
         end = len(tokens.ids) - tokens.supervised[::-1].index(True)

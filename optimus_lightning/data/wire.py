@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from optimus_lightning.data.batches import Made
-from optimus_lightning.distributed.wire import Described, flat_size, flatten, unflatten
+from optimus_lightning.distributed.wire import TensorMeta, flat_size, flatten, unflatten
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.mix import Size
 
@@ -52,7 +52,7 @@ def encode(made: Made) -> tuple[str, list[bytes]]:
 
 def decode(header: dict[str, Any], read: Callable[[int], bytes]) -> Made:
     """Rebuild a batch from the parts that ``read`` gives by number. Small parts do not hold up the training thread."""
-    described = [Described(tuple(shape), _DTYPES[dtype], True, False) for shape, dtype in header["tensors"].values()]
+    described = [TensorMeta(tuple(shape), _DTYPES[dtype], True, False) for shape, dtype in header["tensors"].values()]
     flat = torch.empty(flat_size(described), dtype=torch.uint8, device=_HOST)
     for number, part in enumerate(flat.split(_PART)):
         np.copyto(part.numpy(), np.frombuffer(read(number), np.uint8).reshape(len(part)))

@@ -46,25 +46,17 @@ def take_flat(parameters: Sequence[nn.Parameter], size: int) -> Tensor:
 
 
 class Bucket:
-    """The parameters' data become views of the buffer.
-
-    Attributes:
-        spans: For each parameter, the range of its flattened values that this rank updates. It may be empty.
-    """
+    """Parameters as views of one buffer. ``spans`` has the range of each that this rank updates, if any."""
 
     def __init__(self, parameters: list[nn.Parameter], communicator: Communicator, llm: bool) -> None:
         self.parameters, self.communicator, self.llm = parameters, communicator, llm
         *self._starts, total = [0, *accumulate(parameter.numel() for parameter in parameters)]
         self._rows = parameters[0].new_zeros(communicator.size, -(-total // communicator.size))
         self._low = communicator.index * self._rows.shape[1]
-        self._views = [
-            self._rows.view(-1)[start : start + parameter.numel()].view(parameter.shape)
-            for parameter, start in zip(parameters, self._starts, strict=True)
-        ]
-        self.spans = [
-            (_clamp(self._low - start, view), _clamp(self._low + self._rows.shape[1] - start, view))
-            for view, start in zip(self._views, self._starts, strict=True)
-        ]
+        flat, places = self._rows.view(-1), list(zip(parameters, self._starts, strict=True))
+        self._views = [flat[start : start + p.numel()].view(p.shape) for p, start in places]
+        high = self._low + self._rows.shape[1]
+        self.spans = [(_clamp(self._low - start, p), _clamp(high - start, p)) for p, start in places]
         self._arriving: Wait | None = None
         self.adopt()
         self._users = storage_users(self._rows)
@@ -87,9 +79,8 @@ class Bucket:
     def reduce(self, whole: bool) -> Wait:
         """Start to sum the gradients that the parameters have now, ``whole`` or else for this rank's range."""
         flat = take_flat(self.parameters, self._rows.numel())
-        return (
-            self.communicator.all_reduce(flat) if whole else self.communicator.reduce_scatter(flat.view_as(self._rows))
-        )
+        group = self.communicator
+        return group.all_reduce(flat) if whole else group.reduce_scatter(flat.view_as(self._rows))
 
     def gradients(self, summed: Tensor, whole: bool) -> Iterator[Tensor]:
         """Each parameter's gradient in the result of ``reduce``, or this rank's span of it."""

@@ -21,11 +21,7 @@ class _Abandoned(BaseException):
 
 
 class Coroutine:
-    """A function on a thread of its own, which runs only while its caller waits.
-
-    Attributes:
-        running: The identifier of the thread that has the turn, if that is a coroutine's.
-    """
+    """A function on its own thread, which runs only while its caller waits. ``running`` identifies that thread."""
 
     running: ClassVar[int | None] = None
 

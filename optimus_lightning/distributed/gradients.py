@@ -18,21 +18,13 @@ from optimus_lightning.model.parts import Part
 
 
 class Gradients:
-    """A parameter in a bucket has its gradient reduce-scattered. Any other shared one has it all-reduced.
-
-    Attributes:
-        whole: Whether a parameter in a bucket gets its whole gradient all the same, for hooks that read it.
-    """
+    """Reduce-scatters the buckets' gradients, unless a hook needs them ``whole``, and all-reduces the others."""
 
     def __init__(self, weights: list[Weight], groups: Groups, device: torch.device) -> None:
         self._groups, self._device = groups, device
         self._held = [(index, weight) for index, weight in enumerate(weights) if groups.stage in weight.stages]
         communicators = {weight.parameter: groups.dp_groups.get(weight.sharing) for _, weight in self._held}
-        self._copies = {
-            parameter
-            for parameter, communicator in communicators.items()
-            if communicator is not None and communicator.index
-        }
+        self._copies = {parameter for parameter, group in communicators.items() if group is not None and group.index}
         self.buckets: list[Bucket] = []
         self.whole, self._reached = True, 0
         self._reducing: dict[Bucket, list[Wait]] = {}
@@ -48,9 +40,8 @@ class Gradients:
                 own = {w.parameter: w.part for w in chosen if w.sharing == sharing and w.llm == llm}
                 for batch in batches(list(own)):
                     self.buckets.append(Bucket(batch, communicator, llm))
-                    parts |= {
-                        p: own[p]._replace(span=span) for p, span in zip(batch, self.buckets[-1].spans, strict=True)
-                    }
+                    spans = zip(batch, self.buckets[-1].spans, strict=True)
+                    parts |= {parameter: own[parameter]._replace(span=span) for parameter, span in spans}
         return parts
 
     def disband(self) -> None:

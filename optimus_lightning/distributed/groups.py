@@ -157,10 +157,9 @@ class Groups:
         self.host_across_groups = own(balanced.T, "gloo")
         self.pipeline = own(replicas, backend)
         # Collectives that are in flight together need groups of their own, or NCCL would run them one after another.
-        self.tp_groups = {
-            name: Communicator(own(ranks.view(-1, tp_size), backend, f"tp {index}"), tp_size)
-            for index, (name, tp_size) in enumerate(placement.tp_sizes.items())
-        }
+        self.tp_groups: dict[str, Communicator] = {}
+        for index, (name, tp_size) in enumerate(placement.tp_sizes.items()):
+            self.tp_groups[name] = Communicator(own(ranks.view(-1, tp_size), backend, f"tp {index}"), tp_size)
         self.dp_groups: dict[Sharing, Communicator] = {}
         for stages, tp_size in sorted(set(sharings), key=lambda sharing: (sorted(sharing[0]), sharing[1])):
             copies = ranks[:, :, sorted(stages)].reshape(-1, tp_size).T

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from optimus_lightning import internals
-from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.trees import is_in_place, tensors_in
 from optimus_lightning.model.watched import MOVES, Intercepted, operation
 
@@ -51,7 +50,7 @@ class OnHost(Intercepted):
             if name not in MOVES and (device := next((t.device for t in tensors if not t.is_cpu), None)):
                 edited = is_in_place(name) and isinstance(tensors[0], cls)
                 kind, target = (Tensor, HOST) if edited else (cls, device)
-                args, kwargs = tree_map_only(kind, lambda tensor: tensor.to(target), (args, kwargs))
+                args, kwargs = internals.tree_map_only(kind, lambda tensor: tensor.to(target), (args, kwargs))
             result = func(*args, **kwargs)
             if name in MOVES and result is args[0]:
                 return result.clone()

@@ -118,17 +118,14 @@ class Lender:
             model_weights.share_buffers()
             if self._cut and self.loan is None:
                 self._release()
-                stack.callback(
-                    self._watch, [w for w in self._cut if self._opened and (self._opened[0] or w.part.split)]
-                )
+                watched = [w for w in self._cut if self._opened and (self._opened[0] or w.part.split)]
+                stack.callback(self._watch, watched)
                 stack.callback(Loan(model_weights, HOST if first else None, False, []).take_back)
             return copied(model_weights.root.state_dict()) if first else {}
 
     @property
     def is_whole(self) -> bool:
-        return not any(
-            weight.parameter.is_meta or part_of(weight.parameter).split for weight in self._model_weights.weights
-        )
+        return not any(w.parameter.is_meta or part_of(w.parameter).split for w in self._model_weights.weights)
 
     def end(self, whole: bool) -> None:
         """With ``whole``, each rank whose host has the memory keeps the whole model."""

@@ -13,7 +13,7 @@ from optimus_lightning import internals
 from optimus_lightning.distributed.weights import Weight
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model import pretrained
-from optimus_lightning.model.stored import StoredTensors
+from optimus_lightning.model.pretrained import StoredTensors
 from optimus_lightning.model.watched import RemoteParameter
 
 Source = str | os.PathLike[str]
@@ -38,10 +38,8 @@ def load_own(root: nn.Module, weights: list[Weight], sources: Sources, stage: in
     adapters = {id(p): module for module in root.modules() if _is_lora(module) for p in _lora_parameters(module)}
     unloaded = [weight for weight in weights if is_unloaded(weight.parameter)]
     if missing := [w.name for w in unloaded if id(w.parameter) not in readers and id(w.parameter) not in adapters]:
-        raise OptimusError(
-            f"weights={sources!r} has no tensor for {missing[0]} ({len(missing)} are missing in all). Check that it "
-            "holds this model, and build new modules outside the meta device."
-        )
+        cause = f"weights={sources!r} has no tensor for {missing[0]} ({len(missing)} are missing in all)."
+        raise OptimusError(f"{cause} Check that it holds this model, and build new modules outside the meta device.")
     fresh: dict[nn.Module, None] = {}
     for weight in unloaded:
         key, weight.loaded = id(weight.parameter), id(weight.parameter) in readers
@@ -89,10 +87,8 @@ def _read(name: str, like: Tensor, reader: Callable[[], Tensor] | None, device: 
         return value
     stored = reader()
     if stored.shape != like.shape:
-        raise OptimusError(
-            f"weights= holds {name} with shape {tuple(stored.shape)}, but the model's is {tuple(like.shape)}. "
-            "Build the model from the config that was saved with these weights."
-        )
+        cause = f"weights= holds {name} with shape {tuple(stored.shape)}, but the model's is {tuple(like.shape)}."
+        raise OptimusError(f"{cause} Build the model from the config that was saved with these weights.")
     return value.copy_(stored)
 
 
@@ -105,9 +101,8 @@ def _load_buffers(root: nn.Module, readers: Mapping[int, Callable[[], Tensor]], 
         for name, buffer in unloaded.items():
             if id(buffer) not in readers:
                 marks[name] = torch.nan if buffer.is_floating_point() else 111  # shows a buffer that stays unfilled
-                internals.buffers(module)[name] = torch.full(
-                    buffer.shape, marks[name], dtype=buffer.dtype, device=device
-                )
+                marked = torch.full(buffer.shape, marks[name], dtype=buffer.dtype, device=device)
+                internals.buffers(module)[name] = marked
         if marks and module in models and all(parameter.is_meta for _, parameter in module.named_parameters()):
             pretrained.fill_buffers(models[module], module)
         for name, buffer in unloaded.items():
@@ -115,10 +110,8 @@ def _load_buffers(root: nn.Module, readers: Mapping[int, Callable[[], Tensor]], 
             if name not in marks:
                 internals.buffers(module)[name] = _read(f"{path}.{name}", buffer, readers[id(buffer)], device)
             elif filled.numel() and bool((filled.isnan() | (filled == marks[name])).all()):
-                raise OptimusError(
-                    f"The buffer {path}.{name} is on the meta device and in no file of weights=. "
-                    "Create it with device='cpu'."
-                )
+                cause = f"The buffer {path}.{name} is on the meta device and in no file of weights=."
+                raise OptimusError(f"{cause} Create it with device='cpu'.")
 
 
 def _is_lora(module: nn.Module) -> bool:

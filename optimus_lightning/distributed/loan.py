@@ -27,11 +27,9 @@ class View(NamedTuple):
 
 
 class Loan:
-    """All ranks make one together. With no ``device``, this rank only sends its own weights.
+    """The whole weights on ``device``, and perhaps their ``gradients``. All ranks make one together.
 
-    Args:
-        gradients: Whether those are lent too.
-        views: Those of earlier loans, which get their values again.
+    Without a device, this rank only sends its own. The ``views`` of earlier loans get their values again.
     """
 
     @torch.inference_mode(False)

@@ -24,18 +24,14 @@ class RemoteGradients:
     """
 
     def __init__(self, model_weights: ModelWeights, borrow: Callable[[], None]) -> None:
-        self._model_weights, self._borrow = model_weights, borrow
+        self._model_weights, self._cut, self._borrow = model_weights, model_weights.cut_weights, borrow
         self._norms: dict[str, Tensor] = {}
         self._factors: dict[str, Any] = {}  # None for a gradient that was dropped
         self.measured = self._real = self._stale = False
 
     def measure(self) -> None:
         """All ranks call it."""
-        model_weights, groups, weights = (
-            self._model_weights,
-            self._model_weights.groups,
-            self._model_weights.cut_weights,
-        )
+        model_weights, groups, weights = self._model_weights, self._model_weights.groups, self._cut
         table = torch.zeros(len(weights), 2, dtype=torch.float64, device=model_weights.device)
         for index, weight in enumerate(weights):
             first = groups.stage == min(weight.stages) and groups.tp_rank < weight.part.tp_size
@@ -73,7 +69,7 @@ class RemoteGradients:
 
     def apply_edits(self) -> None:
         """From here on, the parameters' own ``grad`` is the true one."""
-        for weight in (weight for weight in self._model_weights.cut_weights if weight.name in self._factors):
+        for weight in (weight for weight in self._cut if weight.name in self._factors):
             if (factor := self._factors[weight.name]) is None:
                 weight.parameter.grad = None
             elif (gradient := weight.parameter.grad) is not None:

@@ -20,7 +20,7 @@ from torch import Tensor
 from optimus_lightning.distributed import wire
 from optimus_lightning.distributed.consensus import combine
 from optimus_lightning.distributed.groups import Groups
-from optimus_lightning.model.packing import Packed
+from optimus_lightning.model.trees import Packed
 
 _HEADER, _OVERFLOW, _PAYLOAD = range(3)  # tags, which only gloo needs: there, one group carries all three
 _ONE_HOP = 4  # ranks up to which each sends to all others. More use a tree, whose messages grow linearly
@@ -35,7 +35,7 @@ class _Incoming:
     work: Any
     opened: bool = False
     structure: bytes | None = None
-    described: list[wire.Described] = field(default_factory=list)
+    described: list[wire.TensorMeta] = field(default_factory=list)
     payload: Tensor | None = None
 
 
@@ -55,7 +55,7 @@ class Transport:
 
     def send(self, key: Hashable, target: int, packed: Packed | None) -> None:
         structure, tensors = packed or (None, [])
-        described = [wire.Described.of(tensor) for tensor in tensors]
+        described = [wire.TensorMeta.of(tensor) for tensor in tensors]
         size = wire.flat_size(described)
         inline = bytearray(wire.flatten(tensors, _HOST).numpy()) if 0 < size <= _INLINE and not self._direct else None
         sent = self._sent[key] = self._send_frames(wire.to_frames((structure, described, inline)), target)

@@ -26,9 +26,7 @@ _ANSWER = 3 * _POLL
 _LAST_CHANCE = 10.0  # for a main thread that waits on no connection, before its process is ended
 _LISTED = 4
 _LOST_CONTACT = re.compile(r"gloo|NCCL|[Cc]onnection (closed|reset)|[Tt]imed out")
-_LIBRARY = re.compile(
-    r"[/\\](torch|lightning|lightning_utilities|optimus_lightning|torchmetrics)[/\\]|contextlib|threading"
-)
+_LIBRARY = re.compile(r"[/\\](torch(metrics)?|lightning(_utilities)?|optimus_lightning)[/\\]|contextlib|threading")
 _runs = itertools.count()
 
 
@@ -57,9 +55,8 @@ class Watchdog:
             self._cause = self._store.compare_set("cause", "", own).decode()
             self._store.set(f"rank/{self._rank}", "")
             self._store.add("failed", 1)
-            self._wait(
-                _ANSWER if lost_contact else _TOGETHER, lambda: self._all_failed() or self._store.check(["state"])
-            )
+            seconds = _ANSWER if lost_contact else _TOGETHER
+            self._wait(seconds, lambda: self._all_failed() or self._store.check(["state"]))
             if self._all_failed() and not lost_contact:
                 return
             state = self._store.compare_set("state", "", self._describe_others() or " ").decode()

@@ -15,6 +15,7 @@ from optimus_lightning.distributed.groups import Groups, Sharing
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import Part, assemble, mark, part_of
 from optimus_lightning.model.spec import ModelSpec, tracking_norms
+from optimus_lightning.model.state import package_of
 from optimus_lightning.model.watched import RemoteParameter, swap
 from optimus_lightning.schedule.placement import Placement
 
@@ -79,9 +80,8 @@ def list_weights(spec: ModelSpec, placement: Placement, holders: Holders, tp_ran
     for path, module in spec.root.named_modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             if isinstance(parameter, nn.UninitializedParameter):
-                raise OptimusError(
-                    f"{path}.{name} is lazy, so it has no shape yet. Run one forward before the Trainer."
-                )
+                cause = f"{path}.{name} is lazy, so it has no shape yet."
+                raise OptimusError(f"{cause} Run one forward before the Trainer.")
             part = Part(part_of(parameter).shape, *splits.get((module, name), ()))
             if part.split is not None and type(parameter) not in (nn.Parameter, RemoteParameter):
                 raise OptimusError(f"{path}.{name} is a {type(parameter).__name__}, which cannot be split. Use tp=1.")
@@ -145,10 +145,8 @@ class ModelWeights:
         reports = gather_objects((shapes, held, parts), self.groups.host_world)
         for rank, (theirs, *_) in enumerate(reports):
             if theirs != reports[0][0]:
-                raise OptimusError(
-                    f"The models of ranks 0 and {rank} differ in their parameters' names, shapes or dtypes. "
-                    "Build the same model on every rank."
-                )
+                cause = f"The models of ranks 0 and {rank} differ in their parameters' names, shapes or dtypes."
+                raise OptimusError(f"{cause} Build the same model on every rank.")
         sources = []
         for index, (name, tensor) in enumerate(tensors):
             holders = [rank for rank, (_, held, _) in enumerate(reports) if held >> index & 1]
@@ -183,3 +181,28 @@ class ModelWeights:
         value = self.broadcast(buffer, source, None)
         if value.data_ptr() != buffer.data_ptr():
             buffer.data = value.to(buffer.device)
+
+
+class SharedBuffers:
+    """Starts each step from rank 0's buffers, as DDP does. Transformers' own are constants and caches, and stay."""
+
+    def __init__(self, weights: ModelWeights) -> None:
+        everywhere = (m for m in weights.root.modules() if len(weights.holders[m]) == weights.groups.grid.pp)
+        modules = [m for m in everywhere if package_of(type(m)) != "transformers" and dist.get_world_size() > 1]
+        self._slots = [(m, name, t.nbytes) for m in modules for name, t in m.named_buffers(recurse=False) if t.numel()]
+        self._device = weights.device
+
+    def broadcast(self) -> None:
+        """A buffer that has changed its size, here or on rank 0, keeps its values. A byte before each says so."""
+        if not self._slots:
+            return
+        sizes = [1 + size for *_, size in self._slots]
+        flat, own = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._device), []
+        for (module, name, size), part in zip(self._slots, flat.split(sizes), strict=True):
+            if (buffer := getattr(module, name, None)) is not None and not buffer.is_sparse and buffer.nbytes == size:
+                own.append((buffer.data, values := buffer.data.contiguous().view(-1).view(torch.uint8), part))
+                part[0], part[1:] = 1, values
+        dist.broadcast(flat, 0)
+        for buffer, values, part in own if dist.get_rank() else ():
+            received = torch.where(part[0].bool(), part[1:], values.to(self._device))
+            buffer.copy_(received.view(buffer.dtype).view(buffer.shape))

@@ -13,14 +13,14 @@ _LENGTH = 8
 FRAME = 16384
 
 
-class Described(NamedTuple):
+class TensorMeta(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     on_host: bool
     requires_grad: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Described":
+    def of(cls, tensor: Tensor) -> "TensorMeta":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad)
 
     @property
@@ -28,7 +28,7 @@ class Described(NamedTuple):
         return prod(self.shape) * self.dtype.itemsize
 
 
-def _offsets(described: Sequence[Described]) -> list[int]:
+def _offsets(described: Sequence[TensorMeta]) -> list[int]:
     """Where each tensor starts, and where the last one ends."""
     offsets = [0]
     for tensor in described:
@@ -37,7 +37,7 @@ def _offsets(described: Sequence[Described]) -> list[int]:
     return offsets
 
 
-def flat_size(described: Sequence[Described]) -> int:
+def flat_size(described: Sequence[TensorMeta]) -> int:
     return _offsets(described)[-1]
 
 
@@ -45,29 +45,25 @@ def flatten(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The tensors' bytes in a row. A single contiguous tensor on ``device`` is not copied."""
     if len(tensors) == 1 and tensors[0].numel() > 1:
         return tensors[0].detach().to(device).contiguous().view(-1).view(torch.uint8)
-    described = [Described.of(tensor) for tensor in tensors]
+    described = [TensorMeta.of(tensor) for tensor in tensors]
     flat = torch.empty(flat_size(described), dtype=torch.uint8, device=device)
     for view, tensor in zip(_views(flat, described), tensors, strict=True):
         view.copy_(tensor.detach())
     return flat
 
 
-def unflatten(flat: Tensor, described: Sequence[Described], device: torch.device) -> list[Tensor]:
+def unflatten(flat: Tensor, described: Sequence[TensorMeta], device: torch.device) -> list[Tensor]:
     """The tensors again, each on the host or on ``device``, as it was for its sender."""
     if len(described) == 1 and (only := described[0]).size and device.type == "cpu":
         return [flat[: only.size].view(only.dtype).view(only.shape).detach().requires_grad_(only.requires_grad)]
     views = zip(_views(flat, described), described, strict=True)
-    return [
-        (view.cpu() if d.on_host else view.to(device, non_blocking=True)).detach().requires_grad_(d.requires_grad)
-        for view, d in views
-    ]
+    moved = ((view.cpu() if d.on_host else view.to(device, non_blocking=True), d) for view, d in views)
+    return [tensor.detach().requires_grad_(d.requires_grad) for tensor, d in moved]
 
 
-def _views(flat: Tensor, described: Sequence[Described]) -> list[Tensor]:
-    return [
-        flat[start : start + d.size].view(d.dtype).view(d.shape) if d.size else flat.new_empty(d.shape, dtype=d.dtype)
-        for start, d in zip(_offsets(described), described, strict=False)
-    ]
+def _views(flat: Tensor, described: Sequence[TensorMeta]) -> list[Tensor]:
+    parts = ((flat[start : start + d.size], d) for start, d in zip(_offsets(described), described, strict=False))
+    return [p.view(d.dtype).view(d.shape) if d.size else flat.new_empty(d.shape, dtype=d.dtype) for p, d in parts]
 
 
 def to_frames(value: Any) -> list[Tensor]:

@@ -8,20 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optimus_lightning.model.packing import pack
-from optimus_lightning.model.trees import Arguments, leaves, map_tensors
+from optimus_lightning.model.trees import Arguments, leaves, map_tensors, pack
 
 _MASK, _POSITIONS, _BOUNDARIES = "attention_mask", "position_ids", "cu_seq"
 _LEAST_COLUMNS = 2  # a model takes one column for a step of generation
 
 
 class Division:
-    """A call as units of work. This base class is a call that stays whole.
-
-    Attributes:
-        sizes: The tokens of each unit.
-        kind: What the division assumes. Calls of one kind share a check.
-    """
+    """A call as units with ``sizes`` in tokens, of a ``kind`` that shares one check. This base class stays whole."""
 
     lengths: list[int] | None = None  # of the rows without their padding, if that is trimmed
 

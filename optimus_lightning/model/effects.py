@@ -9,17 +9,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from optimus_lightning import internals
+from optimus_lightning.model import state as states
 from optimus_lightning.model.spec import ModelSpec
-from optimus_lightning.model.state import (
-    LIBRARIES,
-    Change,
-    Changes,
-    Containers,
-    Snapshot,
-    apply_changes,
-    containers_in,
-    package_of,
-)
+from optimus_lightning.model.state import LIBRARIES, Change, Changes, Containers, Snapshot, package_of
 
 _HOOKS = [hooks.name for hooks in internals.call_hooks]
 _FLAGS = (bool, int, float, type(None))
@@ -27,12 +19,7 @@ _SMALL = 4096  # elements of a tensor that is copied for every task, so that a c
 
 
 class PartState:
-    """The state of one part on this rank.
-
-    Attributes:
-        baseline: Its containers before this batch's step, when all ranks' were alike.
-        touched: Whether a step has run since they were last seen to be so.
-    """
+    """One part's state on this rank: a ``baseline`` from before the batch, which a step may have ``touched``."""
 
     def __init__(self, spec: ModelSpec, name: str) -> None:
         self._modules = modules = spec.parts[name].scope
@@ -49,7 +36,7 @@ class PartState:
 
     def begin(self) -> None:
         self.baseline, self.known_hooks = Snapshot(self.containers()), frozenset(self.hooks())
-        slots = map(internals.buffers, self._modules)
+        slots = (internals.buffers(module) for module in self._modules)
         self.buffers = [(buffers, key) for buffers in slots for key, tensor in buffers.items() if tensor is not None]
         self.touched = False
 
@@ -61,7 +48,7 @@ class PartState:
 
     def containers(self) -> Containers:
         code = [(("code", index), forward) for index, forward in enumerate(self._code)]
-        return containers_in([*enumerate(self._modules), *code, *self.hooks().items()])
+        return states.containers_in([*enumerate(self._modules), *code, *self.hooks().items()])
 
     def why_whole(self) -> str | None:
         """Why calls may be neither divided nor repeated, as far as that shows before they run."""
@@ -105,7 +92,7 @@ class PartState:
             return
         own = Snapshot(self.containers())
         self.baseline.restore()
-        apply_changes(given, self.baseline.containers)
+        states.apply_changes(given, self.baseline.containers)
         try:
             yield Snapshot(self.containers())
         finally:

@@ -81,9 +81,8 @@ def _stacks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _is_block(module: nn.Module) -> bool:
-    return (
-        bool(internals.modules(module)) and not is_pretrained(module) and any(p.ndim > 1 for p in module.parameters())
-    )
+    has_children = bool(internals.modules(module))
+    return has_children and not is_pretrained(module) and any(p.ndim > 1 for p in module.parameters())
 
 
 def _takes_tokens(module: nn.Module) -> bool:
@@ -122,13 +121,9 @@ def _encoders(root: nn.Module, towers: dict[str, str]) -> dict[str, Encoder]:
         helpers = [path for path in used if path not in towers and not _holds_embedding(root.get_submodule(path))]
         taken |= {tower, *methods, *further}
         name = "audio" if _AUDIO.search(f"{tower} {type(root.get_submodule(tower)).__name__}") else "vision"
-        encoders[tower.replace(".", "_") if name in encoders else name] = FoundEncoder(
-            module=tower,
-            layers=layers,
-            entries=(*methods, *further),
-            helpers=tuple(helpers),
-            **projections(root.get_submodule(layers)),
-        )
+        found = FoundEncoder(module=tower, layers=layers, entries=(*methods, *further), helpers=tuple(helpers))
+        key = tower.replace(".", "_") if name in encoders else name
+        encoders[key] = replace(found, **projections(root.get_submodule(layers)))
     return encoders
 
 

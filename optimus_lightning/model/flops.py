@@ -10,12 +10,11 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from optimus_lightning import internals
-from optimus_lightning.internals import TorchDispatchMode
 
 _COUNTED_SHAPES = 16  # of each chunk, before further ones are predicted
 
 
-class FlopCounter(TorchDispatchMode):
+class FlopCounter(internals.TorchDispatchMode):
     """Counts while ``counting``. In a backward, whatever runs with gradients enabled is a recomputation.
 
     Work that all TP ranks repeat counts on the one that ``leads``. The others count only what is ``divided``.

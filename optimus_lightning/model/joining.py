@@ -19,11 +19,7 @@ class JoinError(Exception):
 
 
 class Omitted:
-    """Stands in a result for a value that was not sent. The call is made again if the step uses it.
-
-    Attributes:
-        layers: Those whose outputs the last stage would have needed, or None for an output of the tower itself.
-    """
+    """Stands for a result that was not sent, for lack of the outputs of ``layers``. Using it repeats the call."""
 
     def __init__(self, layers: frozenset[int] | None) -> None:
         self.layers = layers

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -58,17 +59,14 @@ class Context(NamedTuple):
 
 
 class Modes:
-    """Reads and sets the :class:`Mode` of one model.
-
-    Attributes:
-        current: As last read or set. Read it again after the user's code has run.
-    """
+    """Reads and sets one model's :class:`Mode`. Read it again after the user's code has run, to renew ``current``."""
 
     def __init__(self, root: nn.Module) -> None:
         self._modules = list(root.modules())
         self._parameters = [p for _, p in root.named_parameters() if p.is_floating_point()]
+        slots = product(self._modules, _ADAPTERS)
         self._adapters = [
-            (m, name) for m in self._modules for name in _ADAPTERS if name in vars(m) or hasattr(type(m), name)
+            (module, name) for module, name in slots if name in vars(module) or hasattr(type(module), name)
         ]
         self._places: dict[nn.Module, list[list[int]]] = {}
         self.read()

@@ -58,10 +58,7 @@ def assemble(fragments: Sequence[tuple[Part, Tensor]]) -> Tensor:
     """The whole tensor, from parts that cover it once."""
     first, shares = fragments[0][0], []
     for tp_rank in range(first.tp_size):
-        own = sorted(
-            ((part, tensor) for part, tensor in fragments if part.tp_rank == tp_rank),
-            key=lambda fragment: fragment[0].span or (),
-        )
+        own = sorted((one for one in fragments if one[0].tp_rank == tp_rank), key=lambda one: one[0].span or ())
         shares.append(torch.cat([tensor.reshape(-1) for _, tensor in own]).view(own[0][0].share_shape))
     if first.split is None:
         return shares[0]

@@ -6,25 +6,15 @@ import torch
 from torch import Tensor
 
 from optimus_lightning import internals
-from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.parts import bounds
 from optimus_lightning.model.trees import ELEMENTWISE, function_name, tensors_in
 
 SEQUENCE, VOCABULARY = -2, -1
 
-_OF_THE_PART = frozenset(
-    {"dtype", "device", "ndim", "dim", "layout", "is_floating_point", "is_meta", "is_cuda", "is_cpu", "is_leaf"}
-    | {"requires_grad", "requires_grad_", "grad", "grad_fn", "backward", "__set__", "__hash__", "is_nested"}
-    | {
-        internals.version.name,
-        internals.is_view.name,
-        "get_device",
-        "element_size",
-        "is_sparse",
-        "is_complex",
-        "retains_grad",
-    }
-)
+_OF_THE_PART = {"dtype", "device", "ndim", "dim", "layout", "is_floating_point", "is_meta", "is_cuda", "is_cpu"}
+_OF_THE_PART |= {"requires_grad", "requires_grad_", "grad", "grad_fn", "backward", "__set__", "__hash__", "is_nested"}
+_OF_THE_PART |= {"is_leaf", "get_device", "element_size", "is_sparse", "is_complex", "retains_grad"}
+_OF_THE_PART |= {internals.version.name, internals.is_view.name}
 
 
 class TensorGroupLike(Protocol):
@@ -85,7 +75,7 @@ class Shard(Tensor):
             if name in ELEMENTWISE and not shard._edited() and not list(tensors_in((args[1:], kwargs))):
                 result = func(part := shard._part(), *args[1:], **kwargs)
                 return shard if result is part else cls.of(result, shard._tp_group, shard._length)
-        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs))
+        args, kwargs = internals.tree_map_only(cls, cls.whole, (args, kwargs))
         return func(*args, **kwargs)
 
 

@@ -15,24 +15,16 @@ from optimus_lightning.planner.mix import Size
 
 _TOKEN_KEYS = ("input_ids", "labels", "attention_mask")
 # The keys under which Hugging Face processors return what each kind of encoder gets.
-_MEDIA_KEYS = {
-    "vision": ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes"),
-    "audio": ("input_features",),
-}
+_PIXEL_KEYS = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes")
+_MEDIA_KEYS = {"vision": _PIXEL_KEYS, "audio": ("input_features",)}
 
 
 class Guess(NamedTuple):
-    """The sizes of one batch.
-
-    Attributes:
-        lengths: Each row's tokens without its padding.
-        items: For each encoder and generator whose inputs are known, the tokens of each item.
-        shapes: Those of all its tensors.
-    """
+    """The sizes of one batch, and the ``shapes`` of all its tensors."""
 
     columns: int
-    lengths: Sequence[int]
-    items: dict[str, Sequence[float]]
+    lengths: Sequence[int]  # each row's tokens without its padding
+    items: dict[str, Sequence[float]]  # each item's tokens, for the encoders and generators whose inputs are known
     shapes: tuple[torch.Size, ...] = ()
 
     @classmethod
@@ -56,10 +48,9 @@ class Guess(NamedTuple):
     @classmethod
     def of_sizes(cls, rows: Sequence[Size], spec: ModelSpec) -> "Guess":
         """For a batch that is not loaded yet."""
-        items: dict[str, Sequence[float]] = {
-            name: [r.encoder_tokens(name) / r.items[name] for r in rows for _ in range(r.items.get(name, 0))]
-            for name in spec.encoders
-        }
+        items: dict[str, Sequence[float]] = {}
+        for name in spec.encoders:
+            items[name] = [r.encoder_tokens(name) / r.items[name] for r in rows for _ in range(r.items.get(name, 0))]
         return cls(max(row.tokens for row in rows), [row.tokens for row in rows], items)
 
 

@@ -64,13 +64,7 @@ def all_modules(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 class ModelSpec:
-    """The parts of one LightningModule.
-
-    Attributes:
-        parts: By name. ``encoders`` and ``generators`` list the names of those kinds.
-        entries: By path.
-        talkers: The Hugging Face models around the decoder that can generate.
-    """
+    """A module's ``parts`` by name, its ``entries`` by path, and the Hugging Face ``talkers`` around its decoder."""
 
     def __init__(self, root: nn.Module, given: Layout | None = None) -> None:
         self.root, self.layout = root, find_layout(root, given)

@@ -1,9 +1,12 @@
-"""Walks the nested values that a model takes and returns."""
+"""Walks the nested values that a model takes and returns, and separates them into tensors and structure."""
 
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import io
+import pickle
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -41,10 +44,8 @@ def hidden_argument(layer: Function, arguments: Arguments) -> tuple[int | str, T
     key = 0 if args else next((name for name in (*inspect.signature(layer).parameters, *kwargs) if name in kwargs), "")
     hidden = args[0] if args else kwargs.get(str(key))
     if not isinstance(hidden, Tensor):
-        raise OptimusError(
-            f"A layer's first argument must be the hidden state, a tensor, not {type(hidden).__name__}. Name other "
-            "layers in Layout(layers=)."
-        )
+        cause = f"A layer's first argument must be the hidden state, a tensor, not {type(hidden).__name__}."
+        raise OptimusError(f"{cause} Name other layers in Layout(layers=).")
     return key, hidden
 
 
@@ -113,3 +114,48 @@ def is_in_place(name: str) -> bool:
     """Whether the torch function of this name edits its first argument."""
     operators = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__")
     return name in operators or (name.endswith("_") and not name.endswith("__"))
+
+
+_unpacking = threading.local()
+
+
+class Packed(NamedTuple):
+    """A value as a pickle without its tensors, and those tensors."""
+
+    structure: bytes
+    tensors: Sequence[Tensor]
+
+    def unpack(self) -> Any:
+        """The value, in fresh containers."""
+        _unpacking.tensors = self.tensors
+        try:
+            return pickle.loads(self.structure)
+        finally:
+            _unpacking.tensors = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
+        return Packed(self.structure, [function(tensor) for tensor in self.tensors])
+
+
+def pack(value: Any) -> Packed:
+    """A tensor that occurs twice is listed once."""
+    stream = io.BytesIO()
+    pickler = _Pickler(stream, pickle.HIGHEST_PROTOCOL)
+    pickler.tensors = []
+    pickler.dump(value)
+    return Packed(stream.getvalue(), pickler.tensors)
+
+
+class _Pickler(pickle.Pickler):
+    tensors: list[Tensor]
+
+    def reducer_override(self, obj: Any) -> Any:
+        """Unlike ``persistent_id``, it is not called for numbers, strings and plain containers."""
+        if not isinstance(obj, Tensor):
+            return NotImplemented
+        self.tensors.append(obj)
+        return _tensor, (len(self.tensors) - 1,)
+
+
+def _tensor(index: int) -> Tensor:
+    return _unpacking.tensors[index]

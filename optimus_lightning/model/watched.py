@@ -1,8 +1,9 @@
 """Parameters that notice their use: those of another stage, and those that are split or wait for their update."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from copy import deepcopy
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -11,14 +12,14 @@ from torch import Tensor, nn
 from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import part_of
+from optimus_lightning.model.patching import patched
 from optimus_lightning.model.trees import Function, function_name, tensors_in
 
-METADATA = frozenset(
-    {"dtype", "shape", "ndim", "size", "dim", "numel", "stride", "layout", "is_floating_point", "is_meta", "is_leaf"}
-    | {"requires_grad", "grad", "grad_fn", "is_cuda", "is_cpu", "element_size", "__len__", "requires_grad_", "device"}
-    | {"__hash__", "grad_dtype", "nbytes", "itemsize", "nelement", "ndimension", "is_sparse", "is_complex"}
-    | {internals.can_set_data.__name__}
-)
+METADATA = {"dtype", "shape", "ndim", "size", "dim", "numel", "stride", "layout", "is_floating_point", "is_meta"}
+METADATA |= {"requires_grad", "grad", "grad_fn", "is_cuda", "is_cpu", "element_size", "__len__", "requires_grad_"}
+METADATA |= {"__hash__", "grad_dtype", "nbytes", "itemsize", "nelement", "ndimension", "is_sparse", "is_complex"}
+METADATA |= {"is_leaf", "device", internals.can_set_data.__name__}
+_now = SimpleNamespace(device_in_step=None, tolerant=False)
 MOVES = ("to", "cpu", "cuda")
 UNAVAILABLE = (
     "{} is not whole on this rank, and cannot be fetched here. Use the model in a hook of the module or of a callback, "
@@ -51,12 +52,7 @@ def storage_users(tensor: Tensor) -> int:
 
 
 class Intercepted(nn.Parameter):
-    """A tensor subclass whose uses a listener may see first.
-
-    Attributes:
-        intercept: While the user's hooks may run, it sees each use first. It returns the result, or else
-            ``NotImplemented``, perhaps after it has fetched the values.
-    """
+    """A parameter whose uses ``intercept`` sees first. That returns a result, or ``NotImplemented`` to go on."""
 
     intercept: ClassVar[Callable[[str, Any, dict[str, Any]], Any] | None] = None
 
@@ -70,17 +66,14 @@ class Intercepted(nn.Parameter):
         value = self.data
         with internals.without_subclasses():
             plain = value.as_subclass(Tensor)
-        return (nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain).__reduce_ex__(
-            protocol
-        )
+        plain = nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
+        return plain.__reduce_ex__(protocol)
 
 
 class RemoteParameter(Intercepted):
     """A meta parameter that refuses to take part in a computation, which a plain one would silently spoil."""
 
     path: str
-    _device_in_step: ClassVar[torch.device | None] = None
-    _tolerant: ClassVar[bool] = False
 
     @staticmethod
     def meta(tensor: Tensor) -> Tensor:
@@ -94,31 +87,21 @@ class RemoteParameter(Intercepted):
         tensor.__class__, vars(tensor)["path"] = cls, path
 
     @classmethod
-    @contextmanager
-    def in_step(cls, device: torch.device) -> Iterator[None]:
+    def in_step(cls, device: torch.device) -> AbstractContextManager[None]:
         """Allow only metadata, and report ``device``: Hugging Face models take theirs from their first parameter."""
-        cls._device_in_step = device
-        try:
-            yield
-        finally:
-            cls._device_in_step = None
+        return patched([(_now, "device_in_step", device)])
 
     @classmethod
-    @contextmanager
-    def tolerated(cls) -> Iterator[None]:
+    def tolerated(cls) -> AbstractContextManager[None]:
         """Allow what stays on the meta device, for a caller that drops or fills in such results."""
-        cls._tolerant = True
-        try:
-            yield
-        finally:
-            cls._tolerant = False
+        return patched([(_now, "tolerant", True)])
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation(func), kwargs or {}
-        stepping = cls._device_in_step is not None
+        stepping = _now.device_in_step is not None
         if stepping and name == "device":
-            return cls._device_in_step
+            return _now.device_in_step
         if not stepping and name == "equal" and cls.intercept is None:  # as Lightning's fine-tuning looks them up
             return args[0] is args[1]
         if cls.intercept is not None and (result := cls.intercept(name, args, kwargs)) is not NotImplemented:
@@ -129,7 +112,7 @@ class RemoteParameter(Intercepted):
         if not stepping and (name in MOVES or (name == "data" and args[1:] and args[1] is remote)):
             return remote  # Module.to() leaves it as it is
         with internals.without_subclasses():
-            if name not in METADATA and not (cls._tolerant and all(tensor.is_meta for tensor in tensors)):
+            if name not in METADATA and not (_now.tolerant and all(tensor.is_meta for tensor in tensors)):
                 raise OptimusError((_IN_STEP if stepping else UNAVAILABLE).format(remote.path))
             result = func(*args, **kwargs)
         if name in ("detach", "data") and result is not None:

@@ -14,8 +14,7 @@ from optimus_lightning.planner.grids import legal_plans, legal_tp_sizes, llm_gri
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.layer_costs import LayerCosts, WeightCosts
 from optimus_lightning.planner.plan import Plan
-from optimus_lightning.schedule.grid import Grid
-from optimus_lightning.schedule.placement import LLM
+from optimus_lightning.schedule.placement import LLM, Grid
 from optimus_lightning.schedule.preset import Encoders
 from optimus_lightning.schedule.presets import PRESETS
 
@@ -54,11 +53,9 @@ def grids(job: Job, fixed: Fixed, schedule: str) -> list[Grid]:
 def candidates(job: Job, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[Candidate]:
     sizes = [size for size in _MICROBATCH_SIZES if job.batch // grid.dp % size == 0]
     options = {name: _encoder_plans(job, fixed, schedule, grid, name) for name in job.shapes if name != LLM}
-    for size, (interleave, llm), plans in product(
-        [fixed.microbatch_size] if fixed.microbatch_size else sizes,
-        list(_llm_plans(job, fixed, schedule, grid)),
-        list(product(*options.values())),
-    ):
+    sizes_to_try = [fixed.microbatch_size] if fixed.microbatch_size else sizes
+    llms = _llm_plans(job, fixed, schedule, grid)
+    for size, (interleave, llm), plans in product(sizes_to_try, llms, product(*options.values())):
         given = {name: plan for name, plan in zip(options, plans, strict=True) if plan is not None}
         yield Candidate(schedule, grid, interleave, size, {LLM: llm, **given})
 

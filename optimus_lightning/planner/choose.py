@@ -18,8 +18,7 @@ from optimus_lightning.planner.profile import Profile
 from optimus_lightning.planner.search import search
 from optimus_lightning.planner.trial import Trial, play
 from optimus_lightning.planner.workload import ModuleShape
-from optimus_lightning.schedule.grid import Grid
-from optimus_lightning.schedule.placement import LLM
+from optimus_lightning.schedule.placement import LLM, Grid
 
 _MARGIN = 0.98  # a later candidate has to win clearly, as the workload is a guess
 _BASELINE_MARGIN = 0.8  # its cut suits only the guessed share of encoder work, and cannot follow another
@@ -132,11 +131,8 @@ def _gathers(job: Job, trial: Trial) -> bool:
     """Whether each rank has memory for the weights that it lacks. What is resident includes a microbatch's logits."""
     placement = trial.choice.placement
     for stage, resident in enumerate(trial.estimate.resident):
-        lacking = sum(
-            costs.size.parameters
-            for (name, index), costs in trial.estimate.chunks.items()
-            if costs.tp_size > 1 or not placement.holds(stage, placement.chunks[name][index])
-        )
+        chunks = ((costs, placement.chunks[name][index]) for (name, index), costs in trial.estimate.chunks.items())
+        lacking = sum(c.size.parameters for c, chunk in chunks if c.tp_size > 1 or not placement.holds(stage, chunk))
         if lacking and resident + lacking * job.precision.weight > job.cluster.usable_bytes:
             return False
     return True

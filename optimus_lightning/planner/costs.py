@@ -93,23 +93,14 @@ class CostModel:
 
     def __init__(self, shapes: Mapping[str, ModuleShape], placement: Placement, device: Device) -> None:
         self.device = device
-        works = {
-            (module, index): shapes[module].work(chunk.start, chunk.stop)
-            for module, chunks in placement.chunks.items()
-            for index, chunk in enumerate(chunks)
-        }
+        chunks = (((name, index), chunk) for name, own in placement.chunks.items() for index, chunk in enumerate(own))
+        works = {key: shapes[key[0]].work(chunk.start, chunk.stop) for key, chunk in chunks}
         works |= dict.fromkeys([(STEP, BEFORE), (STEP, BETWEEN), (FIRST, 0), (LAST, 0)], NO_WORK)
         works[STEP, AFTER] = shapes[LLM].head
-        self._flops = {
-            Kind(module, index, backward): work[backward] / placement.tp_size(module)
-            for (module, index), work in works.items()
-            for backward in (False, True)
-        }
-        self._weight_share = {
-            kind: max(0.0, 1 - self._flops[kind._replace(backward=False)] / flops)
-            for kind, flops in self._flops.items()
-            if kind.backward and flops and kind.module != STEP
-        }
+        kinds = (Kind(*key, backward) for key in works for backward in (False, True))
+        self._flops = {kind: works[kind[:2]][kind.backward] / placement.tp_size(kind.module) for kind in kinds}
+        backwards = ((k, flops) for k, flops in self._flops.items() if k.backward and flops and k.module != STEP)
+        self._weight_share = {k: max(0.0, 1 - self._flops[k._replace(backward=False)] / f) for k, f in backwards}
         self.slowness = [1.0] * placement.balance_size
         self.footprints: dict[Kind, Footprint] = {}
         self._bytes = 1.0  # of activations, for each FLOP of the kinds that have not been measured
@@ -180,9 +171,8 @@ class CostModel:
         for measurement in measurements:
             by_kind.setdefault(measurement.kind, []).append(measurement)
         for kind, found in by_kind.items():
-            self._curves.setdefault(kind, _Curve()).update(
-                (one.tokens, one.seconds / (1.0 if one.rank is None else self.slowness[one.rank])) for one in found
-            )
+            points = ((m.tokens, m.seconds / (1.0 if m.rank is None else self.slowness[m.rank])) for m in found)
+            self._curves.setdefault(kind, _Curve()).update(points)
             if overlaps := [(one.tokens, one.tp_comm_time) for one in found if one.tp_comm_time is not None]:
                 self._tp_comm_times.setdefault(kind, _Curve()).update(overlaps)
             split = [(one.weight_time, one.seconds) for one in found if one.weight_time is not None and one.seconds]

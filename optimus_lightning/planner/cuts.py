@@ -9,8 +9,7 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.grids import divisors, encoder_grid, legal_tp_sizes, option
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.workload import ModuleShape, in_turn
-from optimus_lightning.schedule.grid import Grid
-from optimus_lightning.schedule.placement import LLM, Chunk, Placement, chunks_of
+from optimus_lightning.schedule.placement import LLM, Chunk, Grid, Placement, chunks_of
 from optimus_lightning.schedule.preset import Encoders, Preset
 from optimus_lightning.schedule.presets import PRESETS
 
@@ -56,10 +55,8 @@ def _along_the_llm(
             chunks[name], tp_sizes[name] = _own_pipeline(name, plans.get(name, Plan()), grid, shapes[name])
     empty = set(range(virtual_stages)) - {chunk.virtual_stage for part in chunks.values() for chunk in part}
     if empty:
-        raise OptimusError(
-            f"llm={plans[LLM]} leaves virtual stage {min(empty)} without layers under schedule={preset.name!r}. "
-            "Give it at least one in Plan(layers=)."
-        )
+        cause = f"llm={plans[LLM]} leaves virtual stage {min(empty)} without layers under schedule={preset.name!r}."
+        raise OptimusError(f"{cause} Give it at least one in Plan(layers=).")
     return chunks
 
 
@@ -170,10 +167,8 @@ def _check_contradictions(preset: Preset, plans: Mapping[str, Plan]) -> None:
         allowed = {Encoders.CHAIN: Plan(layers=plan.layers), Encoders.FIRST_STAGE: Plan()}
         allowed[Encoders.SEGMENTS] = Plan(layers=plan.layers, interleave=plan.interleave)
         if plan != allowed.get(preset.encoders, plan):
-            raise OptimusError(
-                f"schedule={preset.name!r} contradicts {option(name)}={plan}, which gives the encoder its own grid. "
-                "Leave encoders= out, or use schedule='optimus'."
-            )
+            cause = f"schedule={preset.name!r} contradicts {option(name)}={plan}, which gives the encoder its own grid."
+            raise OptimusError(f"{cause} Leave encoders= out, or use schedule='optimus'.")
         if not preset.chained and plan.layers is not None and plan.pp is None:
             raise OptimusError(
                 f"schedule={preset.name!r} contradicts {option(name)}={plan}, which asks for a cut along the LLM's "
@@ -198,10 +193,8 @@ def _balanced(shapes: Shapes, given: Mapping[str, Sequence[int]], virtual_stages
             chunks |= {name: chunks_of([*[0] * free.start, *counts]) for name, counts in cut.items()}
     for name in (name for name in shapes if name != LLM and not shapes[name].follows):
         if (chunks[name][-1].virtual_stage or 0) > start:
-            raise OptimusError(
-                f"{option(name)}=Plan(layers={given[name]}) ends after the LLM starts, at virtual stage {start}. "
-                "Move the encoder's layers ahead of the LLM's."
-            )
+            cause = f"{option(name)}=Plan(layers={given[name]}) ends after the LLM starts, at virtual stage {start}."
+            raise OptimusError(f"{cause} Move the encoder's layers ahead of the LLM's.")
     return chunks
 
 
@@ -216,9 +209,8 @@ def _cut_chain(chain: Shapes, virtual_stages: int) -> dict[str, Sequence[int]]:
 def partition(costs: Sequence[float], parts: int) -> list[int]:
     """Lengths of ``parts`` non-empty runs whose largest cost is least, and which are even within that."""
     if len(costs) < parts:
-        raise OptimusError(
-            f"{len(costs)} layers are too few for {parts} virtual stages. Lower Plan(pp=) or Plan(interleave=)."
-        )
+        cause = f"{len(costs)} layers are too few for {parts} virtual stages."
+        raise OptimusError(f"{cause} Lower Plan(pp=) or Plan(interleave=).")
     prefix = [0.0, *accumulate(costs)]
     largest, _ = _best_cut(prefix, parts, max, limit=prefix[-1] / parts + max(costs))
     _, lengths = _best_cut(prefix, parts, lambda total, run: total + run * run, limit=largest)

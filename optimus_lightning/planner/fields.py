@@ -64,9 +64,8 @@ class Stored:
             _expect(isinstance(value, dict), "The file", "a JSON object", value)
             _expect(value.get("format") == cls.FORMAT, "format", repr(cls.FORMAT), value.pop("format", None))
             found = parse(int, value.pop("version", None), "version")
-            _expect(
-                1 <= found <= _VERSION, "version", f"from 1 to {_VERSION} (a later one needs a newer release)", found
-            )
+            wanted = f"from 1 to {_VERSION} (a later one needs a newer release)"
+            _expect(1 <= found <= _VERSION, "version", wanted, found)
             return parse(cls, value, "")
         except (OSError, ValueError, RecursionError) as error:
             raise OptimusError(f"{path} cannot be read as an {cls.FORMAT} file: {error}") from error

@@ -3,8 +3,7 @@
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.workload import ModuleShape
-from optimus_lightning.schedule.grid import Grid
-from optimus_lightning.schedule.placement import LLM
+from optimus_lightning.schedule.placement import LLM, Grid
 
 
 def option(name: str) -> str:
@@ -64,10 +63,8 @@ def encoder_grid(name: str, plan: Plan, grid: Grid, shape: ModuleShape) -> Plan:
         cause = "an encoder is not interleaved."
     else:
         cause = shape.why_not_split(plan.tp) or f"pp x tp x dp must equal {grid.replica_size * grid.dp}."
-    raise OptimusError(
-        f"{option(name)}={plan} does not fit llm={Plan(pp=grid.pp, tp=grid.tp, dp=grid.dp)}: {cause} "
-        f"Legal plans: {', '.join(map(repr, legal))}."
-    )
+    llm, listed = Plan(pp=grid.pp, tp=grid.tp, dp=grid.dp), ", ".join(map(repr, legal))
+    raise OptimusError(f"{option(name)}={plan} does not fit llm={llm}: {cause} Legal plans: {listed}.")
 
 
 def legal_tp_sizes(shape: ModuleShape, devices: int) -> list[int]:

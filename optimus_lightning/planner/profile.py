@@ -28,12 +28,9 @@ class Precision(NamedTuple):
         return max(4, self.weight)
 
 
-_PRECISIONS = {
-    **dict.fromkeys(("32-true", "32"), Precision(4, 4)),
-    **dict.fromkeys(("bf16-mixed", "bf16"), Precision(4, 2)),
-    **dict.fromkeys(("bf16-true", "16-true"), Precision(2, 2)),
-    **dict.fromkeys(("64-true", "64"), Precision(8, 8)),
-}
+_PRECISIONS = {"32-true": Precision(4, 4), "bf16-mixed": Precision(4, 2), "64-true": Precision(8, 8)}
+_PRECISIONS |= {name.partition("-")[0]: precision for name, precision in _PRECISIONS.items()}  # their short names
+_PRECISIONS |= dict.fromkeys(("bf16-true", "16-true"), Precision(2, 2))
 
 
 @dataclass(frozen=True)

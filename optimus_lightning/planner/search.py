@@ -11,8 +11,7 @@ from optimus_lightning.planner.closed_form import RoughEstimate, estimate_roughl
 from optimus_lightning.planner.cluster import GIB
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.trial import Trial, play
-from optimus_lightning.schedule.grid import Grid
-from optimus_lightning.schedule.placement import LLM
+from optimus_lightning.schedule.placement import LLM, Grid
 
 _PRUNING = 1.35  # times the best estimate that led to a plan: a slower candidate is not simulated
 _FIRST_SHARE = 0.75  # of the effort, for the LLM's plan

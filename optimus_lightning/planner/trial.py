@@ -23,12 +23,7 @@ _WHOLE_GROUP = 1500  # LLM tasks, at most. Of a larger balance group, only one r
 
 @dataclass(frozen=True)
 class Trial:
-    """A choice with its simulated steps.
-
-    Attributes:
-        memory_limit: That with which the choice fits, if it needs one.
-        peak_bytes: The most on any rank in any step.
-    """
+    """A choice with its simulated steps, the ``memory_limit`` that it needs to fit, if any, and its highest peak."""
 
     choice: Choice
     microbatch_size: int
@@ -53,11 +48,7 @@ class Trial:
 
 
 class Row(NamedTuple):
-    """One line of the planner's table. A row without a ``trial`` is DDP's or FSDP's.
-
-    Attributes:
-        bubbles: The share of the step that is idle, by cause.
-    """
+    """A line of the planner's table, with idle shares by cause. One without a ``trial`` is DDP's or FSDP's."""
 
     schedule: str
     plan: str
@@ -77,11 +68,8 @@ def play(job: Job, choice: Choice, microbatch_size: int, may_recompute: bool = F
         for graph in graphs:
             graph.limit = limit
         simulations = [fastest(graph, choice.presets) for graph in graphs]
-        peak = max(
-            kept + estimate.resident[stage % one.graph.pp]
-            for one in simulations
-            for stage, kept in enumerate(peaks(one.graph, one.schedule))
-        )
+        by_stage = (each for one in simulations for each in enumerate(peaks(one.graph, one.schedule)))
+        peak = max(kept + estimate.resident[stage % simulations[0].graph.pp] for stage, kept in by_stage)
         return Trial(choice, microbatch_size, limit, peak, estimate, simulations)
 
     trial, memory_budget = under(None), job.cluster.usable_bytes - max(estimate.resident)

@@ -58,9 +58,8 @@ class ModuleShape:
     def why_not_split(self, tp_size: int) -> str | None:
         if tp_size > 1 and self.unsplittable:
             return self.unsplittable
-        causes = (
-            f"tp={tp_size} does not divide the {count} {what}." for what, count in self.divided if count % tp_size
-        )
+        uneven = ((what, count) for what, count in self.divided if count % tp_size)
+        causes = (f"tp={tp_size} does not divide the {count} {what}." for what, count in uneven)
         return next(causes, None)
 
     def with_work(self, change: Callable[[Work], Work]) -> "ModuleShape":

@@ -108,8 +108,5 @@ def _notes(standings: Standings) -> list[str]:
     notes += [f"Skipped {name}: {reason}." for name, reason in standings.skipped.items()]
     if all(row.loss_agrees for row in rows):
         notes.append(f"Losses match one process within {max(row.loss_error for row in rows):.0e} (relative).")
-    return notes + [
-        f"WRONG: the loss of {row.contender} differs from one process by {row.loss_error:.1e} (relative)."
-        for row in rows
-        if not row.loss_agrees
-    ]
+    wrong = ((row.contender, row.loss_error) for row in rows if not row.loss_agrees)
+    return notes + [f"WRONG: the loss of {name} differs from one process by {by:.1e} (relative)." for name, by in wrong]

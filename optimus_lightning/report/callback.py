@@ -12,7 +12,6 @@ import numpy as np
 import torch.distributed as dist
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from typing_extensions import override
 
 from optimus_lightning.callbacks.base import StrategyCallback
 from optimus_lightning.callbacks.gathering import gather_step
@@ -63,7 +62,6 @@ class Timeline(StrategyCallback):
         self._dirpath, self._every, self._format, self._predicted = dirpath, every_n_steps, format, predicted
         self._steps, self._ranks = _numbers("steps", steps, least=1), _numbers("ranks", ranks, least=0)
 
-    @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._strategy(trainer)
         if self._ranks and self._ranks[-1] >= trainer.world_size:
@@ -71,7 +69,6 @@ class Timeline(StrategyCallback):
                 f"Timeline(ranks=) names rank {self._ranks[-1]}, but the ranks are 0 to {trainer.world_size - 1}."
             )
 
-    @override
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._taken, self._drawn = 0, False
         self._latest: FinishedStep | None = None  # in case the fit ends before the default step
@@ -84,7 +81,6 @@ class Timeline(StrategyCallback):
             except OptimusError as error:
                 raise OptimusError(f"Timeline(dirpath=): {error}") from error
 
-    @override
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -98,7 +94,6 @@ class Timeline(StrategyCallback):
         if due:
             self._draw(trainer, step)
 
-    @override
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         step, self._latest = self._latest, None
         if step is not None:
@@ -142,11 +137,8 @@ class Timeline(StrategyCallback):
 def default_ranks(placement: Placement) -> Sequence[int]:
     """The first balance group, or if that is too large its first replica, or else one TP rank of each stage."""
     grid = placement.grid
-    whole = (
-        range(count)
-        for count in (grid.replica_size * placement.balance_replicas, grid.replica_size)
-        if count <= _MOST_RANKS
-    )
+    counts = grid.replica_size * placement.balance_replicas, grid.replica_size
+    whole = (range(count) for count in counts if count <= _MOST_RANKS)
     return next(whole, range(0, grid.replica_size, grid.tp))
 
 

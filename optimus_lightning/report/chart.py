@@ -22,10 +22,18 @@ from matplotlib.textpath import TextPath
 from matplotlib.ticker import FuncFormatter
 from matplotlib.transforms import Affine2D
 
-from optimus_lightning.report.naming import PASSES, Activity, activity_name, activity_of, rank_name
 from optimus_lightning.schedule.actions import Task
 from optimus_lightning.schedule.placement import LLM, STEP
-from optimus_lightning.schedule.timeline import CAUSES, Span, Timeline
+from optimus_lightning.schedule.timeline import (
+    CAUSES,
+    PASSES,
+    Activity,
+    Span,
+    Timeline,
+    activity_name,
+    activity_of,
+    rank_name,
+)
 
 # Lengths are in points.
 _WIDTH, _MARGIN, _TITLE, _AXIS = 800.0, 20.0, 32.0, 28.0

@@ -40,9 +40,8 @@ def _histogram(axes: Axes, name: str, counts: Mapping[int, int]) -> None:
     heights, _ = np.histogram(list(counts), edges, weights=list(counts.values()))
     axes.bar(edges[:-1] + width / 2, heights, 0.85 * width, color=_COLOUR)
     axes.set(xlabel=f"{name} per sample", ylabel="samples", xlim=(edges[0] - 0.45 * width, edges[-1] + 0.45 * width))
-    axes.set_title(
-        f"median {quantile(counts, 0.5):,}, 99th percentile {quantile(counts, 0.99):,}, most {high:,}", size=10
-    )
+    title = f"median {quantile(counts, 0.5):,}, 99th percentile {quantile(counts, 0.99):,}, most {high:,}"
+    axes.set_title(title, size=10)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     if heights.max() > 200 * heights[heights > 0].min():  # The rare, large samples decide the peak of memory.

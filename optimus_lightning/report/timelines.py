@@ -12,10 +12,9 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.report.naming import activity_name, activity_of, rank_name
 from optimus_lightning.schedule.actions import Task
 from optimus_lightning.schedule.placement import STEP
-from optimus_lightning.schedule.timeline import Timeline
+from optimus_lightning.schedule.timeline import Timeline, activity_name, activity_of, rank_name
 
 PICTURES = ("png", "svg")
 
@@ -91,10 +90,8 @@ def trace(timelines: Mapping[str, Timeline]) -> bytes:
 
 
 def _declare(kind: str, name: str, ids: dict[str, int]) -> list[dict[str, Any]]:
-    return [
-        {"ph": "M", "name": f"{kind}_name", "args": {"name": name}, **ids},
-        {"ph": "M", "name": f"{kind}_sort_index", "args": {"sort_index": max(ids.values())}, **ids},
-    ]
+    arguments = {"name": name, "sort_index": max(ids.values())}
+    return [{"ph": "M", "name": f"{kind}_{key}", "args": {key: value}, **ids} for key, value in arguments.items()]
 
 
 def _slices(timeline: Timeline, rank: int) -> Iterator[dict[str, Any]]:

@@ -12,9 +12,8 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.dividing import Division, divisions
 from optimus_lightning.model.joining import JoinError, Omitted, Recipe, Unavailable
 from optimus_lightning.model.modes import Context
-from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.model.state import Changes, apply_changes, is_cache
-from optimus_lightning.model.trees import Arguments, leaves, map_leaves, map_tensors, tensors_in
+from optimus_lightning.model.trees import Arguments, Packed, leaves, map_leaves, map_tensors, pack, tensors_in
 from optimus_lightning.runtime.chain import run_links
 from optimus_lightning.runtime.deferred import Deferred, Trimmed, resolve
 from optimus_lightning.runtime.dispatch import Dispatch
@@ -90,10 +89,8 @@ class Call:
     def _stay(self, reason: str, must: bool = False) -> Any:
         tools = self._tools
         if must and self._part not in tools.local:
-            raise OptimusError(
-                f"A call of {title(self._part)} has to travel to other ranks, but {reason}. Pass and return tensors "
-                "and plain containers, or use Plan(pp=1)."
-            )
+            cause = f"A call of {title(self._part)} has to travel to other ranks, but {reason}."
+            raise OptimusError(f"{cause} Pass and return tensors and plain containers, or use Plan(pp=1).")
         say_whole(tools, self._part, reason)
         with tools.modes.applied(self._mode), self._numerics.applied(tools.device):
             if isinstance(self._entry, str):

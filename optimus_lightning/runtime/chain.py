@@ -17,9 +17,8 @@ from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.internals import tree_map_only, without_dispatch_modes
 from optimus_lightning.model.modes import Context, Numerics
-from optimus_lightning.model.packing import pack
 from optimus_lightning.model.state import Changes, Snapshot, containers_in, same_changes
-from optimus_lightning.model.trees import Arguments, Function, function_name, tensors_in
+from optimus_lightning.model.trees import Arguments, Function, function_name, pack, tensors_in
 from optimus_lightning.runtime.deferred import Deferred, Registry
 from optimus_lightning.runtime.routing import Handler, Router, handled_by
 

@@ -9,27 +9,22 @@ from torch import Tensor
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.dividing import Division
-from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.state import Changes
+from optimus_lightning.model.trees import Packed, pack
 from optimus_lightning.runtime.messages import NO_GRADIENT, Job, StageOutput
 from optimus_lightning.runtime.shortcuts import Shortcuts, Verdict, title
 from optimus_lightning.schedule.placement import LLM
 
 
 class CallShape(NamedTuple):
-    """What scheduling needs to know of a call, real or expected.
-
-    Attributes:
-        sizes: The tokens of each row or item.
-        lengths: Those of each row without its padding, if that is trimmed.
-    """
+    """What scheduling needs to know of a call, real or expected."""
 
     part: str
     backward: bool
     divides: bool
-    sizes: Sequence[float]
-    lengths: Sequence[int] | None = None
+    sizes: Sequence[float]  # the tokens of each row or item
+    lengths: Sequence[int] | None = None  # those of each row without its padding, if that is trimmed
 
     def bounds(self, shortcuts: Shortcuts, count: int) -> list[tuple[int, int]]:
         """The microbatches: of the decoder by their size, and of any other part ``count`` at most."""
@@ -69,10 +64,8 @@ class _Sink:
 
     def add(self, gradients: Sequence[Tensor | None]) -> None:
         if not _Sink.accepting:
-            raise OptimusError(
-                f"The step calls backward() through a result of {title(self._part)}, whose graph is on other ranks. "
-                "Return the loss instead."
-            )
+            cause = f"The step calls backward() through a result of {title(self._part)}, whose graph is on other ranks."
+            raise OptimusError(f"{cause} Return the loss instead.")
         for place, gradient in zip(self.places, gradients, strict=True):
             if gradient is not None:
                 earlier = self.gradients[place]
@@ -126,9 +119,8 @@ class Dispatch:
         if job.tentative:
             jobs = [job._replace(tentative=False), *(output.job for output in outputs if output.job is not None)]
             quiet = job.numerics._replace(grad=False)
-            outputs[0].checks = [
-                StageOutput(one._replace(arguments=one.arguments.map(Tensor.detach), numerics=quiet)) for one in jobs
-            ]
+            detached = (one._replace(arguments=one.arguments.map(Tensor.detach), numerics=quiet) for one in jobs)
+            outputs[0].checks = list(map(StageOutput, detached))
         messages = [pack(output) for output in outputs]
         self._sent = [[t if t.requires_grad else None for t in message.tensors] for message in messages]  # type: ignore[misc]
         del self._job, self._division, self._given
@@ -157,11 +149,8 @@ class Dispatch:
     def backward(self, messages: Sequence[Packed]) -> None:
         """Go on from the call's arguments. Earlier calls' arguments may share their graph, so that is retained."""
         sent, self._sent = self._sent, []
-        pairs = [
-            (tensor, gradient)
-            for tensors, message in zip(sent, messages, strict=False)
-            for tensor, gradient in zip(tensors, message.unpack() or (), strict=False)
-            if gradient is not None
-        ]
+        pairs = []
+        for tensors, message in zip(sent, messages, strict=False):
+            pairs += [pair for pair in zip(tensors, message.unpack() or (), strict=False) if pair[1] is not None]
         if pairs:
             backward_in_step([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs], retain=True)

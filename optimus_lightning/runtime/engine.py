@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from optimus_lightning.distributed.buffers import SharedBuffers
 from optimus_lightning.distributed.consensus import Attempt, gather_objects, together
 from optimus_lightning.distributed.gradients import Gradients
 from optimus_lightning.distributed.transport import Transport
-from optimus_lightning.distributed.weights import ModelWeights
+from optimus_lightning.distributed.weights import ModelWeights, SharedBuffers
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import Route, StandIns, patched
 from optimus_lightning.model.sizes import Guess
@@ -69,12 +69,9 @@ class Engine:
         self.transport = Transport(groups, device)
         self.scheduler = Scheduler(choice, request, shapes, groups, self.transport)
         forwards = {name: shape.forward_only() for name, shape in shapes.items()}
-        self._training, self._evaluating = (
-            Forecast(
-                tools, groups.balance_rank, self.scheduler, CostModel(work, choice.placement, kind), work is shapes
-            )
-            for work in (shapes, forwards)
-        )
+        costs, rank = partial(CostModel, placement=choice.placement, device=kind), groups.balance_rank
+        self._training = Forecast(tools, rank, self.scheduler, costs(shapes), trains=True)
+        self._evaluating = Forecast(tools, rank, self.scheduler, costs(forwards), trains=False)
         self.weights = LossWeights(tools.shortcuts.say)
         self._limited, self._unmeasured, self._cleared = request.memory_limit is not None, False, False
         self._trainable, self._said = b"", set[str]()
@@ -94,12 +91,8 @@ class Engine:
         self._stand_ins.refresh()
         self.tools.split.begin()
         gradients, tools = self.gradients.accumulating() if training else nullcontext(), self.tools
-        with (
-            gradients,
-            patched([(self._stand_ins, "active", True)]),
-            tools.tensor_parallel.in_batch(),
-            tools.router.in_batch(),
-        ):
+        routing = patched([(self._stand_ins, "active", True)])
+        with gradients, routing, tools.tensor_parallel.in_batch(), tools.router.in_batch():
             self.read_state()
             yield
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from optimus_lightning import internals
 from optimus_lightning.distributed.consensus import Attempt
 from optimus_lightning.distributed.transport import Transport
-from optimus_lightning.model.packing import Packed, pack
+from optimus_lightning.model.trees import Packed, pack
 from optimus_lightning.runtime.messages import is_empty
 from optimus_lightning.runtime.worker import Worker
 from optimus_lightning.schedule.actions import Action, Op

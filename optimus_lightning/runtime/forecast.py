@@ -67,10 +67,8 @@ class Forecast:
         """Each part once, in turn."""
         spec, local, rows = self._tools.spec, self._tools.local, [guess.columns] * len(guess.lengths)
         first, last = ([name] * len(spec.parts[name].placed) * (name not in local) for name in (FIRST, LAST))
-        calls = [
-            CallShape(part, self._trains, part in (LLM, *spec.encoders), guess.items.get(part, rows))
-            for part in (*first, *spec.encoders, LLM, *last, *spec.generators)
-        ]
+        parts, divided = (*first, *spec.encoders, LLM, *last, *spec.generators), (LLM, *spec.encoders)
+        calls = [CallShape(part, self._trains, part in divided, guess.items.get(part, rows)) for part in parts]
         return _Past(guess, [call for call in calls if call.sizes])
 
     def _resized(self, call: CallShape, then: Guess, now: Guess) -> CallShape | None:

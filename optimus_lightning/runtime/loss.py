@@ -151,17 +151,12 @@ def given_weight(option: LossWeight, batch: Any) -> float | None:
 
 
 class Tally(NamedTuple):
-    """The batches of a window so far.
+    """The batches of a window so far."""
 
-    Attributes:
-        weight: The sum of the weights of the ``weighted`` batches. The ``others`` count as under DDP.
-        shares: The sum of what the backwards were seeded with.
-    """
-
-    weight: float = 0.0
+    weight: float = 0.0  # the sum over the ``weighted`` batches
     weighted: int = 0
-    others: int = 0
-    shares: float = 0.0
+    others: int = 0  # those that count as under DDP
+    shares: float = 0.0  # the sum of what the backwards were seeded with
 
     def plus(self, other: "Tally") -> "Tally":
         return Tally(*map(sum, zip(self, other, strict=True)))  # type: ignore[arg-type]

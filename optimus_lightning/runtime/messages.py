@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from optimus_lightning.model.modes import Mode, Numerics
-from optimus_lightning.model.packing import Packed, pack
+from optimus_lightning.model.trees import Packed, pack
 
 EMPTY = pack(None)  # for a task that the schedule has and the step has no use for, or no gradient for yet
 NO_GRADIENT = pack([])  # for a forward that will never get one, so that its activations are freed

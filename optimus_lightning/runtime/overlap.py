@@ -8,11 +8,7 @@ _FIRST, _EVERY = 2, 128  # the updates after which the gather is waited for at o
 
 
 class Overlap:
-    """Puts off the wait for the updated weights until a task needs them.
-
-    Attributes:
-        seconds: How long gathering the LLM's weights takes on this rank, and how long summing its gradients does.
-    """
+    """Puts off the wait for updated weights. ``seconds`` are those of the LLM's all-gather and reduction."""
 
     def __init__(self, gradients: Gradients, enabled: bool) -> None:
         self._gradients, self._enabled = gradients, enabled

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,10 +64,8 @@ class Profiler:
     def timeline(self, rank: int) -> Timeline:
         """From the profiler's creation to the end of its last span."""
         origin, paused = self._origin, self._paused_seconds()
-        spans = [
-            Span(what, self.between(origin, start) - paused, self.between(origin, end) - paused, backward_weight)
-            for what, start, end, backward_weight in self._spans
-        ]
+        since = partial(self.between, origin)
+        spans = [Span(what, since(a) - paused, since(b) - paused, *rest) for what, a, b, *rest in self._spans]
         return Timeline({rank: spans}, max(span.end for span in spans))
 
     def _paused_seconds(self) -> float:

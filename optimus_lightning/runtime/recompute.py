@@ -63,15 +63,12 @@ class Recompute:
         before = [(tensor, internals.version(tensor)) for tensor in (*tensors, *layer.buffers())]
         contexts = nullcontext(), Borrowed(self._seeder)  # the second run draws as the first has
         # The tensors only show their devices and versions. Those that checkpoint() gives back may lose their class.
-        result = checkpoint(
-            lambda *_: real(*args, **kwargs), *tensors, use_reentrant=False, context_fn=lambda: contexts
-        )
+        options: dict[str, Any] = {"use_reentrant": False, "context_fn": lambda: contexts}
+        result = checkpoint(lambda *_: real(*args, **kwargs), *tensors, **options)
         after = [(id(tensor), internals.version(tensor)) for tensor in (*tensors, *layer.buffers())]
         if after != [(id(tensor), version) for tensor, version in before]:
-            raise OptimusError(
-                f"A {type(layer).__name__} changes its arguments or its buffers, so it cannot be recomputed. Make it "
-                "leave them as they are, or leave memory_limit= out."
-            )
+            cause = f"A {type(layer).__name__} changes its arguments or its buffers, so it cannot be recomputed."
+            raise OptimusError(f"{cause} Make it leave them as they are, or leave memory_limit= out.")
         return result
 
     def _measure(self, real: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,8 +109,7 @@ def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
 def _storage(tensor: Tensor) -> tuple[int, int]:
     """The address and size of an activation's memory. A weight has none."""
     with internals.without_subclasses():
-        if tensor.layout != torch.strided or any(
-            isinstance(one, nn.Parameter) for one in (tensor, internals.view_base(tensor))
-        ):
+        is_weight = any(isinstance(one, nn.Parameter) for one in (tensor, internals.view_base(tensor)))
+        if tensor.layout != torch.strided or is_weight:
             return 0, 0
         return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()

@@ -187,13 +187,12 @@ class Rounds:
             if torch.is_grad_enabled():
                 reached, late = engine.gradients.reached(), engine.gradients.late()
         notices, shortcuts.notices = tuple(shortcuts.notices), []
-        own = Status(
-            self._attempt.failure,
+        calls, names = (
             any(isinstance(one, Dispatch) for one in waiting),
-            tuple(one for one in waiting if isinstance(one, str))[:1],
-            any(step.pending for step in self._steps),
-            *(reached, late, self._weights.own, notices, self.signal()),
+            tuple(w for w in waiting if isinstance(w, str)),
         )
+        pending, tally = any(step.pending for step in self._steps), self._weights.own
+        own = Status(self._attempt.failure, calls, names[:1], pending, reached, late, tally, notices, self.signal())
         measured: tuple[Any, ...] = [], (0.0, 0.0), (0.0, 0.0)
         if worker is not None and self.measuring:
             measured = *worker.take_measurements(groups.balance_rank), engine.overlap.seconds
@@ -208,7 +207,6 @@ class Rounds:
             costs.update_fill(*map(sum, zip(*fillings, strict=True)))
             costs.update_footprints(footprint for found in footprints for footprint in found)
             grid = groups.grid
-            costs.all_gather_time, costs.reduce_time = map(
-                list, zip(*collectives[: grid.replica_size : grid.tp], strict=True)
-            )
+            by_stage = collectives[: grid.replica_size : grid.tp]
+            costs.all_gather_time, costs.reduce_time = map(list, zip(*by_stage, strict=True))
         return status

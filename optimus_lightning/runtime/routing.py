@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.autograd import set_multithreading_enabled
 from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
 
@@ -51,13 +52,8 @@ _thread = _Thread()
 @contextmanager
 def handled_by(handler: Handler) -> Iterator[None]:
     """Backward passes stay on this thread, as checkpointing calls layers again in them."""
-    outer = _thread.handler, _thread.routed
-    _thread.handler, _thread.routed = handler, True
-    try:
-        with torch.autograd.set_multithreading_enabled(False):
-            yield
-    finally:
-        _thread.handler, _thread.routed = outer
+    with patched([(_thread, "handler", handler), (_thread, "routed", True)]), set_multithreading_enabled(False):
+        yield
 
 
 @contextmanager
@@ -83,11 +79,7 @@ def collective_refusal(name: str, where: str) -> OptimusError:
 
 
 class Router:
-    """Sends the calls of the model's parts and layers to the thread's handler.
-
-    Attributes:
-        real: What each entry's path and each layer's ``(part, index)`` would have run.
-    """
+    """Sends the calls of the model's parts and layers to the thread's handler. ``real`` has their own methods."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self._spec, self._device = spec, device
@@ -95,11 +87,8 @@ class Router:
 
     def routes(self) -> list[Route]:
         spec = self._spec
-        methods: dict[Any, tuple[Any, str]] = {
-            (name, index): entry_of(layer)
-            for name, part in spec.parts.items()
-            for index, layer in enumerate(part.layers)
-        }
+        layers = (((name, i), layer) for name, part in spec.parts.items() for i, layer in enumerate(part.layers))
+        methods: dict[Any, tuple[Any, str]] = {key: entry_of(layer) for key, layer in layers}
         methods |= {path: (owner, attribute) for path, (_, owner, attribute) in spec.entries.items()}
         if spec.talkers and package_of(spec.talkers[-1].forward) in LIBRARIES:
             methods[None] = spec.talkers[-1], "forward"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from optimus_lightning.model.packing import Packed
+from optimus_lightning.model.trees import Packed
 from optimus_lightning.runtime.dispatch import Dispatch
 from optimus_lightning.runtime.messages import EMPTY
 from optimus_lightning.runtime.step import Step

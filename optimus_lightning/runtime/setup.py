@@ -61,10 +61,8 @@ def build_engine(
     plans = gather_objects((choice.arguments(), shapes), world)
     for rank, plan in enumerate(plans):
         if plan != plans[0]:
-            raise OptimusError(
-                f"Ranks 0 and {rank} planned differently ({plans[0][0]} and {plan[0]}). Give every rank the same "
-                "model, frozen parts and strategy arguments."
-            )
+            cause = f"Ranks 0 and {rank} planned differently ({plans[0][0]} and {plan[0]})."
+            raise OptimusError(f"{cause} Give every rank the same model, frozen parts and strategy arguments.")
     groups = Groups(choice.placement, (weight.sharing for weight in weights), timeout)
     if sources is not None:
         with together(world):

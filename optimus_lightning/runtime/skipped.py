@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 
 from optimus_lightning import internals
-from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.trees import function_name, is_in_place, tensors_in
 
 # These turn values into Python objects or into shapes.
-_READS = frozenset(
-    {"__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy", "equal", "allclose"}
-    | {"nonzero", "argwhere", "unique", "masked_select", "bincount", "repeat_interleave", "is_nonzero"}
-)
+_READS = {"__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy", "equal", "allclose"}
+_READS |= {"nonzero", "argwhere", "unique", "masked_select", "bincount", "repeat_interleave", "is_nonzero"}
 _METADATA = frozenset({"shape", "size", "dtype", "device", "ndim", "dim", "requires_grad"})
 
 
@@ -62,7 +59,7 @@ class Skipped(Tensor):
         converts = name in ("to", "type_as", "view_as", "expand_as") and not layers_in(args[0])
         if name.startswith("new_") or name.endswith("_like") or converts:  # these take only its shape, type or device
             return result
-        return tree_map_only(Tensor, lambda tensor: _mark(tensor, layers), result)
+        return internals.tree_map_only(Tensor, lambda tensor: _mark(tensor, layers), result)
 
 
 def layers_in(value: Any) -> frozenset[int]:

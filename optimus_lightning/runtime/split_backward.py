@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.model.patching import Route
+from optimus_lightning.model.patching import Route, patched
 from optimus_lightning.model.trees import Arguments, Function
 
 
@@ -65,11 +65,8 @@ class SplitBackward:
     @contextmanager
     def postponing(self, queue: deque[Postponed]) -> Iterator[None]:
         """Enter it for a forward, and again for its backward, which then fills ``queue``."""
-        self.queue = queue
-        try:
+        with patched([(self, "queue", queue)]):
             yield
-        finally:
-            self.queue = None
         if queue:
             with internals.without_subclasses():
                 self._separate(queue)
@@ -94,19 +91,12 @@ class SplitBackward:
 
 def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
     """Checkpointed code is left alone: a queue would hold on to the very activations that it is meant to drop."""
-    return (
-        type(inputs) is Tensor
-        and type(weight) is nn.Parameter
-        and weight.requires_grad
-        and weight.is_floating_point()
-        and not (internals.tensor_hooks(weight) or internals.accumulation_hooks(weight))
-        and inputs.layout == torch.strided
-        and not (inputs.is_nested or inputs.is_meta)
-        and torch.is_grad_enabled()
-        and internals.current_graph_task() < 0
-        and internals.saved_tensors_hooks(True) is None
-        and not internals.functorch_is_active()
-    )
+    dense = type(inputs) is Tensor and inputs.layout == torch.strided and not (inputs.is_nested or inputs.is_meta)
+    trained = type(weight) is nn.Parameter and weight.requires_grad and weight.is_floating_point()
+    if not (dense and trained) or internals.tensor_hooks(weight) or internals.accumulation_hooks(weight):
+        return False
+    in_forward = torch.is_grad_enabled() and internals.current_graph_task() < 0
+    return in_forward and internals.saved_tensors_hooks(True) is None and not internals.functorch_is_active()
 
 
 class _Linear(torch.autograd.Function):

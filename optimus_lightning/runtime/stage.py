@@ -15,12 +15,20 @@ from optimus_lightning.internals import without_dispatch_modes
 from optimus_lightning.model.effects import TensorWatch, graph_nodes, injects_gradient
 from optimus_lightning.model.finding import FoundEncoder
 from optimus_lightning.model.joining import Omitted, Unavailable
-from optimus_lightning.model.packing import Packed, pack
 from optimus_lightning.model.pretrained import output_collector
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.shard import SEQUENCE, Shard, own_part, whole
 from optimus_lightning.model.state import Containers, Snapshot, apply_changes, containers_in, is_cache
-from optimus_lightning.model.trees import Arguments, Function, children, hidden_argument, map_leaves, rebuild
+from optimus_lightning.model.trees import (
+    Arguments,
+    Function,
+    Packed,
+    children,
+    hidden_argument,
+    map_leaves,
+    pack,
+    rebuild,
+)
 from optimus_lightning.runtime.chain import run_links
 from optimus_lightning.runtime.messages import Retry, StageOutput
 from optimus_lightning.runtime.routing import Handler, collective_refusal, handled_by
@@ -154,10 +162,8 @@ class Stage(Handler):
         if part != self.job.part:
             return arguments.to(real)
         if index <= self._reached and not (self._recomputing or (self._first and self._last)):
-            raise OptimusError(
-                f"The forward of {title(part)} runs layer {index} again or out of turn, so it cannot be cut. Use "
-                "Plan(pp=1) for it."
-            )
+            cause = f"The forward of {title(part)} runs layer {index} again or out of turn, so it cannot be cut."
+            raise OptimusError(f"{cause} Use Plan(pp=1) for it.")
         self._reached = max(index, self._reached)
         key, hidden = hidden_argument(real, arguments)
         seeder = self._tools.seeder

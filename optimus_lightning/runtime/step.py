@@ -14,11 +14,10 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.effects import adds_term, graph_nodes, injects_gradient
 from optimus_lightning.model.flops import FlopCounter
 from optimus_lightning.model.modes import Context, Numerics
-from optimus_lightning.model.packing import Packed
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.state import is_cache
-from optimus_lightning.model.trees import Arguments, Function, hidden_argument, map_tensors
+from optimus_lightning.model.trees import Arguments, Function, Packed, hidden_argument, map_tensors
 from optimus_lightning.runtime.call import Call, say_whole, why_whole
 from optimus_lightning.runtime.chain import Chain, Form, Link, probe
 from optimus_lightning.runtime.deferred import Registry, resolve
@@ -111,11 +110,8 @@ class Step(Handler):
     def entry(self, path: str, real: Function, arguments: Arguments) -> Any:
         tools, part = self.tools, self.tools.spec.entries[path].part
         generating = not torch.is_grad_enabled() and any(map(is_cache, arguments.kwargs.values()))
-        if (
-            self._inlined
-            or self._staying
-            or (part in tools.local and (part in (FIRST, LAST) or generating or _checkpointed()))
-        ):
+        stays = part in tools.local and (part in (FIRST, LAST) or generating or _checkpointed())
+        if self._inlined or self._staying or stays:
             return self.inline(partial(arguments.to, real))
         context = Context(Numerics.now(tools.device), tools.modes.read(), tools.states[part].set_by_step())
         return self._call(part, path, context, arguments)
@@ -209,10 +205,8 @@ class Step(Handler):
             self.weight, self._watch = 0.0, None
             return
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise OptimusError(
-                f"training_step must return a scalar loss, or a dictionary with one under 'loss', not {loss!r:.80}. "
-                "To skip a batch, give it no target, or a loss_weight= of 0."
-            )
+            cause = f"training_step must return a scalar loss, or a dictionary with one under 'loss', not {loss!r:.80}."
+            raise OptimusError(f"{cause} To skip a batch, give it no target, or a loss_weight= of 0.")
         if not callable(self._option):
             rows = next((len(call.sizes) for call in self.calls if call.part == LLM and call.divides), None)
             self.weight = watch.weight(loss, self.batch, rows or len(self.guess.lengths), self._option)

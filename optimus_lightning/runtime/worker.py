@@ -13,7 +13,7 @@ from torch import Tensor
 
 from optimus_lightning.distributed.tensor.group import running
 from optimus_lightning.model.flops import FlopCounter
-from optimus_lightning.model.packing import Packed, pack
+from optimus_lightning.model.trees import Packed, pack
 from optimus_lightning.planner.costs import Footprint, Measurement
 from optimus_lightning.runtime.counting import Count
 from optimus_lightning.runtime.messages import EMPTY, NO_GRADIENT, StageOutput, is_empty
@@ -101,9 +101,8 @@ class Worker:
                 torch.cuda.current_stream(stream.device).wait_stream(stream)
             return self._compute(number, inputs, Stopwatch(self._profiler, task))
         tp_comm_time = self.graph.tp_comm_time[number] / max(1, self._tools.collectives.get(task.kind, 0))
-        return self._compute(
-            number, inputs, Stopwatch(self._profiler, task, list(self._overlapped.values()), tp_comm_time)
-        )
+        watch = Stopwatch(self._profiler, task, list(self._overlapped.values()), tp_comm_time)
+        return self._compute(number, inputs, watch)
 
     def backward_weight(self, number: int, slices: float) -> None:
         if queue := self._queues.get(number):

@@ -3,11 +3,31 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from optimus_lightning.schedule.grid import Grid
-
 LLM = "llm"
 # Pseudo-modules, which have tasks and no chunks: the code of `training_step` itself, and `Layout(first=, last=)`.
 STEP, FIRST, LAST = "step", "first", "last"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The parallel sizes. The ranks are ``range(dp * pp * tp)`` reshaped to ``(dp, pp, tp)``."""
+
+    pp: int
+    dp: int
+    tp: int = 1
+
+    @property
+    def replica_size(self) -> int:
+        return self.pp * self.tp
+
+    def tp_rank(self, rank: int) -> int:
+        return rank % self.tp
+
+    def stage(self, rank: int) -> int:
+        return rank % self.replica_size // self.tp
+
+    def replica(self, rank: int) -> int:
+        return rank // self.replica_size
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,7 @@ _MOST_TASKS = 8000  # over all candidates of a preset
 
 
 class Candidate(NamedTuple):
-    """A schedule as it travels between ranks, with task numbers in place of tasks.
-
-    Attributes:
-        excess: By how many bytes it misses the memory limit.
-    """
+    """A schedule as it travels between ranks, and the bytes by which it is in ``excess`` of the memory limit."""
 
     excess: float
     seconds: float

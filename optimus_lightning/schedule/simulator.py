@@ -79,9 +79,7 @@ class Simulation:
                 while cursors[stage] < len(order) and self._play(stage, order[cursors[stage]]):
                     cursors[stage] += 1
             if len(self.played) == before:
-                stuck = (
-                    f"stage {s} at {one.task}" for s, order in enumerate(orders) for one in order[cursors[s] :][:1]
-                )
+                stuck = (f"stage {s} at {own[cursors[s]].task}" for s, own in enumerate(orders) if own[cursors[s] :])
                 raise InvalidSchedule(f"the stages wait for each other: {'; '.join(stuck)}")
         summed = (self.played[index][2] + graph.reduce_time[stage] for stage, index in self.closing.items())
         self.seconds = max([*map(max, self._clocks), *summed])

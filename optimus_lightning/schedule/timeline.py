@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from optimus_lightning.schedule.actions import Task
-from optimus_lightning.schedule.grid import Grid
-from optimus_lightning.schedule.placement import LLM
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM, Grid
 
 CAUSES = ("dp_gather", "dp_reduce", "pp_warmup", "pp_cooldown", "pp_other", "tp", "host")
 _COLLECTIVES = ("tp", "dp_gather", "dp_reduce")
+PASSES = ("forward", "backward", "weight gradients")
+Activity = tuple[str, int] | str  # a module with the index of a pass, or else the optimizer or a bubble's cause
 
 
 class Span(NamedTuple):
@@ -35,11 +36,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """The spans of some ranks, in seconds from the start of a step that took ``seconds``.
-
-    Attributes:
-        grid: Tells each rank's stage and replica, for pictures.
-    """
+    """The spans of some ranks of a ``grid``, in seconds from the start of a step that took ``seconds``."""
 
     spans: Mapping[int, Sequence[Span]]
     seconds: float
@@ -81,3 +78,24 @@ class Timeline:
 
     def bubble_ratio(self) -> float:
         return sum(self.idle().values()) / (self.seconds * len(self.spans))
+
+
+def activity_of(span: Span) -> Activity:
+    if isinstance(span.what, Task):
+        module = span.what.kind.module
+        return LLM if module in (FIRST, LAST) else module, 2 if span.backward_weight else int(span.what.kind.backward)
+    return span.what
+
+
+def activity_name(activity: Activity) -> str:
+    if isinstance(activity, str):
+        return activity if activity == "optimizer" else f"bubble: {activity}"
+    module, index = activity
+    return f"{'LLM' if module == LLM else module} {PASSES[index]}"
+
+
+def rank_name(rank: int, grid: Grid | None) -> str:
+    """A rank's label, with its stage where that is another number."""
+    if grid is None or grid.pp == 1 or grid.dp == grid.tp == 1:
+        return f"rank {rank}"
+    return f"rank {rank}, stage {grid.stage(rank)}"

@@ -80,16 +80,12 @@ class Saver:
         self._processor: dict[str, bytes] | None = None
         self._announced = sharded is True
         if self.plugin is not None and sharded:
-            raise OptimusError(
-                f"sharded_checkpoints=True writes folders itself, so it cannot use {type(io).__name__}. Leave one of "
-                "them out. For other storage, pass an fsspec path."
-            )
+            cause = f"sharded_checkpoints=True writes folders itself, so it cannot use {type(io).__name__}."
+            raise OptimusError(f"{cause} Leave one of them out. For other storage, pass an fsspec path.")
         savers = (callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoints))
         if self._asynchronous and any(saver.save_last == "link" for saver in savers):
-            raise OptimusError(
-                "With AsyncCheckpointIO, save_last='link' would point to a checkpoint that is not complete yet. "
-                "Use save_last=True."
-            )
+            cause = "With AsyncCheckpointIO, save_last='link' would point to a checkpoint that is not complete yet."
+            raise OptimusError(f"{cause} Use save_last=True.")
 
     def save(
         self, checkpoint: dict[str, Any], path: Any, options: Any, position: Position, ours: dict, own: dict

@@ -51,10 +51,8 @@ def _check_world(environment: ClusterEnvironment, devices: int, nodes: int) -> N
             )
     elif isinstance(environment, SLURMEnvironments):
         if world != devices * nodes:
-            raise OptimusError(
-                f"SLURM has --ntasks={world}, but {asked} need {devices * nodes} tasks. "
-                f"Set --ntasks-per-node={devices} and --nodes={nodes}, or change the Trainer."
-            )
+            cause = f"SLURM has --ntasks={world}, but {asked} need {devices * nodes} tasks."
+            raise OptimusError(f"{cause} Set --ntasks-per-node={devices} and --nodes={nodes}, or change the Trainer.")
         if world > 1 and in_batch_script():
             raise OptimusError(f"SLURM reserved {world} tasks, but only 1 process runs. Put srun before the command.")
 

@@ -15,11 +15,7 @@ from optimus_lightning.strategy.logs import Logs
 
 
 class Evaluation:
-    """Runs validation, test and prediction steps, on the lent model or through the pipeline.
-
-    Attributes:
-        awaited: Whether other ranks count on this one for an evaluation that it has not started.
-    """
+    """Runs evaluation steps on the lent model or the pipeline. It is ``awaited`` while other ranks count on it."""
 
     def __init__(self, engine: Engine, lender: Lender, trainer: pl.Trainer, logs: Logs, pipelined: bool) -> None:
         self._engine, self._lender, self._trainer, self._pipelined = engine, lender, trainer, pipelined

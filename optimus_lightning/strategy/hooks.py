@@ -44,10 +44,8 @@ def names_used(functions: Iterable[Any], owner: object = None) -> Iterator[set[s
             seen.add(function.__code__)
             yield (names := _names(function.__code__))
             for name in names:
-                todo += [
-                    (inspect.getattr_static(type(owner), name, None), owner),
-                    (function.__globals__.get(name), None),
-                ]
+                todo.append((inspect.getattr_static(type(owner), name, None), owner))
+                todo.append((function.__globals__.get(name), None))
 
 
 def forwards(modules: Iterable[nn.Module]) -> list[Any]:

@@ -60,11 +60,7 @@ def _reduction(options: dict[str, Any]) -> str:
 
 
 class Logs:
-    """Holds back ``self.log``. With ``sync_dist`` it is a collective, which each rank would reach at another time.
-
-    Attributes:
-        deferring: Whether all calls wait, because the steps of several batches or ranks are mixed.
-    """
+    """Holds back ``self.log`` while ``deferring``, and with ``sync_dist``, which ranks reach at different times."""
 
     def __init__(self, module: pl.LightningModule) -> None:
         self._module, self.deferring = module, False

@@ -14,7 +14,6 @@ from optimus_lightning.checkpoint.saving import collect
 from optimus_lightning.checkpoint.tensors import NAMES
 from optimus_lightning.distributed.consensus import gather_objects
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.parts import Part, assemble
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.trees import tensors_in
@@ -71,11 +70,8 @@ class LocalOptimizer:
         held: dict[tuple[int, str], tuple[Part, Tensor]] = {}
         for index, entry in state.items():
             if (part := self.parts.get(parameters[index])) is not None:
-                held |= {
-                    (index, key): (part, v)
-                    for key, v in entry.items()
-                    if isinstance(v, Tensor) and v.shape == part.own_shape
-                }
+                tensors = ((key, value) for key, value in entry.items() if isinstance(value, Tensor))
+                held |= {(index, key): (part, value) for key, value in tensors if value.shape == part.own_shape}
         split = (index for index in state if parameters[index] in self.parts and self.parts[parameters[index]].split)
         odd = [(i, key) for i in split for key, v in state[i].items() if (i, key) not in held and _has_values(v)]
         for found in filter(None, gather_objects(odd[:1], group)):
@@ -90,13 +86,12 @@ class LocalOptimizer:
     def make_whole(self, group: ProcessGroup) -> None:
         """After a fit without a pipeline, give every rank all of the state, as under DDP."""
         for parameter, part in self.parts.items():
-            own = tree_map_only(Tensor, Tensor.cpu, self.optimizer.state.get(parameter, {}))
+            own = internals.tree_map_only(Tensor, Tensor.cpu, self.optimizer.state.get(parameter, {}))
             fragments = [fragment for fragment in gather_objects((part, own), group) if fragment[1]]
             for key, value in fragments[0][1].items() if fragments else ():
                 sliced = _is_per_value(key, value) and value.shape == fragments[0][0].own_shape
-                self.optimizer.state[parameter][key] = (
-                    assemble([(p, e[key]) for p, e in fragments]) if sliced else value
-                )
+                whole = assemble([(p, e[key]) for p, e in fragments]) if sliced else value
+                self.optimizer.state[parameter][key] = whole
         self.parts = {}
         if self._guard is not None:
             self._guard.remove()
@@ -152,9 +147,8 @@ def own_state(entry: dict[str, Any], part: Part | None) -> dict[str, Any]:
     if part.own_shape == (0,):
         return {}
     shapes = {part.share_shape: part._replace(shape=part.share_shape, split=None), part.shape: part}
-    return {
-        key: shapes[v.shape].take(v) if _is_per_value(key, v) and v.shape in shapes else v for key, v in entry.items()
-    }
+    sliced = (key for key, value in entry.items() if _is_per_value(key, value) and value.shape in shapes)
+    return entry | {key: shapes[entry[key].shape].take(entry[key]) for key in sliced}
 
 
 def _has_values(state: Any) -> bool:

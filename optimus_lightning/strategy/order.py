@@ -22,9 +22,8 @@ class ModuleWatch:
     def __init__(self, root: pl.LightningModule, modes: Modes) -> None:
         self._modules = [module for module in root.modules() if not isinstance(module, Metric)]
         shared = [(name, value) for name, value in vars(type(root)).items() if isinstance(value, list | dict)]
-        self.snapshot = Snapshot(
-            containers_in([*enumerate(self._modules), ("buffers", internals.buffers(root)), *shared])
-        )
+        roots = [*enumerate(self._modules), ("buffers", internals.buffers(root)), *shared]
+        self.snapshot = Snapshot(containers_in(roots))
         self._modes, self._mode, self._versions = modes, modes.read(), self._read_versions()
 
     def changed(self, by_step: bool) -> bool:

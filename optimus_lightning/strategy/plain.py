@@ -103,9 +103,8 @@ class PlainTraining:
     def step(self, run: Function, args: tuple[Any, ...], last: bool) -> Any:
         """``run`` calls the step through DDP's wrapper."""
         module, weights, self._weight = self._module, self._weights, None
-        own = [
-            (module, "training_step", wraps(step := module.training_step)(partial(self._watched, step)))
-        ] * self._weighted
+        step = module.training_step
+        own = [(module, "training_step", wraps(step)(partial(self._watched, step)))] if self._weighted else []
         with patched([NOT_REENTRANT, *own]), handled_by(Handler()):
             output = run(*args)
         weights.add(self._weight)
@@ -143,9 +142,8 @@ class PlainTraining:
             output = step(*args, **kwargs)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, Tensor) and not callable(option):
-            self._weight = watch.weight(
-                loss, args[0], len(Guess.of(args[0]).lengths) if option == "samples" else 0, option
-            )
+            rows = len(Guess.of(args[0]).lengths) if option == "samples" else 0
+            self._weight = watch.weight(loss, args[0], rows, option)
         if self._weight != 0 or not isinstance(loss, Tensor):
             return output
         # It adds nothing even if it is NaN, but DDP needs a backward on every rank.

@@ -189,10 +189,8 @@ def describe_loading(trainer: pl.Trainer) -> dict[str, Any]:
     loaders = _loaders(trainer)
     strategy: Any = trainer.strategy
     by_replica = getattr(getattr(strategy, "_started", None), "by_replica", False)
-    sizes = [
-        getattr(each, "batch_size", None) or getattr(getattr(each, "batch_sampler", None), "batch_size", None)
-        for each in loaders
-    ]
+    owners = ((each, getattr(each, "batch_sampler", None)) for each in loaders)
+    sizes = [getattr(each, "batch_size", None) or getattr(sampler, "batch_size", None) for each, sampler in owners]
     return {
         "ranks": strategy._engine.groups.grid.dp if by_replica else trainer.world_size,
         "batch_sizes": [int(size or 1) for size in sizes],
@@ -245,11 +243,8 @@ def _finish_epoch(trainer: pl.Trainer, states: list[Any]) -> None:
 def _random_state(device: torch.device) -> dict[str, Any]:
     """What data loading in this process draws from. Draws inside a step are seeded by its number."""
     kind, keys, *rest = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
-        "cpu": torch.get_rng_state(),
-    }
+    state: dict[str, Any] = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
+    state["cpu"] = torch.get_rng_state()
     return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
 
 

@@ -42,9 +42,7 @@ def local_clipping() -> AbstractContextManager[None]:
     """Refuse ``clip_grad_norm_`` inside the update: each stage would scale by a norm of its own."""
 
     def refuse(*args: object, **kwargs: object) -> None:
-        raise OptimusError(
-            "clip_grad_norm_ sees one stage's gradients inside the optimizer. Call it in on_before_optimizer_step, "
-            "or set Trainer(gradient_clip_val=)."
-        )
+        cause = "clip_grad_norm_ sees one stage's gradients inside the optimizer."
+        raise OptimusError(f"{cause} Call it in on_before_optimizer_step, or set Trainer(gradient_clip_val=).")
 
     return patched([(torch.nn.utils.clip_grad, internals.total_norm.name, refuse)])

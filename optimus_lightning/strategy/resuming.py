@@ -12,7 +12,6 @@ import lightning.pytorch as pl
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from typing_extensions import override
 
 from optimus_lightning import internals
 from optimus_lightning.checkpoint.folder import FORMAT_KEY, unreadable
@@ -21,7 +20,6 @@ from optimus_lightning.checkpoint.saving import OURS, RANKS
 from optimus_lightning.checkpoint.tensors import NAMES, map_tensors
 from optimus_lightning.distributed.consensus import together
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.internals import tree_map_only
 from optimus_lightning.model.parts import Part, part_of
 from optimus_lightning.model.watched import RemoteParameter
 from optimus_lightning.strategy.hooks import user_hooks
@@ -32,11 +30,7 @@ _PLACE = "optimus_place_1"  # in a checkpoint: what KeepPlace adds, with its ver
 
 
 class Resumer:
-    """Restores a checkpoint into one run of the Trainer, under whatever plan that has.
-
-    Attributes:
-        seed: That of the run which the checkpoint is from.
-    """
+    """Restores a checkpoint under whatever plan a run has. ``seed`` is that of the run which saved it."""
 
     def __init__(self, trainer: Any, position: Position, group: ProcessGroup) -> None:
         self._trainer, self._module, self._position, self._group = trainer, trainer.lightning_module, position, group
@@ -90,7 +84,7 @@ class Resumer:
                     raise OptimusError(f"Cannot resume {self._trainer.ckpt_path}: {error}.") from None
                 # A single file's tensors are views of it, which training must not depend on.
                 sharded = OURS in checkpoint and FORMAT_KEY not in checkpoint
-                local.load_state_dict(state if sharded else tree_map_only(Tensor, Tensor.clone, state))
+                local.load_state_dict(state if sharded else internals.tree_map_only(Tensor, Tensor.clone, state))
 
     def _has_hooks(self) -> bool:
         """Whether the user's code sees the checkpoint while the model is whole."""
@@ -169,13 +163,11 @@ class KeepPlace(pl.Callback):
         if not hasattr(trainer.strategy, "_position") and not any(isinstance(each, cls) for each in trainer.callbacks):
             trainer.callbacks = [*trainer.callbacks, cls()]
 
-    @override
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         checkpoint[_PLACE] = self._position.shared(trainer) or {"loading": describe_loading(trainer)}
 
-    @override
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
@@ -183,7 +175,6 @@ class KeepPlace(pl.Callback):
             place = checkpoint.get(_PLACE) or checkpoint.get(OURS, {}).get("position")
             loops["fit_loop"] = self._position.rewind(loops["fit_loop"], checkpoint["global_step"], place, {})
 
-    @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         position, self._position = self._position, Position()
         position.start(trainer)
@@ -196,10 +187,8 @@ def _without(optimizer: Mapping[str, Any], remote: set[str]) -> dict[str, Any]:
 
 def _check_groups(saved: int, ours: int) -> None:
     if saved != ours:
-        raise OptimusError(
-            f"its learning-rate scheduler has state for {saved} parameter groups, but this optimizer has {ours}. "
-            "Put newly trained parameters into the existing groups"
-        )
+        cause = f"its learning-rate scheduler has state for {saved} parameter groups, but this optimizer has {ours}."
+        raise OptimusError(f"{cause} Put newly trained parameters into the existing groups")
 
 
 def _mismatch(module: nn.Module, saved: Mapping[str, Any], strict: bool) -> str | None:

@@ -57,9 +57,8 @@ def start_run(trainer: Any, settings: Settings, signals: Signals | None, stack: 
     with together(group):
         own = plain.why_plain(trainer, settings.layout is not None)
         if unloaded and any(isinstance(callback, Averagers) for callback in trainer.callbacks):
-            raise OptimusError(
-                "Weight averaging has copied a model that has no values yet. Build it with real weights."
-            )
+            cause = "Weight averaging has copied a model that has no values yet."
+            raise OptimusError(f"{cause} Build it with real weights.")
     if found := next(filter(None, gather_objects(own, group)), None):
         reason, fix = found
         if needing is not None or any(parameter.is_meta for _, parameter in module.named_parameters()):
@@ -82,13 +81,10 @@ def start_run(trainer: Any, settings: Settings, signals: Signals | None, stack: 
 
 
 class Run:
-    """Every rank has the whole model and all of the optimizer's state, and torch's DDP sums the gradients.
-
-    Attributes:
-        stages: Names the cut, for state that callbacks keep by stage.
-    """
+    """A run under torch's DDP, with the whole model on every rank. ``stages`` names the cut, for callbacks' state."""
 
     by_replica = False
+    evaluation: Evaluation | None = None
     optimizers: list[LocalOptimizer]
 
     def __init__(
@@ -111,14 +107,14 @@ class Run:
     def _attach(self, trainer: Any, settings: Settings, signals: Signals | None) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._settings, self._signals = settings, signals
-        self._group, self._seed = host_world(settings.timeout), 0
+        self._group, self.seed = host_world(settings.timeout), 0
         self.stages: dict[str, Any] = {"cut": 0}
         # A save after a later validation still needs those of the fit.
         self.optimizers = [] if signals is not None else trainer.strategy._fitted_optimizers
 
     def begin(self, seed: int) -> None:
         """The user's hooks may run from here on. With the step's number, ``seed`` seeds the draws inside the parts."""
-        self._seed = seed
+        self.seed = seed
 
     def abandon(self) -> None:
         """An error is ending the run."""
@@ -128,9 +124,6 @@ class Run:
 
     def without_hooks(self) -> AbstractContextManager[None]:
         return nullcontext()
-
-    def start_batch(self, index: int) -> None:
-        pass
 
     def training_step(self, step: Function, args: tuple[Any, ...], last: bool) -> Any:
         return self._plain.step(step, args, last)
@@ -146,18 +139,6 @@ class Run:
         parameters = (p for optimizer in self._trainer.optimizers for g in optimizer.param_groups for p in g["params"])
         return torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
 
-    def share_buffers(self) -> None:
-        pass
-
-    def start_evaluation(self) -> None:
-        pass
-
-    def end_evaluation(self) -> None:
-        pass
-
-    def evaluate(self, step: Callable[[], Any], batch: Any) -> Any:
-        return step()
-
     def full_state_dict(self) -> dict[str, Any]:
         return copied(self._module.state_dict()) if self._trainer.is_global_zero else {}
 
@@ -169,7 +150,7 @@ class Run:
         return local.state_dict(parameter_names(self._module), self._group)
 
     def save(self, save: SaveWith, checkpoint: dict[str, Any]) -> None:
-        save({"seed": self._seed}, {})
+        save({"seed": self.seed}, {})
 
 
 class EngineRun(Run):
@@ -180,22 +161,22 @@ class EngineRun(Run):
         finished: The optimizer step that the latest batch has ended, if it has.
     """
 
+    evaluation: Evaluation
+
     def __init__(
         self, trainer: Any, settings: Settings, signals: Signals | None, engine: Engine, stack: ExitStack
     ) -> None:
         self._attach(trainer, settings, signals)
         self.engine, self.by_replica, choice, groups = engine, settings.by_replica, engine.choice, engine.groups
-        self.description = (
-            f"Optimus runs {engine.spec.title} on {trainer.world_size} devices with {choice.arguments()}, as "
-            f"{choice.reason}"
-        )
+        plan = f"{choice.arguments()}, as {choice.reason}"
+        self.description = f"Optimus runs {engine.spec.title} on {trainer.world_size} devices with {plan}"
         cut = [(weight.name, sorted(weight.stages), weight.part.tp_size) for weight in engine.model_weights.cut_weights]
         checksum = zlib.crc32(repr(cut).encode())
         self.stages = {"cut": checksum, "ranks": len(groups.replica_ranks), "plan": choice.arguments()}
         self._hooks = frozenset().union(*gather_objects({name for name, _ in hooks.user_hooks(trainer)}, self._group))
         self._lender = Lender(engine.model_weights, engine.gradients, trainer.strategy.num_processes)
         pipelined = settings.evaluation == "pipelined" or (settings.evaluation == "auto" and not choice.gathers)
-        self._evaluation = Evaluation(engine, self._lender, trainer, logs := Logs(self._module), pipelined)
+        self.evaluation = Evaluation(engine, self._lender, trainer, logs := Logs(self._module), pipelined)
         self.profiler: Profiler | None = None
         self.finished: FinishedStep | None = None
         self.training: Training | None = None
@@ -240,7 +221,7 @@ class EngineRun(Run):
         self._show_model(self._hooks)
 
     def abandon(self) -> None:
-        self._evaluation.awaited = False
+        self.evaluation.awaited = False
         self._lender.abandon()
         self.engine.scheduler.close()
         if self.engine.groups.grid.tp > 1:
@@ -251,7 +232,7 @@ class EngineRun(Run):
         if interrupted:
             self._lender.abandon()
         else:
-            self._evaluation.join_if_awaited()
+            self.evaluation.join_if_awaited()
             self._lender.end(whole=self._settings.used_afterwards or "on_fit_end" in self._hooks)
         if self.training is not None:
             self.training.abandon()
@@ -290,13 +271,11 @@ class EngineRun(Run):
         number, self._has_gradients = self._trainer.global_step, False
         self._lender.close()
         self.update.prepare(ends_epoch=self._trainer.is_last_batch or number + 1 == self._trainer.max_steps)
-        output = self.training.step(step, args, last, mix(self._seed, number), self.profiler)
+        output = self.training.step(step, args, last, mix(self.seed, number), self.profiler)
         if (outcome := self.training.outcome) is not None:
             if not outcome.has_weight:
-                rank_zero_warn(
-                    f"Optimizer step {number} has no supervised token (every batch has weight 0), so it "
-                    "changes nothing."
-                )
+                cause = f"Optimizer step {number} has no supervised token (every batch has weight 0)"
+                rank_zero_warn(f"{cause}, so it changes nothing.")
             if outcome.signal:
                 self._signals.stop(outcome.signal)
         if self._hooks & hooks.BACKWARD:
@@ -339,18 +318,6 @@ class EngineRun(Run):
         with self._lender.unobserved():
             self.engine.model_weights.share_buffers()
 
-    # Evaluation
-
-    def start_evaluation(self) -> None:
-        self._evaluation.start()
-
-    def end_evaluation(self) -> None:
-        self._evaluation.end()
-        self.profiler = None  # an evaluation is no part of a training step
-
-    def evaluate(self, step: Callable[[], Any], batch: Any) -> Any:
-        return self._evaluation.step(step, batch, self._seed)
-
     # Checkpoints
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -369,7 +336,7 @@ class EngineRun(Run):
             return super().optimizer_state(optimizer)
 
     def save(self, save: SaveWith, checkpoint: dict[str, Any]) -> None:
-        ours: dict[str, Any] = {"seed": self._seed}
+        ours: dict[str, Any] = {"seed": self.seed}
         own: dict[str, Any] = {}
         with self._lender.unobserved():
             states, asked = checkpoint.get("callbacks", {}), bool(self.engine.model_weights.cut_weights and self._hooks)

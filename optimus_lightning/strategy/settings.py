@@ -16,11 +16,7 @@ from optimus_lightning.runtime.loss import LossWeight, check_loss_weight
 
 @dataclass
 class Settings:
-    """The strategy's arguments, checked.
-
-    Attributes:
-        used_afterwards: Whether the program may use the model when a run has ended, as `optimus train` does not.
-    """
+    """The strategy's arguments, checked. A model that is not ``used_afterwards`` stays cut when a run ends."""
 
     request: Request
     microbatch_size: int | None
@@ -65,9 +61,8 @@ class Settings:
         encoders = request.encoders.values() if isinstance(request.encoders, Mapping) else [request.encoders]
 
         def cuts(plan: Plan | None) -> bool:
-            return plan is not None and (
-                (plan.pp or 1) * plan.tp > 1 or plan.dp not in (None, world) or bool(plan.layers)
-            )
+            sizes = plan is not None and ((plan.pp or 1) * plan.tp > 1 or plan.dp not in (None, world))
+            return sizes or bool(plan and plan.layers)
 
         given = {
             f"llm={request.llm}": cuts(request.llm),

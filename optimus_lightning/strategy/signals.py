@@ -58,7 +58,8 @@ class Signals:
         savers = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoints)]
         saver = max(savers, key=lambda each: bool(each.save_last), default=None)
         saver = saver or pl.callbacks.ModelCheckpoint(trainer.default_root_dir)
-        folder, name = os.path.split(trainer.ckpt_path or "")
+        # The last checkpoint that this run has saved, or else resumed from, is its own to replace.
+        folder, name = os.path.split(internals.last_path(saver) or trainer.ckpt_path or "")
         if name.startswith(saver.CHECKPOINT_NAME_LAST) and os.path.realpath(folder) == saver.dirpath:
             saver.last_model_path = saver.last_model_path or os.path.join(saver.dirpath, name)
         with patched([(saver, "save_last", True)]):  # it passes over the names that other runs have taken

@@ -14,7 +14,6 @@ from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from optimus_lightning import internals
 from optimus_lightning.distributed.consensus import together
@@ -95,29 +94,13 @@ class OptimusStrategy(DDPStrategy):
         checkpoint_io: "pl.plugins.CheckpointIO | None" = None,
         precision_plugin: "pl.plugins.Precision | None" = None,
     ) -> None:
-        super().__init__(
-            accelerator,
-            parallel_devices,
-            cluster_environment,
-            checkpoint_io,
-            precision_plugin,
-            process_group_backend=process_group_backend,
-            timeout=timeout,
-        )
+        plugins = accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin
+        super().__init__(*plugins, process_group_backend=process_group_backend, timeout=timeout)
         plan = None if llm == "auto" else llm
         request = Request(plan, encoders, schedule, memory_limit=memory_limit, shard_optimizer=shard_optimizer)
         request = replace(request, pipeline=batch_scope == "replica")  # or each rank would be a replica
-        self._settings = Settings(
-            request,
-            microbatch_size,
-            batch_scope,
-            loss_weight,
-            evaluation,
-            sharded_checkpoints,
-            layout,
-            weights,
-            timeout,
-        )
+        options = microbatch_size, batch_scope, loss_weight, evaluation, sharded_checkpoints, layout, weights, timeout
+        self._settings = Settings(request, *options)
         self._position, self._until_teardown = Position(), ExitStack()
         self._started: Run | None = None
         self._fitted_optimizers: list[LocalOptimizer] = []
@@ -127,7 +110,6 @@ class OptimusStrategy(DDPStrategy):
         self._accumulating, self._described = False, ""
 
     @classmethod
-    @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         description = "Pipelines multimodal LLMs, and runs their encoders in the bubbles"
         strategy_registry.register("optimus", OptimusStrategy, description=description, override=True)
@@ -158,9 +140,8 @@ class OptimusStrategy(DDPStrategy):
     @property
     def _engine_run(self) -> EngineRun:
         if not isinstance(self._run, EngineRun):
-            raise OptimusError(
-                f"This run has no timeline for BubbleRatio, MFU or Timeline. {self._described}. Remove those callbacks."
-            )
+            cause = f"This run has no timeline for BubbleRatio, MFU or Timeline. {self._described}."
+            raise OptimusError(f"{cause} Remove those callbacks.")
         return self._run
 
     @property
@@ -174,7 +155,6 @@ class OptimusStrategy(DDPStrategy):
 
     # Set-up and teardown
 
-    @override
     def setup_environment(self) -> None:
         trainer, self._started = self._trainer, None
         if trainer.state.fn == "fit":
@@ -184,12 +164,10 @@ class OptimusStrategy(DDPStrategy):
         self._watchdog = Watchdog()
         self._resumer = Resumer(trainer, self._position, host_world(internals.timeout(self)))
 
-    @override
     def setup_distributed(self) -> None:
         check_launch(self, self._settings.request.llm)
         super().setup_distributed()
 
-    @override
     def setup(self, trainer: pl.Trainer) -> None:
         self._signals = Signals(trainer) if trainer.state.fn == "fit" else None
         run = self._started = start_run(trainer, self._settings, self._signals, self._until_teardown, super().setup)
@@ -200,22 +178,19 @@ class OptimusStrategy(DDPStrategy):
         self._resumer.finish(run.optimizers, run.stages)
         run.begin(self.broadcast(torch.initial_seed()) if self._resumer.seed is None else self._resumer.seed)
         epochs = trainer.fit_loop.epoch_loop
-        self._until_teardown.enter_context(
-            patched([(epochs, "on_run_start", partial(self._start_epoch, epochs.on_run_start))])
-        )
+        start = partial(self._start_epoch, epochs.on_run_start)
+        self._until_teardown.enter_context(patched([(epochs, "on_run_start", start)]))
 
     def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
         start(fetcher)
         refusals.check_not_empty(not fetcher.done, host_world(internals.timeout(self)))
 
     @property
-    @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         if self._started is not None and self._started.by_replica and self._trainer.training:
             return {"num_replicas": self._engine.groups.grid.dp, "rank": self._engine.groups.replica}
         return super().distributed_sampler_kwargs
 
-    @override
     def process_dataloader(self, dataloader: object) -> object:
         if self._trainer.training:
             refusals.check_not_empty(dataloader, host_world(internals.timeout(self)))
@@ -224,7 +199,6 @@ class OptimusStrategy(DDPStrategy):
         shuffle_once(dataloader)
         return dataloader
 
-    @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         # The first barrier after Lightning has installed its signal handlers.
         if args == ("run-stage",) and self._signals is not None:
@@ -236,7 +210,6 @@ class OptimusStrategy(DDPStrategy):
         """Whether the run is ending on an error, which the other ranks may not have."""
         return self._watchdog is not None and self._trainer.interrupted and not (self._signals and self._signals.agreed)
 
-    @override
     def on_exception(self, exception: BaseException) -> None:
         if isinstance(exception, packages.SIGTERMExceptions) and self._signals is not None and self._signals.agreed:
             assert self._saver is not None
@@ -249,7 +222,6 @@ class OptimusStrategy(DDPStrategy):
         if self._watchdog is not None:
             self._watchdog.fail(exception)
 
-    @override
     def teardown(self) -> None:
         interrupted = self._saver is None or self._trainer.interrupted  # without one, no Trainer is attached
         try:
@@ -271,43 +243,37 @@ class OptimusStrategy(DDPStrategy):
 
     # Training
 
-    @override
     def on_train_start(self) -> None:
         if self._run.by_replica:
             refusals.check_replica_samplers(self._trainer, self._engine.groups.grid.dp)
         with together(host_world(internals.timeout(self))):
             self._position.start(self._trainer)
 
-    @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._run.start_batch(batch_idx)
+        if isinstance(self._run, EngineRun):
+            self._run.start_batch(batch_idx)
 
     @contextmanager
-    @override
     def block_backward_sync(self) -> Generator[None, None, None]:
         """Lightning enters this for every batch of an accumulation window but the last."""
         with patched([(self, "_accumulating", True)]), super().block_backward_sync():
             yield
 
-    @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._run.training_step(super().training_step, args, last=not self._accumulating)
 
-    @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         return self._run.backward(partial(super().backward, closure_loss, optimizer, *args, **kwargs), closure_loss)
 
-    @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         result = self._run.optimizer_step(partial(super().optimizer_step, optimizer, closure, model, **kwargs))
         self._position.note_step(self._trainer)
         return result
 
-    @override
     def on_train_end(self) -> None:
-        self._run.share_buffers()
+        if isinstance(self._run, EngineRun):
+            self._run.share_buffers()
 
-    @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         """As under DDP, except that the mean of integers is not truncated."""
         if isinstance(tensor, Tensor) and not tensor.is_floating_point() and reduce_op in ("mean", "avg"):
@@ -317,51 +283,49 @@ class OptimusStrategy(DDPStrategy):
     # Evaluation
 
     def _start_evaluation(self) -> None:
-        self._run.start_evaluation()
+        if self._run.evaluation is not None:
+            self._run.evaluation.start()
 
     def _end_evaluation(self) -> None:
-        self._run.end_evaluation()
+        if isinstance(run := self._run, EngineRun):
+            run.evaluation.end()
+            run.profiler = None  # an evaluation is no part of a training step
+
+    def _evaluate(self, step: Callable[[], Any], batch: Any) -> Any:
+        return step() if self._run.evaluation is None else self._run.evaluation.step(step, batch, self._run.seed)
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluation
     on_validation_end = on_test_end = on_predict_end = _end_evaluation
 
-    @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run.evaluate(partial(super().validation_step, *args, **kwargs), args[0])
+        return self._evaluate(partial(super().validation_step, *args, **kwargs), args[0])
 
-    @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run.evaluate(partial(super().test_step, *args, **kwargs), args[0])
+        return self._evaluate(partial(super().test_step, *args, **kwargs), args[0])
 
-    @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run.evaluate(partial(super().predict_step, *args, **kwargs), args[0])
+        return self._evaluate(partial(super().predict_step, *args, **kwargs), args[0])
 
     # Checkpoints
 
     @property
-    @override
     def checkpoint_io(self) -> Any:
         # Lightning's own getter stores its default, which could then not be told from a user's plugin.
         return self._checkpoint_io or pl.plugins.TorchCheckpointIO()
 
     @checkpoint_io.setter
-    @override
     def checkpoint_io(self, io: Any) -> None:
         self._checkpoint_io = io
 
-    @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return super().lightning_module_state_dict() if self._has_failed() else self._run.state_dict()
 
-    @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         optimizer = internals.wrapped_optimizer.get(optimizer, optimizer)
         if self._has_failed() or hasattr(optimizer, "consolidate_state_dict"):
             return super().optimizer_state(optimizer)
         return self._run.optimizer_state(optimizer)
 
-    @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         assert self._saver is not None
         if self._has_failed():  # only a run as under DDP gets here, in which rank 0 has everything
@@ -369,25 +333,21 @@ class OptimusStrategy(DDPStrategy):
         else:
             self._run.save(partial(self._saver.save, checkpoint, filepath, storage_options, self._position), checkpoint)
 
-    @override
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero and self._saver is not None:
             self._saver.remove(filepath)
 
-    @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         assert self._saver is not None
         self._saver.finish()
         return self._resumer.open(checkpoint_path, weights_only, self._saver.plugin)
 
-    @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         with nullcontext() if self._started is None else self._started.without_hooks():
             self._resumer.load_weights(checkpoint, strict)
             if self._started is not None:  # as when a tuner restores the model
                 self._resumer.finish(self._started.optimizers, self._started.stages)
 
-    @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in self.optimizers):
             return super().load_optimizer_state_dict(checkpoint)

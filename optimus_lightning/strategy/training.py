@@ -33,11 +33,7 @@ class _Batch(NamedTuple):
 
 
 class Training:
-    """The training batches of one fit.
-
-    Attributes:
-        outcome: That of the window whose last batch has just run, until the next batch starts.
-    """
+    """The training batches of one fit. After a window's last batch, ``outcome`` is that window's."""
 
     def __init__(self, engine: Engine, settings: Settings, logs: Logs, signal: Callable[[], int]) -> None:
         self._module: pl.LightningModule = engine.spec.root  # type: ignore[assignment]
@@ -189,9 +185,8 @@ class Training:
         if self._settings.by_replica or self._settings.split is not None:
             own = [([entry.for_others() for entry in entries], float(_loss(output)))] if batch.steps else []
             if self._settings.split is None:
-                offered = self._engine.transport.exchange(own, "share its logs")[
-                    groups.balance_rank - groups.replica_rank
-                ]
+                first = groups.balance_rank - groups.replica_rank
+                offered = self._engine.transport.exchange(own, "share its logs")[first]
             else:
                 offered = combine(own, lambda offers: next(filter(None, offers), []), groups.host_world)
             if offered and not batch.steps:

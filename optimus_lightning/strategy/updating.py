@@ -112,10 +112,8 @@ class Update:
                 "the others, or did not run. Use llm=Plan(pp=1), or an optimizer such as AdamW."
             )
         if reach == Reach.TENSOR and split:
-            raise OptimusError(
-                f"{name} needs whole matrices, of which each rank has a share under tensor parallelism. Use tp=1, or "
-                "an optimizer such as AdamW."
-            )
+            cause = f"{name} needs whole matrices, of which each rank has a share under tensor parallelism."
+            raise OptimusError(f"{cause} Use tp=1, or an optimizer such as AdamW.")
 
     def _is_unwatched(self, trainer: Any) -> bool:
         """Whether nothing else steps the optimizers, or is likely to read their state."""
@@ -123,9 +121,8 @@ class Update:
             return False
         if any(internals.step_pre_hooks(each) or internals.step_post_hooks(each) for each in trainer.optimizers):
             return False
-        functions = dict.fromkeys([trainer.lightning_module.training_step], "") | {
-            hook: name for name, hook in hooks.user_hooks(trainer)
-        }
+        functions = {trainer.lightning_module.training_step: ""}
+        functions |= {hook: name for name, hook in hooks.user_hooks(trainer)}
         for function, name in functions.items():
             for used in hooks.names_used([function]):
                 reaches = "optimizer" in name or not used.isdisjoint(("optimizers", "optimizer"))

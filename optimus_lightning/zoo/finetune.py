@@ -125,10 +125,8 @@ class FineTune(LightningModule):
         """Refuse a checkpoint that was tuned in another way, whose weights non-strict loading would pass over."""
         for key, value in self._settings().items():
             if (saved := checkpoint.get(_SETTINGS, {}).get(key)) != value:
-                raise OptimusError(
-                    f"The checkpoint was trained with {key}={saved}, not {value}. Resume with the same, or export it "
-                    "and name that folder as the model."
-                )
+                cause = f"The checkpoint was trained with {key}={saved}, not {value}."
+                raise OptimusError(f"{cause} Resume with the same, or export it and name that folder as the model.")
 
     @property
     def _pipelined(self) -> bool:

@@ -64,15 +64,9 @@ class SmolVLMDigits(DigitsDataModule):
         prompts = [self._prompt(question) for question in questions]
         answers = [f" {' '.join(map(str, question.digits)) or 'None'}<end_of_utterance>" for question in questions]
         images = [[_draw(image) for image in question.images] for question in questions]
-        batch = dict(
-            self.processor(
-                text=[prompt + answer for prompt, answer in zip(prompts, answers, strict=True)],
-                images=images if any(images) else None,
-                padding=True,
-                padding_side="right",
-                return_tensors="pt",
-            )
-        )
+        texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        options = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
+        batch = dict(self.processor(text=texts, images=images if any(images) else None, **options))
         batch["labels"] = torch.full_like(batch["input_ids"], IGNORED)
         for row, answer in enumerate(self.processor.tokenizer(answers, add_special_tokens=False).input_ids):
             end = int(batch["attention_mask"][row].sum())

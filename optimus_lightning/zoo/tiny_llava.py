@@ -28,18 +28,11 @@ class TinyLlava(DigitReader):
         if width % (2 * _HEADS):
             raise ValueError(f"width must be a multiple of {2 * _HEADS}, for {_HEADS} rotary heads, not {width}.")
         shape: dict[str, Any] = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": _HEADS}
+        pixels: dict[str, Any] = {"num_channels": 1, "image_size": _IMAGE_SIZE, "patch_size": _PATCH_SIZE}
+        tokens: dict[str, Any] = {"pad_token_id": PAD, "bos_token_id": None, "eos_token_id": END}
         config = LlavaConfig(
-            vision_config=CLIPVisionConfig(
-                **shape, num_hidden_layers=vision_layers, num_channels=1, image_size=_IMAGE_SIZE, patch_size=_PATCH_SIZE
-            ),
-            text_config=LlamaConfig(
-                **shape,
-                num_hidden_layers=text_layers,
-                vocab_size=END + 1,
-                pad_token_id=PAD,
-                bos_token_id=None,
-                eos_token_id=END,
-            ),
+            vision_config=CLIPVisionConfig(**shape, **pixels, num_hidden_layers=vision_layers),
+            text_config=LlamaConfig(**shape, **tokens, num_hidden_layers=text_layers, vocab_size=END + 1),
             image_token_index=IMAGE,
             image_seq_length=_TOKENS_PER_IMAGE,
             vision_feature_layer=-1,
@@ -58,11 +51,8 @@ class TinyLlavaDigits(DigitsDataModule):
             tokens.append(torch.tensor(prompt + answer))
             labels.append(torch.tensor([IGNORED] * len(prompt) + answer))
         input_ids = pad_sequence(tokens, batch_first=True, padding_value=PAD)
-        batch = {
-            "input_ids": input_ids,
-            "attention_mask": (input_ids != PAD).long(),
-            "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED),
-        }
+        batch = {"input_ids": input_ids, "attention_mask": (input_ids != PAD).long()}
+        batch["labels"] = pad_sequence(labels, batch_first=True, padding_value=IGNORED)
         images = np.concatenate([question.images for question in questions])
         if len(images):
             batch["pixel_values"] = torch.from_numpy(2 * images - 1).unsqueeze(1)

@@ -73,9 +73,8 @@ class SeeingAndHearing(nn.Module):
         for source, encoder, items in ((IMAGE, self.vision, images), (CLIP, self.audio, clips)):
             if len(items):
                 hidden = hidden.masked_scatter((sources == source).unsqueeze(-1), encoder(items).to(hidden.dtype))
-        return self.llm(
-            inputs_embeds=hidden, attention_mask=batch["attention_mask"], labels=batch["labels"], use_cache=False
-        )
+        mask, labels = batch["attention_mask"], batch["labels"]
+        return self.llm(inputs_embeds=hidden, attention_mask=mask, labels=labels, use_cache=False)
 
 
 class TwoEncoders(DigitReader):

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from optimus_lightning.bench import BenchError, Results, SettingsError, choose_settings, pacing, run_bench
 from optimus_lightning.bench import settings as settings_module
-from optimus_lightning.bench.cuts import best_cut, even_cut, one_f_one_b, simulate, split_cut
+from optimus_lightning.bench.cuts import best_cut, one_f_one_b, simulate, split_cut
 from optimus_lightning.bench.model import BenchModule, token_loss
 from optimus_lightning.bench.pacing import Link, PacedLinks
 from optimus_lightning.bench.results import Race, Record
@@ -169,7 +169,6 @@ def test_no_cut_beats_the_one_that_baselines_get():
     cuts = [best_cut(workload, order), *((a, b - a, 18 - b) for a, b in combinations(range(1, 18), 2))]
     times = simulate(order, np.array(cuts), *workload.dimensions.chain_flops(), workload.counts)
     assert times[0] == times.min()
-    assert even_cut(np.array([1, 1, 1, 1, 4, 2, 2]), 3) == (4, 1, 2)
     assert split_cut((5, 6, 7), encoder_layers=6) == ((5, 1, 0), (0, 5, 7))
 
 

@@ -12,7 +12,7 @@ from support import families, toy
 from support.training import assert_close, loader, make_trainer, one_process, staying_cut, windows
 
 from optimus_lightning import Layout, Plan
-from optimus_lightning.model.stored import StoredTensors
+from optimus_lightning.model.pretrained import StoredTensors
 
 
 def with_lora(model):

@@ -15,7 +15,7 @@ from optimus_lightning.planner.costs import GPU
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.transformer import Transformer, shapes_from
 from optimus_lightning.runtime.setup import _device_memory
-from optimus_lightning.schedule.grid import Grid
+from optimus_lightning.schedule.placement import Grid
 
 VISION = Transformer(layers=32, width=1280, heads=16)
 SMALL = Transformer(layers=8, width=1024, heads=16, vocabulary=32000)

@@ -35,8 +35,7 @@ from optimus_lightning.report.chart import HUES
 from optimus_lightning.runtime import profiler
 from optimus_lightning.schedule.actions import Kind, Task
 from optimus_lightning.schedule.graph import BatchSize, CallSize, Graph
-from optimus_lightning.schedule.grid import Grid
-from optimus_lightning.schedule.placement import Placement
+from optimus_lightning.schedule.placement import Grid, Placement
 from optimus_lightning.schedule.selection import fastest
 from optimus_lightning.schedule.timeline import Span, Timeline
 

@@ -138,7 +138,7 @@ def test_tensors_and_long_headers_survive_the_wire():
     tensors = [torch.tensor(True), torch.arange(6).view(2, 3).T, torch.zeros(0, 3), torch.ones(3, dtype=torch.bfloat16)]
     host = torch.device("cpu")
     for sent in (tensors, *([tensor] for tensor in tensors)):
-        received = wire.unflatten(wire.flatten(sent, host), [wire.Described.of(tensor) for tensor in sent], host)
+        received = wire.unflatten(wire.flatten(sent, host), [wire.TensorMeta.of(tensor) for tensor in sent], host)
         torch.testing.assert_close(received, sent, rtol=0, atol=0)
     for value in ("short", "long" * wire.FRAME):
         first, *rest = wire.to_frames(value)

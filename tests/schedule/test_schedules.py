@@ -17,9 +17,8 @@ from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.workload import ModuleShape, Work
 from optimus_lightning.schedule.actions import Action, Kind, Op
 from optimus_lightning.schedule.graph import BatchSize, CallSize, Graph, Schedule
-from optimus_lightning.schedule.grid import Grid
 from optimus_lightning.schedule.lowering import lower
-from optimus_lightning.schedule.placement import FIRST, LAST, LLM, STEP
+from optimus_lightning.schedule.placement import FIRST, LAST, LLM, STEP, Grid
 from optimus_lightning.schedule.policies.memory import encoder_peaks
 from optimus_lightning.schedule.policies.merging import with_steps
 from optimus_lightning.schedule.policies.one_f_one_b import Warmup, one_f_one_b

@@ -4,11 +4,10 @@ import re
 from contextlib import closing
 from functools import partial
 
-import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import OnExceptionCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from support import families, toy
 from support.toy import LAYOUT, Toy, collate
 from support.training import loader, make_trainer
@@ -92,14 +91,6 @@ def test_bad_arguments(build, pattern):
         build()
 
 
-def test_the_other_lightning_package_is_named():
-    import pytorch_lightning
-
-    for strategy in ("optimus", OptimusStrategy()):
-        with pytest.raises(ValueError, match=r"lightning\.pytorch.*not.*pytorch_lightning"):
-            pytorch_lightning.Trainer(strategy=strategy)
-
-
 class Manual(Toy):
     automatic_optimization = False
 
@@ -112,11 +103,6 @@ class Iterating(Toy):
 class OwnBackward(Toy):
     def backward(self, loss):
         loss.backward()
-
-
-class ClipsLocally(Toy):
-    def on_before_optimizer_step(self, optimizer):
-        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
 
 
 def compiled_whole():
@@ -135,13 +121,10 @@ class SecondOrder(Toy):
     [
         ({"build": Manual}, "manual optimization"),
         ({"build": Iterating}, "dataloader_iter"),
-        ({"build": OwnBackward}, "overridden LightningModule.backward"),
-        ({"build": ClipsLocally}, "clip_grad_norm_.*gradient_clip_val"),
+        ({"build": OwnBackward}, "overrides backward"),
         ({"build": compiled_whole}, "Compile each of its layers"),
         ({"build": SecondOrder}, "LBFGS"),
-        ({"callbacks": [StochasticWeightAveraging(0.1)]}, "weight averaging"),
-        ({"plugins": [pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]}, "16-mixed"),
-        ({"callbacks": [OnExceptionCheckpoint(".")], "enable_checkpointing": True}, "saving on an exception"),
+        ({"callbacks": [OnExceptionCheckpoint(".")], "enable_checkpointing": True}, "saves on an exception"),
         ({"sync_batchnorm": True}, "sync_batchnorm"),
     ],
 )

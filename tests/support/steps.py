@@ -107,6 +107,10 @@ class Weighted(DDPStrategy):
     def configure_ddp(self):
         pass
 
+    def on_train_batch_start(self, batch, batch_idx):
+        for buffer in self.lightning_module.buffers() if batch_idx % self.lightning_module.accumulate == 0 else ():
+            dist.broadcast(buffer.data, 0)
+
     def backward(self, loss, *args, **kwargs):
         module, weight = self.lightning_module, next(self.weights)
         self.window += weight

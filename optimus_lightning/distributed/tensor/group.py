@@ -15,6 +15,7 @@ from torch import Tensor
 from optimus_lightning.distributed.collectives import Communicator, Wait
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import bounds
+from optimus_lightning.model.patching import patched
 
 
 class Runner(Protocol):
@@ -33,12 +34,8 @@ _thread = threading.local()
 @contextmanager
 def running(runner: Runner) -> Iterator[None]:
     """Backward passes stay on this thread, where they can be paused without holding up the device's other passes."""
-    _thread.runner = runner
-    try:
-        with torch.autograd.set_multithreading_enabled(False):
-            yield
-    finally:
-        _thread.runner = None
+    with patched([(_thread, "runner", runner)]), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 def runner() -> Runner:
@@ -89,9 +86,7 @@ class TensorGroup:
         return runner().collective(lambda: self.communicator.all_reduce(copy))
 
     def _sizes(self, length: int) -> list[int]:
-        return [
-            stop - start for start, stop in (bounds(length, tp_rank, self.tp_size) for tp_rank in range(self.tp_size))
-        ]
+        return [len(range(*bounds(length, tp_rank, self.tp_size))) for tp_rank in range(self.tp_size)]
 
     def _rows(self, like: Tensor, dim: int, size: int) -> Tensor:
         """A buffer for each TP rank's part, padded to the longest."""
@@ -112,10 +107,9 @@ class TensorGroup:
         wait = self.communicator.all_gather(rows) if early and rows.numel() else None
 
         def finish() -> Tensor:
-            full = (
-                runner().collective(lambda: wait or self.communicator.all_gather(rows), True) if rows.numel() else rows
-            )
-            return torch.cat([row.narrow(dim, 0, size) for row, size in zip(full, sizes, strict=True)], dim)
+            if rows.numel():
+                runner().collective(lambda: wait or self.communicator.all_gather(rows), True)
+            return torch.cat([row.narrow(dim, 0, size) for row, size in zip(rows, sizes, strict=True)], dim)
 
         return finish
 

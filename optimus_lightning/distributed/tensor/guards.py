@@ -13,12 +13,11 @@ from optimus_lightning import internals
 from optimus_lightning.distributed.tensor.group import TensorGroup
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.internals import without_dispatch_modes
-from optimus_lightning.model.packing import pack
 from optimus_lightning.model.parts import Split, part_of
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.shard import whole
 from optimus_lightning.model.splitting import Splitting
-from optimus_lightning.model.trees import Arguments, tensors_in
+from optimus_lightning.model.trees import Arguments, pack, tensors_in
 from optimus_lightning.model.watched import Watched
 
 _FIX = (
@@ -64,11 +63,8 @@ def check_layer(
         packed = packed.map(lambda tensor: whole(tensor.detach()))
         slots = [(module, name, how) for (module, name), how in splitting.splits.items() if module in modules]
         weights = [(module, name, _whole_weight(getattr(module, name), how, tp_group)) for module, name, how in slots]
-        heads = [
-            (owner, name, getattr(owner, name) * tp_group.tp_size)
-            for owner, name in splitting.heads
-            if owner in modules
-        ]
+        counts = [(owner, name) for owner, name in splitting.heads if owner in modules]
+        heads = [(owner, name, getattr(owner, name) * tp_group.tp_size) for owner, name in counts]
         with patched([*weights, *heads]):
             expected = next(tensors_in(unsplit(packed.map(Tensor.clone).unpack())))
         try:

@@ -19,7 +19,7 @@ from optimus_lightning.model.parts import bounds
 from optimus_lightning.model.patching import Patch, Route, patched
 from optimus_lightning.model.seeding import Seeder, mix
 from optimus_lightning.model.shard import SEQUENCE, VOCABULARY, Shard, own_part, whole, within
-from optimus_lightning.model.spec import ModelSpec, entry_of
+from optimus_lightning.model.spec import ModelSpec, all_modules, entry_of
 from optimus_lightning.model.splitting import Splitting
 from optimus_lightning.model.trees import Arguments, Function, hidden_argument, tensors_in
 from optimus_lightning.schedule.placement import FIRST, LAST, LLM
@@ -47,12 +47,7 @@ class SplitModule:
     def __init__(self, splitting: Splitting, tp_group: TensorGroup, seeder: Seeder, rounds: int) -> None:
         self.splitting, self.tp_group, self._seeder, self._rounds = splitting, tp_group, seeder, rounds
         # The layers of other stages keep their whole shapes, on the meta device.
-        held = {
-            part
-            for layer in splitting.layers
-            if not any(p.is_meta for p in layer.parameters())
-            for part in layer.modules()
-        }
+        held = set(all_modules(layer for layer in splitting.layers if not any(p.is_meta for p in layer.parameters())))
         self._heads = [(owner, name) for owner, name in splitting.heads if owner in held]
         self._inside = {part for region in splitting.regions for part in region.modules() if part is not region}
         self._numbers = {part: number for layer in splitting.layers for number, part in enumerate(layer.modules())}
@@ -185,20 +180,13 @@ class SplitModule:
 
 
 class TensorParallel:
-    """This rank's tensor-parallel modules and their groups.
-
-    Attributes:
-        groups: For each part that is split, the ranks that split it.
-    """
+    """This rank's tensor-parallel modules, and for each split part the group that splits it."""
 
     def __init__(self, spec: ModelSpec, model_weights: ModelWeights, seeder: Seeder, overlapped: bool) -> None:
         """``overlapped`` hides traffic behind the module's own products, where no encoder work would overlap it."""
         self.groups = {name: TensorGroup(communicator) for name, communicator in model_weights.groups.tp_groups.items()}
-        self._modules = [
-            SplitModule(splitting, group, seeder, _ROUNDS if overlapped else 1)
-            for name, group in self.groups.items()
-            if (splitting := spec.parts[name].splitting) is not None
-        ]
+        rounds, split = _ROUNDS if overlapped else 1, ((spec.parts[name].splitting, name) for name in self.groups)
+        self._modules = [SplitModule(how, self.groups[name], seeder, rounds) for how, name in split if how is not None]
         self.groups |= dict.fromkeys((FIRST, LAST), self.groups[LLM]) if LLM in self.groups else {}
         self._split = [(w.name, w.parameter) for w in model_weights.weights if w.part.split and not w.parameter.is_meta]
 

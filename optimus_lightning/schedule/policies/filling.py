@@ -58,9 +58,8 @@ class BubbleFiller(ListScheduler):
         # Tasks whose inputs are on their way wait in these queues, oldest first: encoder microbatches for any rank,
         # and at their first rank, their later chunks, backwards, step tasks and the LLM's ends.
         self.movable: list[int] = []
-        self.forwards, self.backwards, self.steps, self.ends = (
-            [list[int]() for _ in range(graph.size)] for _ in range(4)
-        )
+        queues = ([list[int]() for _ in range(graph.size)] for _ in range(4))
+        self.forwards, self.backwards, self.steps, self.ends = queues
         self.overlapped: list[list[int]] = [[] for _ in range(graph.size)]
         self.extended: set[int] = set()  # overlapped tasks that have run on through one more LLM task
         self.loads = fixed_loads(graph)
@@ -122,11 +121,8 @@ class BubbleFiller(ListScheduler):
             return
         # Ranks that overran each other in turn would keep the LLM waiting for ever.
         least = 0.0 if ready >= together else _FIT
-        fits = (
-            (1.0, 1.0)
-            if self.overlapping
-            else (max(least, thresholds.forward_fit), max(least, thresholds.backward_fit))
-        )
+        fits = max(least, thresholds.forward_fit), max(least, thresholds.backward_fit)
+        fits = (1.0, 1.0) if self.overlapping else fits
         bubble = max(ready, together) - now
         for rank in ranks:
             if self.free_at[rank] > now:

@@ -122,18 +122,15 @@ class _Greedy(ListScheduler):
         self.homes = list(graph.homes)
         self.parts = [self._slices(task) if rules.split else 0 for task in range(len(graph.tasks))]
         amounts = zip(graph.cost, graph.weight_time, self.parts, graph.tp_sizes, strict=True)
-        self.cost = [
-            (cost - weight * (parts > 0)) * tp_size / graph.tp_size for cost, weight, parts, tp_size in amounts
-        ]
+        self.cost = [(cost - weight * (parts > 0)) * tp / graph.tp_size for cost, weight, parts, tp in amounts]
         for task in filter(graph.is_step, range(len(graph.tasks))):  # the stage's other ranks wait for it
             self.cost[task] = graph.cost[task]
         self.started = [False] * len(graph.tasks)
         self.now = 0.0
         self.idle = set(range(graph.stages))
         self.entered = 0  # the batches that have reached the decoder, or ended without it
-        self.first_rows = {
-            (rows[0][0] if rows else steps[-1]) for rows, steps in zip(graph.llm, graph.steps, strict=True)
-        }
+        batches = zip(graph.llm, graph.steps, strict=True)
+        self.first_rows = {rows[0][0] if rows else steps[-1] for rows, steps in batches}
         # By module and by their owner's replica, the encoder microbatches that are ready and have no stage yet.
         self.movable: dict[tuple[str, int], _Heap] = {}
         self.chains = {chain[0]: chain for calls in graph.calls for chains in calls for chain in chains}
@@ -280,10 +277,8 @@ class _Greedy(ListScheduler):
         if chain is not None and self.cost[chain[0]] > longest and self._turn(chain[0]):
             chain = None
         needed = chain is not None and self.slot[chain[0]] < self.entered + graph.placement.balance_replicas
-        full = chain is not None and any(
-            graph.activations[task] > max(0.0, self.budget.movable - self.stages[stage].kept[1])
-            for stage, task in enumerate(chain, home)
-        )
+        spare = ((task, self.budget.movable - self.stages[at].kept[1]) for at, task in enumerate(chain or (), home))
+        full = any(graph.activations[task] > max(0.0, left) for task, left in spare)
         if chain is None or full:
             for slices in stage.slices[full:]:
                 if slices:

@@ -29,10 +29,8 @@ def usual_budget(graph: Graph) -> MemoryBudget:
     window = flight + graph.rows - 1 + 2 * (pp > 1)  # encoder activations outlive their batch's rows
     placed = [task for task in graph.forwards if homes[task] is not None]
     fixed = sum(graph.activations[task] * (window if graph.tasks[task].encodes else flight) for task in placed)
-    movables = [
-        [graph.activations[task] for chain in chains for task in chain if homes[task] is None]
-        for chains in graph.encoders
-    ]
+    encoding = ([task for chain in chains for task in chain if homes[task] is None] for chains in graph.encoders)
+    movables = [[graph.activations[task] for task in tasks] for tasks in encoding]
     sizes, largest = list(map(sum, movables)), max((size for sizes in movables for size in sizes), default=0.0)
     holders = graph.placement.stages(*(c for name in graph.placement.encoders for c in graph.placement.chunks[name]))
     movable = max(sizes) + (window + pp - 1) * sum(sizes) / count
@@ -74,9 +72,8 @@ def encoder_budgets(graph: Graph) -> list[float]:
     bubbles = [graph.all_gather_time[stage] + stage * hop for stage in range(pp)]
     if any(graph.tp_comm_time):  # backwards can then overlap all along, so forwards may fill the wait for the first
         bubbles = [bubble + 2 * (pp - 1 - stage) * hop for stage, bubble in enumerate(bubbles)]
-    return [
-        (total * share + bubbles[rank // graph.tp_size % pp] * rate) * (1 + 1e-6) for rank, share in enumerate(shares)
-    ]
+    budgets = (total * share + bubbles[rank // graph.tp_size % pp] * rate for rank, share in enumerate(shares))
+    return [budget * (1 + 1e-6) for budget in budgets]
 
 
 def fixed_loads(graph: Graph) -> list[float]:

@@ -54,10 +54,8 @@ def one_f_one_b(graph: Graph, order: Sequence[int], warmup: Warmup, encoders: bo
             ends += [len(rows) - 1] * (len(rows) - first)
             encoding += [(first, len(rows) - 1, chain) for chain in chains]
         # Features pass through their step on the way to the LLM, so they go ahead of the first row, and after the last.
-        slots = [
-            (max(0, first - warmup.slack), min(len(rows) - 1, last + warmup.slack), chain)
-            for first, last, chain in encoding
-        ]
+        slack, end = warmup.slack, len(rows) - 1
+        slots = [(max(0, first - slack), min(end, last + slack), chain) for first, last, chain in encoding]
         steps: dict[tuple[int, int, bool], list[int]] = {}
         for forward_slot, backward_slot, chain in slots + [(slot, slot, chain) for slot, chain in enumerate(rows)]:
             for task in chain:
@@ -105,13 +103,8 @@ def _v_tick(stages: int, virtual_stage: int, backward: bool) -> int:
 @lru_cache(maxsize=32)
 def _v_pattern(stages: int, slots: int, delay: int) -> _Pattern:
     """A V's order. The backwards come ``delay`` microbatches late."""
-    return [
-        sorted(
-            product(range(slots), (stage, 2 * stages - 1 - stage), (False, True)),
-            key=lambda step: 6 * (step[0] + delay * step[2]) + _v_tick(stages, *step[1:]),
-        )
-        for stage in range(stages)
-    ]
+    steps = (product(range(slots), (stage, 2 * stages - 1 - stage), (False, True)) for stage in range(stages))
+    return [sorted(own, key=lambda s: 6 * (s[0] + delay * s[2]) + _v_tick(stages, *s[1:])) for own in steps]
 
 
 @lru_cache(maxsize=32)

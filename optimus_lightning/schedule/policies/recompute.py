@@ -25,9 +25,7 @@ def within_limit(graph: Graph, rules: Rules) -> Schedule:
     if peak(graph, leanest) > graph.limit:
         return leanest
     candidates = [*(_play(graph, rules, level, graph.limit) for level in _LEVELS), leanest]
-    fitting = (
-        _relaxed(graph, schedule, graph.limit) for schedule in candidates if peak(graph, schedule) <= graph.limit
-    )
+    fitting = (_relaxed(graph, one, graph.limit) for one in candidates if peak(graph, one) <= graph.limit)
     return min(fitting, key=lambda schedule: Simulation(graph, schedule).seconds)
 
 

@@ -55,9 +55,7 @@ class Shares:
         ahead: list[list[int]] = [[] for _ in llm]
         for task in (task for chain in sorted(chains, key=lambda chain: tasks[chain[0]].call) for task in chain):
             ahead[self.ranks[task] // self.graph.tp_size].append(task)
-        behind = [
-            sorted((self.graph.twin[task] for task in first), key=lambda task: -tasks[task].call) for first in ahead
-        ]
+        behind = [sorted((self.graph.twin[task] for task in own), key=lambda task: -tasks[task].call) for own in ahead]
         orders = [[*first, *middle, *last] for first, middle, last in zip(ahead, llm, behind, strict=True)]
         return with_steps(self.graph, orders, {**(tp_ranks or {}), **self.tp_ranks()})
 

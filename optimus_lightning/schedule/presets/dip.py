@@ -22,11 +22,8 @@ def candidates(graph: Graph) -> Iterator[Schedule]:
 def quick_rankings(graph: Graph) -> Iterator[list[Group]]:
     """The encoders run some microbatches ahead of the LLM."""
     deep = max(1, graph.pp - 1)
-    for order, lead in (
-        (light_ends(graph, deep, deep), 2 * graph.pp),
-        (light_ends(graph, 1, deep), 0),
-        (best_fit(graph), deep),
-    ):
+    orders = light_ends(graph, deep, deep), light_ends(graph, 1, deep), best_fit(graph)
+    for order, lead in zip(orders, (2 * graph.pp, 0, deep), strict=True):
         slots, encoders = {batch: slot for slot, batch in enumerate(order)}, graph.placement.encoders
         groups = dict.fromkeys(_group(graph.tasks[chain[0]]) for chain in graph.chains())
         ahead = lead * graph.placement.balance_replicas / graph.rows + 0.5

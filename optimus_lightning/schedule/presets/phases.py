@@ -30,9 +30,7 @@ def candidates(graph: Graph) -> Iterator[Schedule]:
             yield replace(shares.around(chains, one_f_one_b(graph, order, warmup)), recomputed=recomputed)
         return
     listed = when_ready(graph, order)
-    orders = (
-        [action.task.number for action in actions if action.task.kind.module != STEP] for actions in listed.orders
-    )
+    orders = ([one.task.number for one in actions if one.task.kind.module != STEP] for actions in listed.orders)
     rest = [[task for task in tasks if graph.forward_of[task] not in shares.ranks] for tasks in orders]
     yield replace(shares.around(chains, rest, listed.tp_ranks), recomputed=recomputed)
 
