@@ -127,7 +127,7 @@ class Moments(pl.Callback):
 
 def thawed(path):
     silent = [toy.sample(index, images=1) for index in range(8)]
-    trainer = trainer_for()
+    trainer = trainer_for(callbacks=[Moments()])  # a hook that reads the state keeps it whole
     trainer.fit(Thawing(frozen=True), loader(silent, collate, 2))
     trainer.save_checkpoint(path)
     before = Moments.of(trainer)

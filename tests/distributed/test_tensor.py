@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support import families, toy
 from support.cases import ENDS
 from support.toy import ENDS_IN_STEP, LAYOUT, WIDTH, Toy, collate
-from support.training import assert_close, compare, compare_unobserved, loader, make_trainer
+from support.training import assert_close, compare, compare_unobserved, loader, make_trainer, staying_cut
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -106,13 +106,13 @@ def test_variants_match_one_process(ranks, variant):
     ranks(4).run(varied, variant=variant, layout=LAYOUT if variant in ("fused", "reentrant") else ENDS_IN_STEP)
 
 
-def fewer_tokens_than_lanes():
+def fewer_tokens_than_tp_ranks():
     samples = [toy.sample(index, text=1 + index % 3) for index in range(8)]
     compare(lambda: toy.with_four_heads(Toy(depth=2)), samples, collate, {"layout": LAYOUT, "llm": Plan(tp=4)}, 1)
 
 
-def test_fewer_tokens_than_lanes(ranks):
-    ranks(4).run(fewer_tokens_than_lanes)
+def test_fewer_tokens_than_tp_ranks(ranks):
+    ranks(4).run(fewer_tokens_than_tp_ranks)
 
 
 def hugging_face(name, reentrant, lora, **options):
@@ -216,7 +216,7 @@ def scores(strategy):
     return logged, torch.cat([logits.flatten() for logits in trainer.predict(module, loader(samples, collate, 2))])
 
 
-def test_metrics_and_evaluation_are_not_multiplied_by_lanes(ranks):
+def test_metrics_and_evaluation_are_not_multiplied_by_tp_ranks(ranks):
     plain = ranks(4).run(scores, strategy={"layout": LAYOUT, "llm": Plan(pp=1)})
     for evaluation in ("gathered", "pipelined"):
         split = ranks(4).run(scores, strategy=BOTH | {"evaluation": evaluation})
@@ -276,7 +276,7 @@ def refused(build, strategy, pattern):
         (Toy, FLAT | {"layout": replace(LAYOUT, column=("qkv",))}, "another result at tp=2.*fused"),
         (Toy, FLAT | {"layout": replace(LAYOUT, heads=())}, "does not run at tp=2.*heads="),
         (Mixing, FLAT, "each token by itself"),
-        (Factored, FLAT, "Adafactor under tensor parallelism"),
+        (Factored, FLAT, "Adafactor needs whole matrices"),
     ],
 )
 def test_refusals(ranks, build, strategy, pattern):
@@ -285,11 +285,10 @@ def test_refusals(ranks, build, strategy, pattern):
 
 def after_the_fit():
     module, samples = Toy(depth=2), toy.mixed_samples(8)
-    make_trainer(FLAT).fit(module, loader(samples, collate, 2))
-    with pytest.raises(OptimusError, match="full_state_dict"):
-        module(collate(samples))
-    with pytest.warns(UserWarning, match="only one rank's share"):
-        module.state_dict()
+    staying_cut(make_trainer(FLAT)).fit(module, loader(samples, collate, 2))
+    for use in (lambda: module(collate(samples)), module.state_dict):
+        with pytest.raises(OptimusError, match="is not whole on this rank"):
+            use()
 
 
 def test_a_split_model_does_not_pass_for_a_whole_one(ranks):

@@ -1,6 +1,5 @@
 """Evaluation, on the gathered model and through the pipeline."""
 
-import io
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -211,18 +210,3 @@ def two_trainers():
 
 def test_a_module_moves_on_to_a_trainer_with_another_plan(ranks):
     ranks(4).run(two_trainers)
-
-
-def after_training():
-    module = Generating()
-    make_trainer({"llm": Plan(pp=2)}, limit_val_batches=0).fit(module, loader(SAMPLES[:4], families.collate, 2))
-    with pytest.raises(ValueError, match=r"is on another pipeline stage.*full_state_dict"):
-        module.model(**families.collate(HELD_OUT))
-    with pytest.warns(UserWarning, match="saved without their values"):
-        torch.save(module.state_dict(), io.BytesIO())
-    assert not any("forward" in vars(part) for part in module.modules())
-    return dist.get_rank()
-
-
-def test_a_cut_model_refuses_to_run_alone(ranks):
-    assert ranks(2).run(after_training) == [0, 1]

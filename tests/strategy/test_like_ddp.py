@@ -371,7 +371,7 @@ def optimise():
     def train(by, strategy):
         class Trusting(families.Wrapper):
             def __init__(self):
-                super().__init__(families.model("llava"))
+                super().__init__(families.model("llava", num_key_value_heads=2))
 
             def configure_optimizers(self):
                 return Trust(self.parameters(), by)

@@ -278,7 +278,7 @@ def with_room_for_one(strategy, path):
     def room(self, device):
         return None if dist.get_rank() else device
 
-    with mock.patch.object(lending.Lender, "_find_room", room):
+    with mock.patch.object(lending.Lender, "_find_device", room):
         module = fit(Saves, strategy)
     reference = fit(Saves, "ddp_find_unused_parameters_true")
     module.trainer.save_checkpoint(path)

@@ -387,7 +387,8 @@ def test_the_large_experiments_load_by_shard(size, devices, samples):
         cfg = compose("train", rewritten([f"experiment=qwen2_5_vl_{size}", "data.path=a.jsonl"]))
     assert cfg.trainer.devices * cfg.trainer.num_nodes == devices
     assert devices * cfg.data.batch_size * cfg.trainer.accumulate_grad_batches == samples
-    assert cfg.data.processor == instantiate(cfg.strategy)._weights == f"Qwen/Qwen2.5-VL-{size.upper()}-Instruct"
+    assert cfg.data.processor == instantiate(cfg.strategy)._settings.weights
+    assert cfg.data.processor == f"Qwen/Qwen2.5-VL-{size.upper()}-Instruct"
     assert instantiate(cfg.model).tune == "full"
 
 
