@@ -4,7 +4,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 mode: paced
-model: toy
+workload: toy
 ranks: null
 contenders: null
 counts: [uniform, skewed]
@@ -40,13 +40,13 @@ hydra:
 
         optimus bench                       paced, four ranks
         optimus bench mode=real             real compute, two ranks on two cores
-        optimus bench mode=real model=llava   strategy="optimus" against DDP, on padded chats
+        optimus bench mode=real workload=llava   strategy="optimus" against DDP, on padded chats
         optimus bench mode=gpu              one rank per GPU
         optimus bench counts=skewed 'contenders=[optimus,torch_zbv,ddp]' output=bench.json
 
       Keys:
         mode          paced (matrix products sleep), real (CPU cores compute) or gpu
-        model         toy, or llava: a Hugging Face model with a frozen tower, in padded batches of 4
+        workload      toy, or llava: a Hugging Face model with a frozen tower, in padded batches of 4
         ranks         processes; by default 4 when paced, 2 on CPU cores, one per GPU
         contenders    one or a list of: first_stage, balanced, phases, optimus, disttrain, dip, auto,
                       torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2; by default all.

@@ -26,7 +26,7 @@ ONE_PROCESS = "one process"
 
 def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress: Callable[[str], None]) -> Race:
     """Race on one kind of image counts. `control` is a gloo group that no contender uses."""
-    workload = (Workload if settings.model == "toy" else Chats)(settings, kind)
+    workload = (Workload if settings.workload == "toy" else Chats)(settings, kind)
     rate, slowdown = workload.dimensions.paced_flops_per_second, settings.slowdown if dist.get_rank() == 1 else 1.0
     paced = PacedDevice(rate / slowdown) if settings.mode == "paced" else None
     names = [ONE_PROCESS, *(name for name in settings.contenders if not settings.skip_reason(name))]
@@ -75,7 +75,7 @@ def run_race(settings: Settings, kind: str, control: dist.ProcessGroup, progress
 def _cut(name: str, workload: Workload) -> tuple[int, ...] | None:
     """The layers per stage with which a contender that has a chain is fastest."""
     settings = workload.settings
-    if name in (BASELINE, "torch_1f1b") and not settings.generator_layers and settings.model == "toy":
+    if name in (BASELINE, "torch_1f1b") and not settings.generator_layers and settings.workload == "toy":
         return best_cut(workload, one_f_one_b(settings.pp, settings.microbatches // settings.dp))
     return best_cut(workload, interleaved_order(name, workload)) if name in TORCH_PIPELINES else None
 

@@ -77,7 +77,7 @@ class Results:
             loss_error = float(np.abs(record.losses[:WARMUP_STEPS] / reference - 1).max())
             loss_error *= name != LLM_ONLY  # it trains on other samples
             hidden = reported_hidden = None
-            if LLM_ONLY in rounds and name != LLM_ONLY and name in OURS and settings.model == "toy":
+            if LLM_ONLY in rounds and name != LLM_ONLY and name in OURS and settings.workload == "toy":
                 encoding = np.multiply(race.bound_seconds, race.encoder_shares)[WARMUP_STEPS:]
                 hidden = float(1 - (seconds - rounds[LLM_ONLY].mean()) / encoding.mean())
                 reported_hidden = float(np.average([x or 0.0 for x in record.hidden[WARMUP_STEPS:]], weights=encoding))
@@ -106,7 +106,7 @@ class Results:
         ranks = f"{settings.ranks} ranks"
         if settings.pp < settings.ranks:
             ranks += f" (pp={settings.pp}, tp={settings.tp}, dp={settings.dp})"
-        samples = "microbatches" if settings.model == "toy" else f"samples of {settings.model}"
+        samples = "microbatches" if settings.workload == "toy" else f"samples of {settings.workload}"
         return Standings(
             title=f"{self.label}: {ranks}, {settings.microbatches} {samples}, {race.counts} counts",
             counts=race.counts,

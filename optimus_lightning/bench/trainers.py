@@ -149,21 +149,15 @@ def train_ddp(workload: Workload, step_done: StepDone) -> None:
 
 def train_fsdp2(workload: Workload, step_done: StepDone) -> None:
     settings = workload.settings
-    strategy = ModelParallelStrategy(
-        data_parallel_size=settings.ranks, tensor_parallel_size=1, process_group_backend=settings.backend
-    )
+    strategy = ModelParallelStrategy(settings.ranks, tensor_parallel_size=1, process_group_backend=settings.backend)
     _fit(_ShardedModule, strategy, [ReportStep(step_done)], workload)
 
 
 def _fit(module: type[BenchModule], strategy: ParallelStrategy, callbacks: list[Callback], workload: Workload) -> None:
     settings = workload.settings
     samples: Any = workload.samples
-    loader = DataLoader(
-        samples,
-        batch_size=settings.microbatches // settings.ranks,
-        sampler=DistributedSampler(samples, shuffle=False),
-        collate_fn=collate,
-    )
+    sampler: Any = DistributedSampler(samples, shuffle=False)
+    loader = DataLoader(samples, settings.microbatches // settings.ranks, sampler=sampler, collate_fn=collate)
     fit(module(workload.dimensions, settings.seed), strategy, callbacks, loader, settings)
 
 

@@ -1,16 +1,15 @@
-"""Each preset's placement of the layers on a grid."""
+"""Cuts the modules into chunks of even cost, and places those on a grid as each preset asks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from math import inf
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.grids import divisors, encoder_grid, legal_tp_sizes, option
-from optimus_lightning.planner.partition import partition
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.workload import ModuleShape, in_turn
-from optimus_lightning.schedule.grid import Grid
-from optimus_lightning.schedule.placement import LLM, Chunk, Placement, chunks_of
+from optimus_lightning.schedule.placement import LLM, Chunk, Grid, Placement, chunks_of
 from optimus_lightning.schedule.preset import Encoders, Preset
 from optimus_lightning.schedule.presets import PRESETS
 
@@ -22,7 +21,7 @@ _MOST_SEGMENTS = 4  # of a module. More cost more in transfers than they gain
 
 
 def place(schedule: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan]) -> Placement:
-    """``plans`` holds the LLM's plan, and those that the user gave for encoders and generators."""
+    """Place every module's layers. ``plans`` has the LLM's, and those given for encoders and generators."""
     preset, generators = PRESETS[schedule], tuple(name for name in shapes if shapes[name].follows)
     tp_sizes = {name: legal_tp_sizes(shape, grid.tp)[-1] for name, shape in shapes.items()}
     if generators and grid.tp > 1:
@@ -56,10 +55,8 @@ def _along_the_llm(
             chunks[name], tp_sizes[name] = _own_pipeline(name, plans.get(name, Plan()), grid, shapes[name])
     empty = set(range(virtual_stages)) - {chunk.virtual_stage for part in chunks.values() for chunk in part}
     if empty:
-        raise OptimusError(
-            f"llm={plans[LLM]} leaves virtual stage {min(empty)} without layers under schedule={preset.name!r}. "
-            "Give it at least one in Plan(layers=)."
-        )
+        cause = f"llm={plans[LLM]} leaves virtual stage {min(empty)} without layers under schedule={preset.name!r}."
+        raise OptimusError(f"{cause} Give it at least one in Plan(layers=).")
     return chunks
 
 
@@ -68,7 +65,7 @@ def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple
 
     A module with fewer layers than there are stages takes its first ones.
     """
-    work = {name: sum(shape.work(0, None)) for name, shape in shapes.items()}
+    work = {name: shape.flops for name, shape in shapes.items()}
     least = min(filter(None, work.values()), default=1.0)
     chunks, rounds, stages = {}, 0, grid.pp
     for name in in_turn(shapes):
@@ -76,7 +73,7 @@ def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple
         if plan.v_shape or len(plan.layers or ()) % stages:
             raise OptimusError(
                 f"schedule='dip' gives each module whole rounds down the {stages} stages, which contradicts "
-                f"{option(name)}={plan}. Leave v_shape= out, and give layers= a multiple of {stages} entries."
+                f"{option(name)}={plan}. Leave v_shape= out, and give layers= a multiple of {stages} counts."
             )
         most = min(_MOST_SEGMENTS, layers // stages) if stages > 1 else 1
         count = len(plan.layers or ()) // stages or plan.interleave or max(1, int(min(most, work[name] / least)))
@@ -90,16 +87,14 @@ def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple
 
 def _in_units(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan], tp_sizes: dict[str, int]) -> Chunks:
     chunks = {}
-    if plans[LLM].layers is not None:
-        _check_counts(LLM, plans[LLM].layers or (), shapes[LLM], len(plans[LLM].layers or ()))
+    if given := plans[LLM].layers:
+        _check_counts(LLM, given, shapes[LLM], len(given))
     for name, span in spans(grid, shapes, plans).items():
         if name == LLM:
-            cut = plans[LLM].layers or [*[0] * span.start, *_cut_chain({LLM: shapes[LLM]}, len(span))[LLM]]
-            chunks[LLM] = chunks_of(cut)
+            chunks[LLM] = chunks_of(given or [*[0] * span.start, *_cut_chain({LLM: shapes[LLM]}, len(span))[LLM]])
         else:
-            own, tp_sizes[name] = _own_pipeline(
-                name, plans.get(name, Plan()), replace(grid, pp=len(span)), shapes[name]
-            )
+            unit = replace(grid, pp=len(span))
+            own, tp_sizes[name] = _own_pipeline(name, plans.get(name, Plan()), unit, shapes[name])
             chunks[name] = tuple(replace(chunk, span=span) for chunk in own)
     return chunks
 
@@ -107,7 +102,7 @@ def _in_units(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan], tp_sizes: d
 def spans(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> dict[str, range]:
     """DistTrain's orchestration: which of a replica's stages each encoder, the LLM and each generator get.
 
-    The slowest unit sets the beat. So giving the next stage to it, again and again, is the best there is.
+    The slowest unit sets the throughput. So giving the next stage to it, again and again, is the best there is.
     """
     names, llm = in_turn(shapes), plans[LLM]
     if llm.rounds not in (None, 1) or len(llm.layers or ()) > grid.pp:
@@ -130,14 +125,14 @@ def spans(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> dict[str, ra
                     f"{stages - spare} of them where there are {stages}. Change Trainer(devices=), the zeros in "
                     "llm=Plan(layers=), or the pp= and dp= in encoders=."
                 )
-            slowest = max(growing, key=lambda name: sum(shapes[name].work(0, None)) / counts[name])
+            slowest = max(growing, key=lambda name: shapes[name].flops / counts[name])
             counts[slowest] += steps[slowest]
     starts = {name: sum(counts[other] for other in names[:index]) for index, name in enumerate(names)}
     return {name: range(starts[name], starts[name] + counts[name]) for name in names}
 
 
 def _stages(name: str, plan: Plan, grid: Grid) -> int:
-    """``dp`` counts a module's copies over all replicas."""
+    """The stages of a replica that a plan fills. Its ``dp`` counts the copies over all replicas."""
     copies, rest = divmod((plan.dp or 1) * plan.tp, grid.dp * grid.tp)
     if rest:
         raise OptimusError(
@@ -150,9 +145,7 @@ def _stages(name: str, plan: Plan, grid: Grid) -> int:
 def _check_counts(name: str, counts: Sequence[int], shape: ModuleShape, virtual_stages: int) -> None:
     subject = f"{option(name)}=Plan(layers={counts})"
     if len(counts) != virtual_stages:
-        raise OptimusError(
-            f"{subject} has {len(counts)} entries, but pp x interleave makes {virtual_stages} virtual stages."
-        )
+        raise OptimusError(f"{subject} has {len(counts)} counts, but pp x interleave is {virtual_stages}.")
     if sum(counts) != len(shape.layers):
         hint = "" if len(shape.layers) > 1 or name == LLM else " (an Encoder without layers= counts as one)"
         raise OptimusError(f"{subject} adds up to {sum(counts)}, but there are {len(shape.layers)} layers{hint}.")
@@ -174,10 +167,8 @@ def _check_contradictions(preset: Preset, plans: Mapping[str, Plan]) -> None:
         allowed = {Encoders.CHAIN: Plan(layers=plan.layers), Encoders.FIRST_STAGE: Plan()}
         allowed[Encoders.SEGMENTS] = Plan(layers=plan.layers, interleave=plan.interleave)
         if plan != allowed.get(preset.encoders, plan):
-            raise OptimusError(
-                f"schedule={preset.name!r} contradicts {option(name)}={plan}, which gives the encoder its own grid. "
-                "Leave encoders= out, or use schedule='optimus'."
-            )
+            cause = f"schedule={preset.name!r} contradicts {option(name)}={plan}, which gives the encoder its own grid."
+            raise OptimusError(f"{cause} Leave encoders= out, or use schedule='optimus'.")
         if not preset.chained and plan.layers is not None and plan.pp is None:
             raise OptimusError(
                 f"schedule={preset.name!r} contradicts {option(name)}={plan}, which asks for a cut along the LLM's "
@@ -193,32 +184,53 @@ def _balanced(shapes: Shapes, given: Mapping[str, Sequence[int]], virtual_stages
     if LLM not in given:
         raise OptimusError("encoders=Plan(layers=) cuts only a part of the chain. Give llm=Plan(layers=) too.")
     chunks = {name: chunks_of(counts) for name, counts in given.items()}
-    entry, end = (chunks[LLM][index].virtual_stage or 0 for index in (0, -1))
+    start, end = (chunks[LLM][index].virtual_stage or 0 for index in (0, -1))
     # The modules that have no cut of their own share the virtual stages that the LLM leaves free.
-    for follows, free in (
-        (False, range(max(1, entry))),
-        (True, range(min(end + 1, virtual_stages - 1), virtual_stages)),
-    ):
+    before, after = range(max(1, start)), range(min(end + 1, virtual_stages - 1), virtual_stages)
+    for follows, free in ((False, before), (True, after)):
         if rest := {name: s for name, s in shapes.items() if name not in given and s.follows == follows}:
             cut = _cut_chain(rest, len(free))
             chunks |= {name: chunks_of([*[0] * free.start, *counts]) for name, counts in cut.items()}
     for name in (name for name in shapes if name != LLM and not shapes[name].follows):
-        if (chunks[name][-1].virtual_stage or 0) > entry:
-            raise OptimusError(
-                f"{option(name)}=Plan(layers={given[name]}) ends after the LLM starts, at virtual stage {entry}. "
-                "Move the encoder's layers ahead of the LLM's."
-            )
+        if (chunks[name][-1].virtual_stage or 0) > start:
+            cause = f"{option(name)}=Plan(layers={given[name]}) ends after the LLM starts, at virtual stage {start}."
+            raise OptimusError(f"{cause} Move the encoder's layers ahead of the LLM's.")
     return chunks
 
 
 def _cut_chain(chain: Shapes, virtual_stages: int) -> dict[str, Sequence[int]]:
     """Each module's layer count for each virtual stage, for the modules in a row."""
-    links = [(name, sum(work)) for name, shape in chain.items() for work in shape.layers]
-    if len(links) < virtual_stages:
-        raise OptimusError(
-            f"There are {len(links)} layers to spread over {virtual_stages} virtual stages. "
-            "Lower Plan(pp=) or Plan(interleave=)."
-        )
-    names, costs = zip(*links, strict=True)
+    names = [name for name, shape in chain.items() for _ in shape.layers]
+    costs = [sum(work) for shape in chain.values() for work in shape.layers]
     runs = [names[start:stop] for start, stop in pairwise((0, *accumulate(partition(costs, virtual_stages))))]
     return {name: [run.count(name) for run in runs] for name in chain}
+
+
+def partition(costs: Sequence[float], parts: int) -> list[int]:
+    """Lengths of ``parts`` non-empty runs whose largest cost is least, and which are even within that."""
+    if len(costs) < parts:
+        cause = f"{len(costs)} layers are too few for {parts} virtual stages."
+        raise OptimusError(f"{cause} Lower Plan(pp=) or Plan(interleave=).")
+    prefix = [0.0, *accumulate(costs)]
+    largest, _ = _best_cut(prefix, parts, max, limit=prefix[-1] / parts + max(costs))
+    _, lengths = _best_cut(prefix, parts, lambda total, run: total + run * run, limit=largest)
+    return lengths
+
+
+def _best_cut(
+    prefix: list[float], parts: int, combine: Callable[[float, float], float], limit: float
+) -> tuple[float, list[int]]:
+    """Dynamic programming over the cuts whose runs cost at most ``limit``."""
+    size = len(prefix) - 1
+    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
+    for done in range(1, parts + 1):
+        following: dict[int, tuple[float, list[int]]] = {}
+        for start, (score, lengths) in best.items():
+            for stop in range(start + 1, size - (parts - done) + 1):
+                run = prefix[stop] - prefix[start]
+                if run > limit * (1 + 1e-9):
+                    break
+                if combine(score, run) <= following.get(stop, (inf,))[0]:
+                    following[stop] = (combine(score, run), [*lengths, stop - start])
+        best = following
+    return best[size]

@@ -28,12 +28,9 @@ class Precision(NamedTuple):
         return max(4, self.weight)
 
 
-_PRECISIONS = {
-    **dict.fromkeys(("32-true", "32"), Precision(4, 4)),
-    **dict.fromkeys(("bf16-mixed", "bf16"), Precision(4, 2)),
-    **dict.fromkeys(("bf16-true", "16-true"), Precision(2, 2)),
-    **dict.fromkeys(("64-true", "64"), Precision(8, 8)),
-}
+_PRECISIONS = {"32-true": Precision(4, 4), "bf16-mixed": Precision(4, 2), "64-true": Precision(8, 8)}
+_PRECISIONS |= {name.partition("-")[0]: precision for name, precision in _PRECISIONS.items()}  # their short names
+_PRECISIONS |= dict.fromkeys(("bf16-true", "16-true"), Precision(2, 2))
 
 
 @dataclass(frozen=True)
@@ -50,17 +47,21 @@ class Pass:
 
 @dataclass(frozen=True)
 class Rates:
-    """``kept_bytes`` is for each value that a layer is estimated to keep, and ``logit_bytes`` for each logit."""
+    """A module's speed, and its bytes for each value that a layer is estimated to keep and for each logit."""
 
     forward: Pass
     backward: Pass
     kept_bytes: float
     logit_bytes: float
 
+    def of(self, backward: bool) -> Pass:
+        return self.backward if backward else self.forward
+
 
 @dataclass(frozen=True)
 class Profile(Stored):
-    """
+    """Each module's rates on one kind of device, in one precision.
+
     Attributes:
         device: Where it comes from.
         step_seconds: The host's time for one step, outside its tasks and its update.

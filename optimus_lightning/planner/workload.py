@@ -1,6 +1,6 @@
 """What planning needs to know about a model: the work and the size of each layer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Work(NamedTuple):
 NO_WORK = Work(0.0, 0.0)
 
 
-class Bulk(NamedTuple):
+class LayerSize(NamedTuple):
     """A layer's parameters, those of them that train, and the values that it keeps for each token's backward."""
 
     parameters: float = 0.0
@@ -31,13 +31,13 @@ class ModuleShape:
 
     Attributes:
         layers: The work of each layer. A module that cannot be cut has one.
-        divided: The counts that a tensor-parallel degree must divide, each with what it counts.
+        divided: The counts that a tensor-parallel size must divide, each with what it counts.
         unsplittable: Why the module has no tensor-parallel form, if it has none.
         follows: Whether it is a generator, which follows the LLM.
-        bulk: That of each layer, if it is known.
+        sizes: That of each layer, if it is known.
         shared: The parameters that stay with the step, which every rank holds.
         head: The work of the LLM's output head, if that stays with the step.
-        width: The values of one token between two layers.
+        width: The hidden size.
         vocabulary: The logits of one token.
         attention: A layer's forward FLOPs for each pair of tokens. ``layers`` leaves them out.
         collectives: Those of one pass of one layer under tensor parallelism.
@@ -47,8 +47,8 @@ class ModuleShape:
     divided: tuple[tuple[str, int], ...] = ()
     unsplittable: str | None = None
     follows: bool = False
-    bulk: tuple[Bulk, ...] = ()
-    shared: Bulk = field(default_factory=Bulk)
+    sizes: tuple[LayerSize, ...] = ()
+    shared: LayerSize = field(default_factory=LayerSize)
     head: Work = NO_WORK
     width: int = 0
     vocabulary: int = 0
@@ -58,14 +58,16 @@ class ModuleShape:
     def why_not_split(self, tp_size: int) -> str | None:
         if tp_size > 1 and self.unsplittable:
             return self.unsplittable
-        causes = (
-            f"tp={tp_size} does not divide the {count} {what}." for what, count in self.divided if count % tp_size
-        )
+        uneven = ((what, count) for what, count in self.divided if count % tp_size)
+        causes = (f"tp={tp_size} does not divide the {count} {what}." for what, count in uneven)
         return next(causes, None)
 
+    def with_work(self, change: Callable[[Work], Work]) -> "ModuleShape":
+        """A copy in which the work of each layer, and of the head, is changed."""
+        return replace(self, layers=tuple(map(change, self.layers)), head=change(self.head))
+
     def forward_only(self) -> "ModuleShape":
-        *layers, head = (Work(work.forward, 0.0) for work in (*self.layers, self.head))
-        return replace(self, layers=tuple(layers), head=head)
+        return self.with_work(lambda work: Work(work.forward, 0.0))
 
     def attending(self, context: float) -> "ModuleShape":
         """With the work of attention over sequences of ``context`` tokens in its layers."""
@@ -74,10 +76,14 @@ class ModuleShape:
         return replace(self, layers=layers, attention=0.0)
 
     def scaled(self, factor: float) -> "ModuleShape":
-        *layers, head = (Work(forward * factor, backward * factor) for forward, backward in (*self.layers, self.head))
-        return replace(self, layers=tuple(layers), head=head)
+        return self.with_work(lambda work: Work(work.forward * factor, work.backward * factor))
 
-    def work(self, start: int, stop: int | None) -> Work:
+    @property
+    def flops(self) -> float:
+        """Those of both passes of all layers, for one token."""
+        return sum(self.work())
+
+    def work(self, start: int = 0, stop: int | None = None) -> Work:
         part = self.layers[start:stop]
         return Work(sum(layer.forward for layer in part), sum(layer.backward for layer in part))
 

@@ -66,10 +66,8 @@ def build_engine(
     plans = gather_objects((choice.arguments(), shapes), world)
     for rank, plan in enumerate(plans):
         if plan != plans[0]:
-            raise OptimusError(
-                f"Ranks 0 and {rank} planned differently ({plans[0][0]} and {plan[0]}). Give every rank the same "
-                "model, frozen parts and strategy arguments."
-            )
+            cause = f"Ranks 0 and {rank} planned differently ({plans[0][0]} and {plan[0]})."
+            raise OptimusError(f"{cause} Give every rank the same model, frozen parts and strategy arguments.")
     groups = Groups(choice.placement, (weight.sharing for weight in weights), timeout)
     if sources is not None:
         with together(world):
@@ -86,7 +84,7 @@ def build_engine(
 def _keeping_encoders_whole(request: Request, spec: ModelSpec) -> Request:
     """An encoder with hooks or batch statistics can stay with its step only if every rank holds it."""
     staying = any(PartState(spec, name).why_whole() for name in (*spec.encoders, *spec.generators))
-    free = bool(request.preset.rivals) and request.encoders is None
+    free = bool(request.preset.alternatives) and request.encoders is None
     return replace(request, encoders=Plan(pp=1)) if staying and free else request
 
 

@@ -11,9 +11,10 @@ from optimus_lightning.schedule.actions import AFTER, BEFORE, BETWEEN, Action, K
 from optimus_lightning.schedule.placement import FIRST, LAST, LLM, STEP, Placement
 
 OVERLAPS = ("pp", "dp", "tp")
-_GAIN = 0.99  # of the busiest replica's load, which dealing the microbatches out again must beat
+_GAIN = 0.99  # of the busiest replica's load, which rebalancing the microbatches must beat
 
 Chain = list[int]  # the forwards of one microbatch of a call, in chunk order
+_Row = tuple[Any, ...]  # a task's kind, its virtual stage, and its values in the graph's lists
 
 
 class CallSize(NamedTuple):
@@ -45,7 +46,7 @@ class BatchSize(NamedTuple):
 
 
 class Graph:
-    """Tasks are known by their numbers, which index the lists below.
+    """A step's tasks, with their costs and dependencies. A task's number indexes the lists below.
 
     The stages of the balance group's replicas are numbered in a row, and so are its ``size`` ranks.
 
@@ -65,6 +66,7 @@ class Graph:
         tp_sizes: The number of neighbouring ranks that run it together.
         homes: Its stage, or None if several stages can run it.
         needs: The tasks whose results it takes. A backward's own forward is implied.
+        successors: The tasks that wait for it, which include a forward's own backward.
         steps: For each batch, its step's forwards: one before each call, and one after the last.
         step_tp_ranks: For each of those, its owner's tensor-parallel rank.
         calls: For each batch and each of its calls, the chains.
@@ -87,7 +89,7 @@ class Graph:
         self.placement, self.batches, self.costs, self.overlaps, self.limit = placement, batches, costs, overlaps, limit
         grid, replicas = placement.grid, placement.balance_replicas
         self.pp, self.tp_size = grid.pp, grid.tp
-        self.stages, self.size = grid.pp * replicas, grid.replica_size * replicas
+        self.stages, self.size = grid.pp * replicas, placement.balance_size
         self.latency: float = costs.device.transfer_seconds
         self.all_gather_time: list[float] = costs.all_gather_time * replicas
         self.reduce_time: list[float] = costs.reduce_time * replicas
@@ -95,16 +97,6 @@ class Graph:
             self.all_gather_time = self.reduce_time = [0.0] * self.stages
         self.slowness: list[float] = costs.slowness[: self.size] if grid.tp == 1 else [1.0] * self.size
         self.tasks: list[Task] = []
-        self.is_backward: list[bool] = []
-        self.twin: list[int] = []
-        self.forward_of: list[int] = []
-        self.cost: list[float] = []
-        self.tp_comm_time: list[float] = []
-        self.weight_time: list[float] = []
-        self.activations: list[float] = []
-        self.layers: list[int] = []
-        self.tp_sizes: list[int] = []
-        self.homes: list[int | None] = []
         self.needs: list[list[int]] = []
         self.steps: list[list[int]] = [[] for _ in batches]
         self.step_tp_ranks: dict[int, int] = {}
@@ -112,20 +104,33 @@ class Graph:
         self.llm: list[list[Chain]] = [[] for _ in batches]
         self.encoders: list[list[Chain]] = [[] for _ in batches]
         self.generators: list[list[Chain]] = [[] for _ in batches]
-        self._columns: dict[tuple[str, float, bool, int], list[tuple[Any, ...]]] = {}
+        self._rows: list[_Row] = []
+        self._described: dict[tuple[str, float, bool, int], list[_Row]] = {}
         self._microbatches: Counter[str] = Counter()
         for index, batch in enumerate(batches):
             self._add_step(index, BEFORE)
             for number, call in enumerate(batch.calls, 1):
                 self._add_call(index, call, BETWEEN if number < len(batch.calls) else AFTER)
+        self.cost, self.tp_comm_time, self.weight_time, self.activations = map(self._column, range(2, 6))
+        self.layers, self.tp_sizes, self.homes = map(self._column, range(6, 9))
+        self.is_backward = [task.kind.backward for task in self.tasks]
+        self.forwards = range(0, len(self.tasks), 2)  # each is followed by its backward
+        self.twin = [task for forward in self.forwards for task in (forward + 1, forward)]
+        self.forward_of = [task for forward in self.forwards for task in (forward, forward)]
+        self.successors = [[] if self.is_backward[task] else [twin] for task, twin in enumerate(self.twin)]
+        for forward in self.forwards:
+            for need in self.needs[forward]:
+                self.needs[self.twin[need]].append(self.twin[forward])
+                self.successors[need].append(forward)
+                self.successors[self.twin[forward]].append(self.twin[need])
         if replicas > 1:
-            self._deal()
+            self._rebalance()
 
     def _add_step(self, batch: int, chunk: int) -> int:
         owner, _, tokens = self.batches[batch]
         kinds = (Kind(STEP, chunk, backward) for backward in (False, True))
         rows = [(kind, None, *self._amounts(kind, tokens, True, 0), owner // self.tp_size) for kind in kinds]
-        (forward,) = self._append(list(zip(*rows, strict=True)), batch, len(self.steps[batch]), batch, tokens)
+        (forward,) = self._append(rows, batch, len(self.steps[batch]), batch, tokens)
         self.steps[batch].append(forward)
         self.step_tp_ranks[forward] = owner % self.tp_size
         return forward
@@ -135,37 +140,32 @@ class Graph:
         first_stage, chains = self.batches[batch].owner // self.placement.grid.replica_size * self.pp, []
         for microbatch, tokens in enumerate(call.tokens, self._microbatches[call.module]):
             key = (call.module, tokens, call.backward, first_stage)
-            if key not in self._columns:
-                self._columns[key] = list(zip(*self._describe(*key), strict=True))
-            chains.append(self._append(self._columns[key], batch, len(self.calls[batch]), microbatch, tokens))
+            if key not in self._described:
+                self._described[key] = list(self._describe(*key))
+            chains.append(self._append(self._described[key], batch, len(self.calls[batch]), microbatch, tokens))
         self._microbatches[call.module] += len(chains)
         before, after = self.steps[batch][-1], self._add_step(batch, next_chunk)
         for chain in chains:
             for earlier, later in pairwise((before, *chain, after)):
                 self.needs[later].append(earlier)
-                self.needs[self.twin[earlier]].append(self.twin[later])
         self.calls[batch].append(chains)
         if call.module not in (FIRST, LAST):
             others = self.generators if self.llm[batch] else self.encoders
             (self.llm if call.module == LLM else others)[batch] += chains
 
-    def _append(self, columns: list[tuple[Any, ...]], batch: int, call: int, microbatch: int, tokens: float) -> Chain:
-        """``columns`` describe a forward and then its backward, for each chunk."""
-        (kinds, virtual_stages, *amounts), first = columns, len(self.tasks)
-        for number, (kind, virtual_stage) in enumerate(zip(kinds, virtual_stages, strict=True), first):
-            self.tasks.append(Task(kind, batch, call, microbatch, tokens, number, virtual_stage))
+    def _append(self, rows: list[_Row], batch: int, call: int, microbatch: int, tokens: float) -> Chain:
+        """Add the tasks of one microbatch: a forward and then its backward, for each chunk."""
+        first = len(self.tasks)
+        for number, row in enumerate(rows, first):
+            self.tasks.append(Task(row[0], batch, call, microbatch, tokens, number, row[1]))
             self.needs.append([])
-        chain = list(range(first, len(self.tasks), 2))
-        for forward in chain:
-            self.is_backward += (False, True)
-            self.twin += (forward + 1, forward)
-            self.forward_of += (forward, forward)
-        lists = self.cost, self.tp_comm_time, self.weight_time, self.activations, self.layers, self.tp_sizes, self.homes
-        for values, column in zip(lists, amounts, strict=True):
-            values.extend(column)  # type: ignore[attr-defined]
-        return chain
+        self._rows += rows
+        return list(range(first, len(self.tasks), 2))
 
-    def _describe(self, module: str, tokens: float, trains: bool, first_stage: int) -> Iterator[tuple[Any, ...]]:
+    def _column(self, index: int) -> list[Any]:
+        return [row[index] for row in self._rows]
+
+    def _describe(self, module: str, tokens: float, trains: bool, first_stage: int) -> Iterator[_Row]:
         placement = self.placement
         if module in (FIRST, LAST):
             chunks = [(0, placement.chunks[LLM][0 if module == FIRST else -1].virtual_stage)]
@@ -177,7 +177,7 @@ class Graph:
                 yield kind, virtual_stage, *self._amounts(kind, tokens, trains, layers), home
 
     def _amounts(self, kind: Kind, tokens: float, trains: bool, layers: int) -> tuple[Any, ...]:
-        """What the step's own code keeps is not counted, and an embedding keeps only its token ids."""
+        """A task's figures. The activations of the step's own code and of an embedding are not counted."""
         costs, tp_size = self.costs, self.placement.tp_size(kind.module)
         if kind.backward and not trains:
             return 0.0, 0.0, 0.0, 0.0, layers, tp_size
@@ -187,7 +187,7 @@ class Graph:
         activations = costs.activations(Kind(kind.module, kind.chunk, False), tokens) if keeps else 0.0
         return seconds + waiting, waiting, weight_time, activations, layers, tp_size
 
-    def _deal(self) -> None:
+    def _rebalance(self) -> None:
         """Give each microbatch that has a stage to the least loaded replica, the largest first, if that gains."""
         chains = [chain for chain in self.chains() if self.homes[chain[0]] is not None]
         before, loads, moves = [0.0] * self.placement.balance_replicas, [0.0] * self.placement.balance_replicas, []
@@ -199,10 +199,6 @@ class Graph:
             moves += [(task, (replica - own) * self.pp) for task in chain]
         for task, shift in moves if max(loads) < _GAIN * max(before) else ():
             self.homes[task] = self.homes[self.twin[task]] = (self.homes[task] or 0) + shift
-
-    @property
-    def forwards(self) -> list[int]:
-        return self.forward_of[::2]
 
     def chains(self) -> Iterator[Chain]:
         """Those of the encoders, the decoder and the generators."""
@@ -248,9 +244,6 @@ class Graph:
         """Each rank's seconds, if all had the same."""
         return self.load(self.forwards) / self.size
 
-    def encoder_seconds(self, batch: int) -> float:
-        return sum(map(self.load, self.encoders[batch]))
-
     def spare(self, forward: int) -> float:
         """The activations that each recomputed or offloaded layer spares."""
         task = self.tasks[forward]
@@ -278,7 +271,7 @@ class Recomputation(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """What a preset returns.
+    """The order of actions on each stage, and what is recomputed. A preset returns it, and lowering completes it.
 
     Attributes:
         orders: For each stage, its actions in order. Each of its ranks takes those that it has a part in. A backward
@@ -296,4 +289,5 @@ class Schedule:
 
     def slices(self) -> Counter[int]:
         """For each backward that is split, the number of its weight gradients' slices."""
-        return Counter(a.task.number for order in self.orders for a in order if a.op is Op.BACKWARD_WEIGHT)
+        weight = Op.BACKWARD_WEIGHT  # an enum's member is slow to look up
+        return Counter(action.task.number for order in self.orders for action in order if action.op is weight)

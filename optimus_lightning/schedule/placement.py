@@ -3,11 +3,31 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from optimus_lightning.schedule.grid import Grid
-
 LLM = "llm"
 # Pseudo-modules, which have tasks and no chunks: the code of `training_step` itself, and `Layout(first=, last=)`.
 STEP, FIRST, LAST = "step", "first", "last"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The parallel sizes. The ranks are ``range(dp * pp * tp)`` reshaped to ``(dp, pp, tp)``."""
+
+    pp: int
+    dp: int
+    tp: int = 1
+
+    @property
+    def replica_size(self) -> int:
+        return self.pp * self.tp
+
+    def tp_rank(self, rank: int) -> int:
+        return rank % self.tp
+
+    def stage(self, rank: int) -> int:
+        return rank % self.replica_size // self.tp
+
+    def replica(self, rank: int) -> int:
+        return rank // self.replica_size
 
 
 @dataclass(frozen=True)
@@ -36,7 +56,7 @@ class Placement:
     """The chunks of the LLM and of each encoder, over ``pp * interleave`` virtual stages.
 
     Attributes:
-        tp_sizes: The tensor-parallel degrees above 1. A narrower module has copies side by side in a stage.
+        tp_sizes: The tensor-parallel sizes above 1. A module with a smaller one has copies side by side in a stage.
         v_shape: Whether every second interleave round runs back up the stages.
         generators: The modules that follow the LLM.
         balance_replicas: How many neighbouring replicas share their microbatches.
@@ -53,6 +73,11 @@ class Placement:
     @property
     def virtual_stages(self) -> int:
         return self.grid.pp * self.interleave
+
+    @property
+    def balance_size(self) -> int:
+        """The ranks of a balance group."""
+        return self.grid.replica_size * self.balance_replicas
 
     @property
     def encoders(self) -> list[str]:

@@ -15,7 +15,7 @@ from optimus_lightning.planner.costs import GPU
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.transformer import Transformer, shapes_from
 from optimus_lightning.runtime.setup import _device_memory
-from optimus_lightning.schedule.grid import Grid
+from optimus_lightning.schedule.placement import Grid
 
 VISION = Transformer(layers=32, width=1280, heads=16)
 SMALL = Transformer(layers=8, width=1024, heads=16, vocabulary=32000)
@@ -26,8 +26,8 @@ QWEN_72B = replace(QWEN_7B, layers=80, width=8192, heads=64, kv_heads=8, mlp=295
 def chosen(model=SMALL, world=4, per_node=8, gib=80, precision="bf16-mixed", lora=False, **arguments):
     shapes = shapes_from({"llm": model, "vision": VISION})
     for name, shape in shapes.items() if lora else ():
-        bulk = tuple(each._replace(trained=each.trained / 200) for each in shape.bulk)
-        shapes[name] = replace(shape, bulk=bulk, shared=shape.shared._replace(trained=0))
+        sizes = tuple(each._replace(trained=each.trained / 200) for each in shape.sizes)
+        shapes[name] = replace(shape, sizes=sizes, shared=shape.shared._replace(trained=0))
     request = Request(**{"llm": None, "encoders": None, "schedule": "auto"} | arguments)
     return choosing.choose(request, shapes, world, GPU, Cluster.around(GPU, per_node, gib * 2**30), precision)
 

@@ -22,11 +22,8 @@ def candidates(graph: Graph) -> Iterator[Schedule]:
 def quick_rankings(graph: Graph) -> Iterator[list[Group]]:
     """The encoders run some microbatches ahead of the LLM."""
     deep = max(1, graph.pp - 1)
-    for order, lead in (
-        (light_ends(graph, deep, deep), 2 * graph.pp),
-        (light_ends(graph, 1, deep), 0),
-        (best_fit(graph), deep),
-    ):
+    orders = light_ends(graph, deep, deep), light_ends(graph, 1, deep), best_fit(graph)
+    for order, lead in zip(orders, (2 * graph.pp, 0, deep), strict=True):
         slots, encoders = {batch: slot for slot, batch in enumerate(order)}, graph.placement.encoders
         groups = dict.fromkeys(_group(graph.tasks[chain[0]]) for chain in graph.chains())
         ahead = lead * graph.placement.balance_replicas / graph.rows + 0.5
@@ -34,7 +31,7 @@ def quick_rankings(graph: Graph) -> Iterator[list[Group]]:
 
 
 def interleave(graph: Graph, ranking: Sequence[Group]) -> Schedule:
-    """``ranking`` may come from a step that was only expected. The groups that it lacks go last."""
+    """The schedule for a ranking of the groups. One made for a forecast step may lack some, which then go last."""
     ranks = {group: rank for rank, group in enumerate(ranking)}
     priority = [ranks.get(_group(task), len(ranks)) for task in graph.tasks]
     order = sorted(range(len(graph.batches)), key=lambda batch: ranks.get((LLM, batch), len(ranks)))
