@@ -23,7 +23,10 @@ CONTENDERS = (*SCHEDULES, *TORCH_PIPELINES, "ddp", "fsdp2")
 ABLATIONS = ("optimus_coarse", "optimus_pp", "optimus_dp", "dip_segments", "dip_unordered", "disttrain_unordered")
 LLM_ONLY = "llm_only"
 BARE, EXPERT = "bare", "expert_ddp"  # strategy="optimus" with no arguments, and DDP on packed, balanced batches
-WORKLOADS = {"toy": CONTENDERS, "llava": (BARE, "auto", "ddp", EXPERT, "fsdp2", LLM_ONLY)}  # with their usual contenders
+WORKLOADS = {
+    "toy": CONTENDERS,
+    "llava": (BARE, "auto", "ddp", EXPERT, "fsdp2", LLM_ONLY),
+}  # with their usual contenders
 CHAT_BATCH = 4
 OURS = (*PRESETS, *ABLATIONS, LLM_ONLY)
 

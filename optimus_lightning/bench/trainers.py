@@ -26,7 +26,7 @@ from optimus_lightning.schedule.policies.memory import deep_budget
 from optimus_lightning.schedule.policies.one_f_one_b import chained
 from optimus_lightning.schedule.policies.ordering import as_given
 from optimus_lightning.schedule.preset import Encoders
-from optimus_lightning.schedule.presets.dip import interleave
+from optimus_lightning.schedule.presets.dip import interleave, segments_of
 
 _OVERLAPS = {"optimus_coarse": (), "optimus_pp": ("pp",), "optimus_dp": ("pp", "dp")}
 
@@ -188,9 +188,7 @@ def fit(
 
 
 def _dip_unordered(graph: Graph) -> Iterator[Schedule]:
-    modules = [*graph.placement.encoders, *graph.placement.chunks]
-    groups = {(task.kind.module, task.batch) for task in graph.tasks if task.kind.module in modules}
-    yield interleave(graph, sorted(groups, key=lambda group: (group[1], modules.index(group[0]))))
+    yield interleave(graph, sorted(set(segments_of(graph))))
 
 
 def _disttrain_unordered(graph: Graph) -> Iterator[Schedule]:

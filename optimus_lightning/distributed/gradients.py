@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 import torch.distributed as dist
@@ -102,11 +102,34 @@ class Gradients:
 
     def start(self, llm: bool, again: bool = False) -> None:
         """Start to sum the LLM's buckets, or all. Each rank does so as often as the others, whatever has failed."""
-        for bucket in sorted(self.buckets, key=lambda bucket: not bucket.llm):
+        for bucket in sorted(reversed(self.buckets), key=lambda bucket: not bucket.llm):
             if (again or bucket not in self._reducing) and (bucket.llm or not llm):
-                for parameter in (p for p in bucket.parameters if p.grad is not None and p.grad.is_sparse):
-                    parameter.grad = None  # `reached` has refused it
-                self._reducing.setdefault(bucket, []).append(bucket.reduce(self.whole))
+                self._start(bucket)
+
+    @contextmanager
+    def summing(self) -> Iterator[None]:
+        """For the LLM's last backward: each bucket's sum starts once that has passed it, in the order of ``start``."""
+        waiting = [bucket for bucket in self.buckets if bucket.llm and bucket not in self._reducing]
+        missing = {bucket: {id(p) for p in bucket.parameters if p.requires_grad} for bucket in waiting}
+        places = {id(weight.parameter): index for index, weight in self._held}
+
+        def arrived(bucket: Bucket, parameter: Tensor) -> None:
+            if parameter.grad is not None and not parameter.grad.is_sparse:
+                self._reached |= 1 << places[id(parameter)]
+                missing[bucket].discard(id(parameter))
+            while waiting and not missing[waiting[-1]]:
+                self._start(waiting.pop())
+
+        with ExitStack() as stack:
+            for bucket in waiting:
+                for parameter in (p for p in bucket.parameters if p.requires_grad):
+                    stack.enter_context(parameter.register_post_accumulate_grad_hook(partial(arrived, bucket)))
+            yield
+
+    def _start(self, bucket: Bucket) -> None:
+        for parameter in (p for p in bucket.parameters if p.grad is not None and p.grad.is_sparse):
+            parameter.grad = None  # `reached` has refused it
+        self._reducing.setdefault(bucket, []).append(bucket.reduce(self.whole))
 
     def finish(self, reached: int, late: bool, scale: float) -> None:
         """Complete and scale the sums for the parameters that any rank ``reached``. The others keep ``grad=None``."""

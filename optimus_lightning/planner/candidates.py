@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.choice import Choice
-from optimus_lightning.planner.cuts import partition, place
+from optimus_lightning.planner.cuts import MOST_SEGMENTS, partition, place
 from optimus_lightning.planner.grids import legal_plans, legal_tp_sizes, llm_grids
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.layer_costs import LayerCosts, WeightCosts
@@ -65,6 +65,10 @@ def _llm_plans(job: Job, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[tu
     if plan.layers is not None or plan.rounds is not None:
         yield plan.rounds or len(plan.layers or ()) // grid.pp, plan
         return
+    if preset.encoders is Encoders.SEGMENTS:
+        most = min(MOST_SEGMENTS, layers // grid.pp, _segments(job)) if grid.pp > 1 else 1
+        yield from ((rounds, replace(plan, interleave=rounds)) for rounds in range(max(1, most), 0, -1))
+        return
     # Interleaving keeps more activations than 1F1B. A V does not, and with split backwards it has hardly a bubble.
     fits_v = grid.tp == 1 and (preset.v_shape_from or inf) <= grid.pp <= layers // 2
     v_shapes = [(2, replace(plan, v_shape=True))] if fits_v else []
@@ -79,6 +83,14 @@ def _llm_plans(job: Job, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[tu
     for rounds in range(2, min(_SETUP_ROUNDS if fixed.at_setup else _MOST_ROUNDS, layers // grid.pp) + 1):
         if rounds in (2, 4) or layers % (rounds * grid.pp) == 0:
             yield rounds, plan
+
+
+def _segments(job: Job) -> int:
+    """DIP's rule: how often the shortest microbatch of any module, which is one item, fits into the LLM's."""
+    sizes = ((name, tokens) for size in job.mix.samples for name, tokens in size.item_tokens.items() if tokens)
+    decoding = job.attending[LLM].flops * job.mean_tokens[LLM]
+    items = (job.attending[name].flops * tokens for name, tokens in sizes if name in job.shapes)
+    return int(decoding / min(filter(None, items), default=decoding or 1.0) + 1e-9)
 
 
 def _behind_the_encoders(job: Job, stages: int) -> tuple[int, ...]:

@@ -84,6 +84,8 @@ class Choice:
     def presets(self) -> list[Preset]:
         """Its own, and the alternatives that can run on this placement. ``first_stage`` needs whole encoders."""
         placement = self.placement
+        if placement.grid.replica_size == 1:  # they are ways to fill bubbles
+            return [self.preset]
         whole = all(len(placement.chunks[name]) == 1 for name in placement.encoders) and not placement.generators
         possible = (self.preset.encoders, Encoders.FIRST_STAGE)[: 1 + whole]
         return [self.preset, *(other for other in self.preset.alternatives if other.encoders in possible)]

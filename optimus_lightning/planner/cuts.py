@@ -17,7 +17,7 @@ Shapes = Mapping[str, ModuleShape]
 Chunks = dict[str, tuple[Chunk, ...]]
 
 _BALANCED_REPLICAS = 4  # replicas, at most. Each rank plays the whole schedule of its balance group
-_MOST_SEGMENTS = 4  # of a module. More cost more in transfers than they gain
+MOST_SEGMENTS = 4  # of a module. More cost more in transfers than they gain
 
 
 def place(schedule: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan]) -> Placement:
@@ -75,7 +75,7 @@ def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple
                 f"schedule='dip' gives each module whole rounds down the {stages} stages, which contradicts "
                 f"{option(name)}={plan}. Leave v_shape= out, and give layers= a multiple of {stages} counts."
             )
-        most = min(_MOST_SEGMENTS, layers // stages) if stages > 1 else 1
+        most = min(MOST_SEGMENTS, layers // stages) if stages > 1 else 1
         count = len(plan.layers or ()) // stages or plan.interleave or max(1, int(min(most, work[name] / least)))
         virtual_stages = count * stages
         used = virtual_stages if name == LLM or plan.interleave else min(virtual_stages, layers)

@@ -80,10 +80,8 @@ class Engine:
 
     def install(self, more: Sequence[Route]) -> StandIns:
         """Change the model, once for the run. Each kind of stand-in goes on top of the one before."""
-        tools, splitting = (
-            self.tools,
-            self.choice.preset.splits_backward and self.groups.grid.tp == 1 < self.groups.grid.pp,
-        )
+        tools, grid = self.tools, self.groups.grid
+        splitting = self.choice.preset.splits_backward and grid.tp == 1 < grid.pp
         kinds = (tools.split if splitting else tools.tensor_parallel, tools.router)
         self._stand_ins = StandIns(lambda: chain((route for kind in kinds for route in kind.routes()), more))
         return self._stand_ins

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import zip_longest
 
@@ -21,6 +21,7 @@ from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.lowering import Program
 
 Key = tuple[int, int]  # a value's producer and consumer
+Summing = Callable[[], AbstractContextManager[None]]
 
 _log = logging.getLogger("optimus_lightning.actions")
 
@@ -39,9 +40,15 @@ class Executor:
         self._remote: dict[Key, list[int]] = {}  # the ranks from which a value, or a term of it, is on its way
         self._uses: Counter[Key] = Counter()
         self._begun: set[int] = set()
+        self._around: dict[int, Summing] = {}
         self._failed = attempt.error is not None
 
-    def execute(self, program: Program, worker: Worker, start_sums: Callable[[], None]) -> None:
+    def execute(self, program: Program, worker: Worker, start_sums: Callable[[], None], summing: Summing) -> None:
+        """``summing`` surrounds the LLM's last task, unless that puts off its weight gradients."""
+        split = {action.task.number for action in program if action.op is Op.BACKWARD_WEIGHT}
+        self._around = {
+            a.task.number: summing for a in program if a.op is Op.REDUCE_GRAD and a.task.number not in split
+        }
         for op, task, _, message in program:
             if op is Op.RUN:
                 self._uses.update((producer, task.number) for producer in self._graph.needs[task.number])
@@ -83,7 +90,7 @@ class Executor:
         self._failed = self._failed or any(packed is None for packed in inputs)
         if self._failed:
             return
-        with self._attempt.guard():
+        with self._attempt.guard(), self._around.get(task, nullcontext)():
             results = worker.run(task, inputs)  # type: ignore[arg-type]
             for taker, result in zip(self._graph.takers(task), results, strict=False):
                 self._mailbox[task, taker] = result

@@ -5,6 +5,7 @@ carries their errors, and make the collectives that the steps have asked for.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial, reduce
 from operator import add, or_
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +15,7 @@ import torch
 from optimus_lightning.distributed.consensus import Attempt, Failure, combine
 from optimus_lightning.runtime.counting import Count
 from optimus_lightning.runtime.dispatch import Dispatch
-from optimus_lightning.runtime.executor import Executor
+from optimus_lightning.runtime.executor import Executor, Summing
 from optimus_lightning.runtime.forecast import Forecast
 from optimus_lightning.runtime.loss import Tally
 from optimus_lightning.runtime.profiler import Profiler
@@ -160,8 +161,10 @@ class Rounds:
                     gradients.reached()
                 gradients.start(llm)
 
+        # Tensor-parallel collectives lie inside the tasks, and must not cross the data-parallel ones.
+        summing: Summing = gradients.summing if reducing and worker.graph.tp_size == 1 else nullcontext
         try:
-            Executor(worker.graph, self._engine.transport, self._attempt).execute(program, worker, start_sums)
+            Executor(worker.graph, self._engine.transport, self._attempt).execute(program, worker, start_sums, summing)
         finally:
             worker.close()
         self._engine.overlap.await_weights(self.profiler, True)

@@ -4,7 +4,7 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from math import ceil
 from pathlib import Path
@@ -23,7 +23,7 @@ from optimus_lightning.schedule.graph import BatchSize, Graph, Schedule
 from optimus_lightning.schedule.lowering import Program, lower
 from optimus_lightning.schedule.policies.recompute import ROUNDING, least, peak
 from optimus_lightning.schedule.preset import Preset
-from optimus_lightning.schedule.presets.dip import Group
+from optimus_lightning.schedule.presets.dip import Segment
 from optimus_lightning.schedule.selection import best, propose, select_schedule
 from optimus_lightning.schedule.simulator import Simulation
 from optimus_lightning.schedule.validator import validate
@@ -37,7 +37,7 @@ from optimus_lightning.schedule.search import serve
 serve()
 """
 _FIRST, _EVERY = 3, 64  # the schedules that are validated
-_REMATCH = 32  # rounds
+_REMATCH, _KEPT = 32, 8  # rounds
 _SEARCH_SHARE, _SHORTEST_SEARCH = 0.9, 0.01  # of the step, and in seconds
 
 
@@ -49,7 +49,7 @@ class Searcher:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._jobs: SimpleQueue[bytes | None] = SimpleQueue()
         self._job = 0
-        self._found: tuple[int, list[Group]] = (0, [])
+        self._found: tuple[int, list[Segment]] = (0, [])
         for target in (self._write, self._read):
             threading.Thread(target=target, daemon=True).start()
 
@@ -59,7 +59,7 @@ class Searcher:
         if self._jobs.empty() and self._process.poll() is None:
             self._jobs.put(pickle.dumps((self._job, graph, seed, seconds), pickle.HIGHEST_PROTOCOL))
 
-    def take(self) -> list[Group]:
+    def take(self) -> list[Segment]:
         """The best ranking of the latest search so far. It is given once."""
         job, ranking = self._found
         self._job += 1
@@ -94,7 +94,8 @@ class Scheduler:
         self._groups, self._transport = groups, transport
         self._placement, self.presets = choice.placement, choice.presets
         self._searcher: Searcher | None = None
-        self._planned = 0
+        self._rounds = self._planned = 0
+        self._kept: dict[Hashable, tuple[int, tuple[Simulation, Program]]] = {}  # with the round in which each expires
         self._won: dict[str, int] = {}  # for each preset, the last round in which its schedule ran
         self._largest: dict[str, float] = {}
 
@@ -111,6 +112,16 @@ class Scheduler:
         return self._choice.count_microbatches(self._shapes, costs, encoder, llm_tokens, tokens, largest)
 
     def plan(self, sizes: Sequence[BatchSize], costs: CostModel) -> tuple[Simulation, Program]:
+        """A schedule serves again for the same sizes. It is kept the longer, the longer the costs have settled."""
+        self._rounds += 1
+        self._kept = {key: kept for key, kept in self._kept.items() if self._rounds < kept[0]}
+        if self._request.memory_limit is not None or self.searches:  # these go by the latest footprints and rankings
+            return self._plan(sizes, costs)
+        if (key := (costs, *sizes)) not in self._kept:
+            self._kept[key] = self._rounds + min(_KEPT, self._rounds - _FIRST), self._plan(sizes, costs)
+        return self._kept[key][1]
+
+    def _plan(self, sizes: Sequence[BatchSize], costs: CostModel) -> tuple[Simulation, Program]:
         graph = self._graph(sizes, costs)
         ranking = self._searcher.take() if self._searcher is not None and torch.is_grad_enabled() else ()
         own = propose(graph, self._presets_to_ask(graph), self._groups.balance_rank, ranking)

@@ -8,10 +8,10 @@ from math import inf
 from typing import Any, NamedTuple
 
 from optimus_lightning.schedule.actions import AFTER, BEFORE, BETWEEN, Action, Kind, Op, Task
+from optimus_lightning.schedule.balancing import balance
 from optimus_lightning.schedule.placement import FIRST, LAST, LLM, STEP, Placement
 
 OVERLAPS = ("pp", "dp", "tp")
-_GAIN = 0.99  # of the busiest replica's load, which rebalancing the microbatches must beat
 
 Chain = list[int]  # the forwards of one microbatch of a call, in chunk order
 _Row = tuple[Any, ...]  # a task's kind, its virtual stage, and its values in the graph's lists
@@ -182,23 +182,22 @@ class Graph:
         if kind.backward and not trains:
             return 0.0, 0.0, 0.0, 0.0, layers, tp_size
         seconds, waiting = costs.seconds(kind, tokens), costs.tp_comm_time(kind, tokens) if tp_size > 1 else 0.0
-        weight_time = seconds * costs.weight_share(kind) if self.tp_size == 1 and layers else 0.0
+        weight_time = seconds * costs.weight_share(kind) if self.tp_size == 1 < self.pp and layers else 0.0
         keeps = trains and kind.module not in (STEP, FIRST)
         activations = costs.activations(Kind(kind.module, kind.chunk, False), tokens) if keeps else 0.0
         return seconds + waiting, waiting, weight_time, activations, layers, tp_size
 
     def _rebalance(self) -> None:
-        """Give each microbatch that has a stage to the least loaded replica, the largest first, if that gains."""
+        """Move microbatches that have a stage to other replicas. A move adds four messages."""
         chains = [chain for chain in self.chains() if self.homes[chain[0]] is not None]
-        before, loads, moves = [0.0] * self.placement.balance_replicas, [0.0] * self.placement.balance_replicas, []
-        for load, chain in sorted(((self.load(chain), chain) for chain in chains), key=lambda pair: -pair[0]):
-            own = self.replica(chain)
-            replica = min(range(len(loads)), key=lambda replica: (loads[replica], replica != own))
-            before[own] += load
-            loads[replica] += load
-            moves += [(task, (replica - own) * self.pp) for task in chain]
-        for task, shift in moves if max(loads) < _GAIN * max(before) else ():
-            self.homes[task] = self.homes[self.twin[task]] = (self.homes[task] or 0) + shift
+        owners, fixed = list(map(self.replica, chains)), [0.0] * self.placement.balance_replicas
+        for steps in self.steps:
+            fixed[self.replica(steps)] += self.load(steps)
+        even = self.load(self.forwards) / len(fixed)
+        places = balance(list(map(self.load, chains)), owners, fixed, even, 4 * self.latency)
+        for chain, owner, place in zip(chains, owners, places, strict=True):
+            for task in chain:
+                self.homes[task] = self.homes[self.twin[task]] = (self.homes[task] or 0) + (place - owner) * self.pp
 
     def chains(self) -> Iterator[Chain]:
         """Those of the encoders, the decoder and the generators."""

@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from optimus_lightning.schedule.graph import Graph
-from optimus_lightning.schedule.presets.dip import Group, interleave, quick_rankings
+from optimus_lightning.schedule.presets.dip import Segment, interleave, quick_rankings
 from optimus_lightning.schedule.simulator import Simulation
 
 _COMPLETIONS = 10  # that score a new node
@@ -25,19 +25,19 @@ _SWAPS = 2
 
 @dataclass
 class _Node:
-    """The rankings that start with some groups. It keeps its best one, as only the best will ever run."""
+    """The rankings that start with some segments. It keeps its best one, as only the best will ever run."""
 
-    best: list[Group]
+    best: list[Segment]
     score: float
     visits: int = 1
-    children: dict[Group, "_Node"] = field(default_factory=dict)
+    children: dict[Segment, "_Node"] = field(default_factory=dict)
 
 
-def search(graph: Graph, seed: int) -> Iterator[tuple[float, list[Group]]]:
+def search(graph: Graph, seed: int) -> Iterator[tuple[float, list[Segment]]]:
     """Yield the best ranking so far and its simulated seconds, after each one that is tried. The caller stops it."""
     draw, bound = random.Random(seed), graph.even_load()
 
-    def scored(ranking: list[Group]) -> _Node:
+    def scored(ranking: list[Segment]) -> _Node:
         return _Node(ranking, bound / Simulation(graph, interleave(graph, ranking)).seconds)
 
     root = max(map(scored, quick_rankings(graph)), key=lambda node: node.score)
@@ -45,10 +45,10 @@ def search(graph: Graph, seed: int) -> Iterator[tuple[float, list[Group]]]:
     while len(root.best) > 1:
         path = _descend(root)
         depth, parent = len(path) - 1, path[-1]
-        group = next((group for group in parent.best[depth:] if group not in parent.children), None)
-        if group is not None:
-            start = [*parent.best[:depth], group, *(other for other in parent.best[depth:] if other != group)]
-            path.append(parent.children.setdefault(group, _Node(start, 0.0, 0)))
+        segment = next((segment for segment in parent.best[depth:] if segment not in parent.children), None)
+        if segment is not None:
+            start = [*parent.best[:depth], segment, *(other for other in parent.best[depth:] if other != segment)]
+            path.append(parent.children.setdefault(segment, _Node(start, 0.0, 0)))
         for node in path:
             node.visits += 1
         for _ in range(_COMPLETIONS):
@@ -67,18 +67,18 @@ def _descend(root: _Node) -> list[_Node]:
     return path
 
 
-def _varied(ranking: list[Group], fixed: int, draw: random.Random) -> list[Group]:
-    """A random completion of the first ``fixed`` groups. One near a good ranking is far more often good itself."""
+def _varied(ranking: list[Segment], fixed: int, draw: random.Random) -> list[Segment]:
+    """A random completion of the first ``fixed`` segments. One near a good ranking is far more often good itself."""
     rest = ranking[fixed:]
     for _ in range(_SWAPS if len(rest) > 1 else 0):
         one, other = draw.sample(rest, 2)
         if draw.random() < 0.5:
             rest.remove(one)
             rest.insert(draw.randrange(len(rest) + 1), one)
-        else:  # two batches trade places, in every module that both have
-            trade = {one[1]: other[1], other[1]: one[1]}
-            swapped = ((module, trade.get(batch, batch)) for module, batch in rest)
-            rest = [new if new in rest else old for old, new in zip(rest, swapped, strict=True)]
+        else:  # two batches trade places, in every segment that both have
+            trade, present = {one.batch: other.batch, other.batch: one.batch}, set(rest)
+            swapped = (each._replace(batch=trade.get(each.batch, each.batch)) for each in rest)
+            rest = [new if new in present else old for old, new in zip(rest, swapped, strict=True)]
     return ranking[:fixed] + rest
 
 

@@ -8,7 +8,7 @@ from optimus_lightning.schedule.actions import Action, Op
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.recompute import ROUNDING, peak
 from optimus_lightning.schedule.preset import Preset
-from optimus_lightning.schedule.presets.dip import Group, interleave
+from optimus_lightning.schedule.presets.dip import Segment, interleave
 from optimus_lightning.schedule.simulator import Simulation
 
 _PLANNING_SHARE = 0.01  # of the step, for each preset
@@ -33,7 +33,7 @@ class Candidate(NamedTuple):
         return cls(excess, Simulation(graph, schedule).seconds, preset.name, orders, rest)
 
 
-def propose(graph: Graph, presets: Sequence[Preset], rank: int, ranking: Sequence[Group] = ()) -> list[Candidate]:
+def propose(graph: Graph, presets: Sequence[Preset], rank: int, ranking: Sequence[Segment] = ()) -> list[Candidate]:
     """The best of this rank's share of the candidates, if it has any. ``ranking`` is what its own search has found."""
     if not graph.tasks:
         return [Candidate(0.0, 0.0, "", [[] for _ in range(graph.stages)])]

@@ -355,3 +355,21 @@ def test_parts_assemble_to_the_whole(dim, fused, tp_size, size, replicas):
         for span in itertools.pairwise(count * index // replicas for index in range(replicas + 1)):
             pieces.append((part._replace(span=span), part._replace(span=span).take(whole)))
     assert torch.equal(assemble(pieces[::-1]), whole)
+
+
+def sums_started_in_backward():
+    """Whether each bucket's sum of the second step started inside a backward."""
+    inside, reduce = [], buckets.Bucket.reduce
+
+    def spy(bucket, whole):
+        inside.append((bucket.llm, internals.current_graph_task() >= 0))
+        return reduce(bucket, whole)
+
+    strategy = {"layout": toy.ENDS_IN_STEP, "llm": Plan(pp=1)}
+    with mock.patch.object(buckets, "_BUCKET_BYTES", 4096), mock.patch.object(buckets.Bucket, "reduce", spy):
+        compare_unobserved(toy.Toy, [toy.sample(n, images=1, clips=1) for n in range(16)], toy.collate, strategy)
+    return [within for llm, within in inside if llm][-4:]
+
+
+def test_the_sum_overlaps_the_last_backward(ranks):
+    assert ranks(2).run(sums_started_in_backward) == [[True] * 4] * 2

@@ -307,3 +307,13 @@ def test_a_limit_frees_memory_offloads_and_works_under_tensor_parallelism(ranks)
 def test_bad_memory_limits(arguments, pattern):
     with pytest.raises(OptimusError, match=pattern):
         OptimusStrategy(**arguments)
+
+
+def schedules_of_equal_steps():
+    steps = run(samples=[sample(index, 2) for index in range(6 * 10)], llm=Plan(pp=2))
+    return len(steps), len({id(simulation) for simulation in steps})
+
+
+def test_a_schedule_serves_again_for_the_same_sizes(ranks):
+    for steps, schedules in ranks(2).run(schedules_of_equal_steps):
+        assert steps == 10 and 4 < schedules < 9

@@ -223,8 +223,8 @@ class _Greedy(ListScheduler):
             backward_next = forward is None or backward is None or self.slot[backward] <= self.slot[forward]
         task = backward if forward is None or (backward is not None and backward_next) else forward
         if task is not None and task == forward and self.graph.stages > self.graph.pp:  # other replicas may be waiting
-            chain = self._next_movable(home)
-            if chain is not None and self._turn(chain[0]) <= self._turn(task) and self._fill(home, now, longest):
+            chain, ahead = self._next_movable(home), self.graph.pp == 1
+            if chain and self._turn(chain[0]) <= self._turn(task) + ahead and self._fill(home, now, longest):
                 return True
         if task is not None and (self.cost[task] <= longest or not self._turn(task)):
             is_backward = self.graph.is_backward[task]
@@ -256,7 +256,7 @@ class _Greedy(ListScheduler):
 
     def _source(self, task: int) -> tuple[str, int]:
         graph, (kind, batch, *_) = self.graph, self.graph.tasks[task]
-        return kind.module, graph.batches[batch].owner // graph.placement.grid.replica_size
+        return kind.module, self.quotas.dealt.get(task, graph.batches[batch].owner // graph.placement.grid.replica_size)
 
     def _turn(self, task: int) -> int:
         """The replicas of a balance group each take one batch in a turn."""

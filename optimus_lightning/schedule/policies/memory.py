@@ -49,7 +49,7 @@ def deep_budget(graph: Graph) -> MemoryBudget:
 
 def in_flight(graph: Graph) -> int:
     """The microbatches that keep a pipeline busy: 1F1B's, the other rows of a batch, and some slack."""
-    return graph.pp + graph.rows - 1 + min(_SLACK, graph.pp // 2)
+    return graph.pp + graph.rows - 1 + min(_SLACK, graph.pp // 2 or graph.stages > 1)
 
 
 def encoder_budgets(graph: Graph) -> list[float]:

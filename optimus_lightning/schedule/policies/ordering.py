@@ -40,6 +40,13 @@ def light_ends(graph: Graph, first_count: int, last_count: int) -> list[int]:
     return by_turns(graph, first + middle + last[::-1])
 
 
+def shared_first(graph: Graph) -> list[int]:
+    """The batches with rows on several replicas go first, so that no replica waits for another at the step's end."""
+    _, rising = _by_encoder_work(graph)
+    replicas = [set(map(graph.replica, (steps, *rows))) for steps, rows in zip(graph.steps, graph.llm, strict=True)]
+    return sorted(by_turns(graph, rising), key=lambda batch: len(replicas[batch]) == 1)
+
+
 def best_fit(graph: Graph) -> list[int]:
     """DistTrain's order: the smallest first, the next smallest last, and the rest to match the LLM's pace."""
     (work, rising), first_count = _by_encoder_work(graph), _batches(graph, 1)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from optimus_lightning.schedule.actions import Kind
+from optimus_lightning.schedule.balancing import balance
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.merging import with_steps
 
@@ -61,7 +62,13 @@ class Shares:
 
 
 class Quotas:
-    """Lets a stage take a microbatch while its load stays within the best that sharing all of them can reach."""
+    """Lets a stage take a microbatch while its load stays within the best that sharing all of them can reach.
+
+    Without a pipeline there are no bubbles to find, so microbatches stay with their step unless its rank is too busy.
+
+    Attributes:
+        dealt: There, the stage for each microbatch, by its first task.
+    """
 
     def __init__(self, graph: Graph, waits: Sequence[float]) -> None:
         self.graph, self.slowness = graph, graph.slowness[:: graph.tp_size]
@@ -71,11 +78,20 @@ class Quotas:
             if home is not None:
                 self._loads[home] += graph.cost[task] * graph.tp_sizes[task]
         fixed = list(self._loads)
-        for chain in sorted((chain for chain in graph.chains() if graph.homes[chain[0]] is None), key=graph.load)[::-1]:
+        chains = [chain for chain in graph.chains() if graph.homes[chain[0]] is None]
+        self.dealt: dict[int, int] = {}
+        if graph.pp == 1:
+            sizes, firsts = list(map(graph.load, chains)), [chain[0] for chain in chains]
+            owners = [graph.replica(graph.steps[graph.tasks[task].batch]) for task in firsts]
+            even = (sum(fixed) + sum(sizes)) / graph.stages
+            self.dealt = dict(zip(firsts, balance(sizes, owners, fixed, even, 4 * graph.latency), strict=True))
+        for chain in sorted(chains, key=graph.load)[::-1]:
             self.give(chain, self._idlest(chain))
         self._target, self._loads = max(self._loads) * (1 + 1e-9), fixed
 
     def allows(self, chain: Sequence[int], stage: int) -> bool:
+        if self.dealt:
+            return self.dealt[chain[0]] == stage
         if stage not in self._holding(chain):
             return False
         return (load := self._with(chain, stage)) <= self._target or load <= self._with(chain, self._idlest(chain))

@@ -6,7 +6,7 @@ from optimus_lightning.schedule.actions import Op
 from optimus_lightning.schedule.graph import Graph, Schedule
 from optimus_lightning.schedule.policies.greedy import Rules
 from optimus_lightning.schedule.policies.memory import usual_budget
-from optimus_lightning.schedule.policies.ordering import light_ends
+from optimus_lightning.schedule.policies.ordering import light_ends, shared_first
 from optimus_lightning.schedule.policies.recompute import within_limit
 from optimus_lightning.schedule.preset import Encoders, Preset
 from optimus_lightning.schedule.presets import balanced, first_stage, optimus, phases
@@ -15,7 +15,9 @@ from optimus_lightning.schedule.simulator import Simulation
 
 def candidates(graph: Graph) -> Iterator[Schedule]:
     """After the first candidate come other orders, in which the stages that had to wait take less encoder work."""
-    rules = Rules(light_ends(graph, 2, graph.pp), usual_budget(graph), split=True)
+    rules = Rules(light_ends(graph, 2, graph.pp), usual_budget(graph), split=graph.pp > 1)
+    if graph.pp == 1:
+        yield within_limit(graph, rules._replace(order=shared_first(graph)))
     yield (schedule := within_limit(graph, rules))
     waits = _waits(graph, schedule)
     for first, last in ((graph.pp, 0), (1, 1), (2, graph.pp)):
