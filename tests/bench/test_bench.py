@@ -336,3 +336,12 @@ def test_contenders_agree_on_gpus():
     assert table.title.startswith("GPU")
     assert {row.contender for row in table.rows} | set(table.skipped) == set(CONTENDERS)
     assert all(row.loss_agrees and row.peak_bytes > 0 for row in table.rows)
+
+
+@pytest.mark.timeout(180)
+def test_the_llava_s_contenders_train_as_one_process(forked):
+    sizes = {"llm_layers": 2, "encoder_layers": 1, "microbatches": 8, "steps": 1, "rounds": 1}
+    contenders = ["bare", "expert_ddp", "fsdp2"]
+    settings = choose_settings(mode="real", workload="llava", contenders=contenders, counts="skewed", **sizes)
+    (table,) = run_bench(settings).standings()
+    assert [row.loss_agrees for row in table.rows] == [True] * 3 and table.rows[0].versus_expert.value > 0

@@ -24,9 +24,9 @@ from support.training import (
 )
 from torch.utils.data import DataLoader, DistributedSampler
 
-from optimus_lightning import Plan
+from optimus_lightning import Plan, internals
 from optimus_lightning.checkpoint.loading import Saved
-from optimus_lightning.distributed import wire
+from optimus_lightning.distributed import buckets, wire
 from optimus_lightning.distributed.buckets import Bucket
 from optimus_lightning.distributed.collectives import Communicator
 from optimus_lightning.distributed.consensus import combine

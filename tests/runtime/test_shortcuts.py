@@ -61,7 +61,7 @@ class CoupledColumns(Llava):
 class Ragged(Llava):
     """Its rows differ so much that none is worth padding to another's length."""
 
-    by_targets, strategy = True, {"llm": Plan(pp=2)}  # noqa: RUF012
+    by_targets, strategy = True, {"llm": Plan(pp=2)}
 
     def collate(self, numbers):
         return families.collate([families.sample("llava", n, n % 2, [60, 5, 170, 110][n % 4]) for n in numbers])
