@@ -19,6 +19,9 @@ settings.load_profile("seeded")
 # On a busy machine, threads that spin while they wait for each other make a tiny model ten times slower.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the commands, which choose their own number
+# With more ranks than cores, one that wakes would otherwise push another out at once, and cool its caches.
+if sys.platform == "linux":
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session")

@@ -76,6 +76,8 @@ def test_an_install_without_extras_trains_from_another_folder(tmp_path, source, 
     assert files(site / "optimus_lightning", "*.py") == files(source / "optimus_lightning", "*.py")
     assert files(site / "optimus_lightning" / "conf", "*.yaml") == files(source / "conf", "*.yaml")
     shutil.rmtree(source)
+    if package is git_url:  # pip has built the same wheel from it
+        return
 
     # Links stand in for a download of gigabytes. Whatever is not a base dependency stays out of reach.
     for distribution in map(metadata.distribution, base_dependencies()):

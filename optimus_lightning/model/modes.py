@@ -65,9 +65,7 @@ class Modes:
         self._modules = list(root.modules())
         self._parameters = [p for _, p in root.named_parameters() if p.is_floating_point()]
         slots = product(self._modules, _ADAPTERS)
-        self._adapters = [
-            (module, name) for module, name in slots if name in vars(module) or hasattr(type(module), name)
-        ]
+        self._adapters = [(owner, name) for owner, name in slots if name in vars(owner) or hasattr(type(owner), name)]
         self._places: dict[nn.Module, list[list[int]]] = {}
         self.read()
 

@@ -187,10 +187,8 @@ class Rounds:
             if torch.is_grad_enabled():
                 reached, late = engine.gradients.reached(), engine.gradients.late()
         notices, shortcuts.notices = tuple(shortcuts.notices), []
-        calls, names = (
-            any(isinstance(one, Dispatch) for one in waiting),
-            tuple(w for w in waiting if isinstance(w, str)),
-        )
+        calls = any(isinstance(one, Dispatch) for one in waiting)
+        names = tuple(one for one in waiting if isinstance(one, str))
         pending, tally = any(step.pending for step in self._steps), self._weights.own
         own = Status(self._attempt.failure, calls, names[:1], pending, reached, late, tally, notices, self.signal())
         measured: tuple[Any, ...] = [], (0.0, 0.0), (0.0, 0.0)

@@ -64,15 +64,17 @@ def counted(strategy, frozen, steps, checkpointing=False):
 SAME_TEXT = [(0, 6), (1, 6), (4, 6), (1, 6)]
 
 
-@pytest.mark.parametrize("frozen", [(), ("vision_tower",), ("vision_tower", "language_model", "lm_head")])
+TOWER, ALL_BUT_PROJECTOR = ("vision_tower",), ("vision_tower", "language_model", "lm_head")
+
+
 @pytest.mark.parametrize(
-    ("world", "strategy"),
+    ("world", "strategy", "frozen"),
     [
-        (2, {"schedule": "optimus"}),
-        (2, {"llm": Plan(interleave=2), "schedule": "phases"}),
-        (4, {"llm": Plan(pp=2), "schedule": "first_stage"}),
-        (4, {"llm": Plan(pp=2, tp=2), "encoders": Plan(pp=2, tp=2)}),
-        (4, {"llm": Plan(layers=(0, 1, 2, 1)), "encoders": Plan(layers=(1, 3, 0, 0))}),
+        (2, {"schedule": "optimus"}, ALL_BUT_PROJECTOR),
+        (2, {"llm": Plan(interleave=2), "schedule": "phases"}, ()),
+        (4, {"llm": Plan(pp=2), "schedule": "first_stage"}, TOWER),
+        (4, {"llm": Plan(pp=2, tp=2), "encoders": Plan(pp=2, tp=2)}, ()),
+        (4, {"llm": Plan(layers=(0, 1, 2, 1)), "encoders": Plan(layers=(1, 3, 0, 0))}, TOWER),
     ],
 )
 def test_flops_agree_with_an_independent_count(ranks, world, strategy, frozen):

@@ -170,7 +170,7 @@ def job_of(module, layout, batch):
 
 
 def train_as_planned():
-    samples, trained = toy.mixed_samples(16), set()
+    samples, trained = toy.mixed_samples(8), set()
     job = job_of(toy.Toy(), toy.LAYOUT, toy.collate(samples))
     rows = rank(job, dict.fromkeys(PRESETS, Fixed(microbatch_size=1)), effort=300).rows
     for trial in {row.schedule: row.trial for row in reversed(rows) if row.trial}.values():

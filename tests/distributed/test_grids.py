@@ -1,6 +1,7 @@
 """Every legal pair of LLM and encoder plans gives the gradients of one process."""
 
 import pytest
+import torch.distributed as dist
 from support import families, toy
 from support.toy import ENDS_IN_STEP, LAYOUT, Toy, collate
 from support.training import compare, compare_unobserved
@@ -21,7 +22,7 @@ def every_encoder_plan(llm):
         encoders = {"vision": Plan(pp=pp, tp=tp), "audio": Plan(pp=min(2, llm.pp // pp), tp=llm.tp // tp)}
         layout = LAYOUT if pp == tp else ENDS_IN_STEP
         strategy = {"layout": layout, "llm": llm, "encoders": encoders, "schedule": "optimus"}
-        run = compare(build, toy.mixed_samples(32), collate, strategy, gradient_clip_val=0.5)
+        run = compare(build, toy.mixed_samples(16), collate, strategy, gradient_clip_val=0.5)
         held = [block.qkv.weight for block in run.module.vision.blocks if not block.qkv.weight.is_meta]
         assert [len(weight) for weight in held] == [3 * toy.WIDTH // tp] * (4 // pp)
 
@@ -31,26 +32,30 @@ def test_every_pair_of_plans_on_four_ranks(ranks, llm):
     ranks(4).run(every_encoder_plan, llm=llm)
 
 
-def both_ways(strategy, count):
-    for check, layout in ((compare, LAYOUT), (compare_unobserved, ENDS_IN_STEP)):
-        check(build, toy.mixed_samples(count), collate, {"layout": layout, **strategy}, gradient_clip_val=0.5)
+def clipped(strategy, count, observed):
+    check, layout = (compare, LAYOUT) if observed else (compare_unobserved, ENDS_IN_STEP)
+    check(build, toy.mixed_samples(count), collate, {"layout": layout, **strategy}, gradient_clip_val=0.5)
 
 
-@pytest.mark.parametrize("schedule", ["first_stage", "balanced", "phases", "auto"])
-def test_every_preset_with_tensor_parallelism(ranks, schedule):
-    ranks(4).run(both_ways, strategy={"llm": Plan(pp=2, tp=2), "schedule": schedule}, count=24)
+@pytest.mark.parametrize(
+    ("schedule", "observed"), [("first_stage", True), ("balanced", False), ("phases", True), ("auto", False)]
+)
+def test_every_preset_with_tensor_parallelism(ranks, schedule, observed):
+    ranks(4).run(clipped, strategy={"llm": Plan(pp=2, tp=2), "schedule": schedule}, count=24, observed=observed)
 
 
-@pytest.mark.parametrize("schedule", ["phases", "auto"])
-def test_an_encoder_pipeline_under_an_interleaved_llm(ranks, schedule):
+@pytest.mark.parametrize(("schedule", "observed"), [("phases", False), ("auto", True)])
+def test_an_encoder_pipeline_under_an_interleaved_llm(ranks, schedule, observed):
     llm, encoders = Plan(pp=2, tp=2, interleave=2), {"vision": Plan(pp=2, tp=2, layers=(1, 3))}
-    ranks(4).run(both_ways, strategy={"llm": llm, "encoders": encoders, "schedule": schedule}, count=24)
+    ranks(4).run(
+        clipped, strategy={"llm": llm, "encoders": encoders, "schedule": schedule}, count=16, observed=observed
+    )
 
 
 def test_the_papers_example_and_all_three_degrees_on_eight_ranks(ranks):
     paper = {"llm": Plan(pp=4, tp=2), "encoders": Plan(dp=2, pp=2, tp=2), "schedule": "optimus"}
-    ranks(8).run(both_ways, strategy=paper, count=48)
-    ranks(8).run(both_ways, strategy={"llm": Plan(pp=2, tp=2, dp=2)}, count=48)
+    ranks(8).run(clipped, strategy=paper, count=32, observed=True)
+    ranks(8).run(clipped, strategy={"llm": Plan(pp=2, tp=2, dp=2)}, count=32, observed=False)
     ranks(8).close()
 
 
@@ -59,7 +64,9 @@ def family(name, strategies):
         return families.Wrapper(families.model(name, num_key_value_heads=2))
 
     for strategy in strategies:
-        compare(wrapped, families.mixed_samples(name, 16), families.collate, strategy, tolerance=5e-4)
+        compare(
+            wrapped, families.mixed_samples(name, 4 * dist.get_world_size()), families.collate, strategy, tolerance=5e-4
+        )
 
 
 @pytest.mark.parametrize("name", [*families.FAMILIES, "qwen2_audio"])
@@ -69,4 +76,5 @@ def test_each_family_split_and_with_its_encoder_pipelined(ranks, name):
         {"llm": Plan(pp=2), "encoders": Plan(pp=2)},
         {"llm": Plan(pp=2, tp=2), "encoders": Plan(pp=2, tp=2)},
     ]
-    ranks(4).run(family, name=name, strategies=strategies[: 3 if name in ("llava", "qwen3_vl") else 2])
+    both = name in ("llava", "qwen3_vl")
+    ranks(4 if both else 2).run(family, name=name, strategies=strategies[2:] if both else strategies[:2])

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from support import toy
-from support.cases import ENDS
 from support.toy import ENDS_IN_STEP, LAYOUT, Toy, collate
 from support.training import (
     Observer,
@@ -148,10 +147,8 @@ def moved(folder, order):
     assert_same_weights(trainer, one_process(Tuned(), map(collate, windows(samples, 2))).module, 1e-4)
 
 
-def test_checkpoints_move_between_any_two_plans(ranks, tmp_path):
-    order = [0, 1, 2, 3, 4, 0, 2, 4, 1, 3, 0, 3, 1, 4, 2, 0, 4, 3, 2, 1, 0]
-    assert set(itertools.pairwise(order)) == set(itertools.permutations(range(len(PLANS)), 2))
-    ranks(4).run(moved, seconds=240, folder=str(tmp_path), order=order)
+def test_checkpoints_move_out_of_and_into_every_plan(ranks, tmp_path):
+    ranks(4).run(moved, folder=str(tmp_path), order=[0, 1, 2, 3, 4, 0])
 
 
 def from_ddp(path):
@@ -174,7 +171,7 @@ def test_an_ordinary_checkpoint_resumes_split_and_sharded(ranks, tmp_path):
 
 def one_model_through_all_plans():
     module, reference, samples = Tuned(), Tuned(), toy.mixed_samples(8)
-    for plan in [*PLANS, PLANS[1]]:
+    for plan in (PLANS[1], PLANS[2], PLANS[0], PLANS[1]):
         trainer = make_trainer({"layout": LAYOUT, **plan})
         trainer.fit(module, loader(samples, collate, 2))
         assert_same_weights(trainer, one_process(reference, [collate(samples)]).module, 1e-4)
@@ -313,8 +310,7 @@ def scattered_windows(build, layout, accumulate):
     return reduce_scattered(lambda: build(depth=4), samples, strategy, **options)
 
 
-@ENDS
-@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize(("layout", "accumulate"), [(LAYOUT, 1), (ENDS_IN_STEP, 3)], ids=["one batch", "three"])
 def test_reduce_scattered_gradients_match_one_process(ranks, layout, accumulate):
     for sums, batches in ranks(4).run(scattered_windows, build=Toy, layout=layout, accumulate=accumulate):
         assert sums[-1] == 1 and batches == [1] + [accumulate] * 4

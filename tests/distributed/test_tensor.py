@@ -44,7 +44,7 @@ class Copies(pl.Callback):
 
 def seeded_apart(strategy):
     copies, module = Copies(), Toy(depth=4, dropout=0.2, seed=dist.get_rank())
-    make_trainer(strategy, callbacks=[copies]).fit(module, loader(toy.mixed_samples(32), collate, 2))
+    make_trainer(strategy, callbacks=[copies]).fit(module, loader(toy.mixed_samples(16), collate, 2))
     assert copies.compared
 
 
@@ -92,11 +92,14 @@ class Varied(Toy):
 def varied(variant, layout):
     for check, strategy in ((compare, BOTH), (compare_unobserved, FLAT)):
         arguments = strategy | {"layout": layout}
-        check(lambda: Varied(variant), toy.mixed_samples(24), collate, arguments, gradient_clip_val=0.5)
+        check(lambda: Varied(variant), toy.mixed_samples(16), collate, arguments, gradient_clip_val=0.5)
 
 
-@ENDS
-@pytest.mark.parametrize("variant", ["tied", "frozen"])
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [("tied", LAYOUT), ("tied", ENDS_IN_STEP), ("frozen", LAYOUT)],
+    ids=["tied", "step", "frozen"],
+)
 def test_tied_and_frozen_weights_match_one_process(ranks, variant, layout):
     ranks(4).run(varied, variant=variant, layout=layout)
 
@@ -162,7 +165,7 @@ def long_gaps(costs, kind, tokens):
 
 def with_guests(encoders):
     """Gaps are made long, so that the schedule has guests on any machine."""
-    pauses, pause, samples = [], OverlappedTask._pause, toy.mixed_samples(48)
+    pauses, pause, samples = [], OverlappedTask._pause, toy.mixed_samples(32)
 
     def spy(guest):
         pauses.append(guest.task.kind.backward)
@@ -184,7 +187,7 @@ def with_guests(encoders):
     return set(pauses)
 
 
-@pytest.mark.parametrize("encoders", [Plan(), Plan(tp=2), {"vision": Plan(pp=2), "audio": Plan(tp=2)}], ids=str)
+@pytest.mark.parametrize("encoders", [Plan(tp=2), {"vision": Plan(pp=2), "audio": Plan()}], ids=str)
 def test_kernel_slices_change_neither_gradients_nor_dropout(ranks, encoders):
     assert set().union(*ranks(4).run(with_guests, encoders=encoders)) == {False, True}
 

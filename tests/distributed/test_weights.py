@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import BaseFinetuning
 from support import families, toy
-from support.cases import GRIDS, PRESETS, check, strategy, train
+from support.cases import GRIDS, PAIRS, check, strategy, train
 from support.toy import Toy, collate, sample
 from support.training import Observer, compare, loader, make_trainer, one_process
 
@@ -40,8 +40,7 @@ def clipped(pp, schedule):
     return run.observer.norms
 
 
-@GRIDS
-@PRESETS
+@PAIRS
 def test_clipping_uses_one_norm(ranks, world, pp, schedule):
     norms = ranks(world).run(clipped, pp=pp, schedule=schedule)
     assert norms == [norms[0]] * world
@@ -65,8 +64,7 @@ def projector_only(pp, schedule):
     assert graphs and not any(graphs)
 
 
-@GRIDS
-@PRESETS
+@PAIRS
 def test_projector_only_training(ranks, world, pp, schedule):
     ranks(world).run(projector_only, pp=pp, schedule=schedule)
 

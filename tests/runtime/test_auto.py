@@ -108,11 +108,11 @@ def moved(schedule):
     images = [30, 4, 0, 0, 4, 4, 0, 0, 4, 0, 0, 0]
     samples = [sample(index, count, text=400 if count else 5) for index, count in enumerate(images * 2)]
     steps = run(samples=samples, only=schedule, schedule=schedule, llm=Plan(pp=2))
-    graph, seat = steps[-1].graph, steps[-1].rank
+    graph, ranks = steps[-1].graph, steps[-1].ranks
 
     def any_abroad(calls):
         return any(
-            seat[task] // 2 != graph.batches[index].owner // 2 for index in range(4) for task, *_ in calls[index]
+            ranks[task][0] // 2 != graph.batches[index].owner // 2 for index in range(4) for task, *_ in calls[index]
         )
 
     return any_abroad(graph.llm), any_abroad(graph.encoders)

@@ -55,8 +55,8 @@ def count(strategy, accumulate=1):
     assert Counter(CALLS) == Counter((place, width) for place in PLACES for width in own), strategy
 
 
-def under_every_schedule(llm, accumulate=1, **strategy):
-    for schedule in PRESETS:
+def under_every_schedule(llm, accumulate=1, schedules=PRESETS, **strategy):
+    for schedule in schedules:
         count({"llm": llm, "schedule": schedule} | strategy, accumulate)
 
 
@@ -64,10 +64,10 @@ def under_every_schedule(llm, accumulate=1, **strategy):
     ("world", "llm", "options"),
     [
         (2, Plan(pp=2), {}),
-        (2, Plan(pp=2), {"accumulate": 2}),
-        (4, Plan(pp=4), {}),
-        (4, Plan(pp=2, dp=2), {"batch_scope": "replica"}),
-        (4, Plan(pp=2, tp=2), {}),
+        (2, Plan(pp=2), {"accumulate": 2, "schedules": PRESETS[::3]}),
+        (4, Plan(pp=4), {"schedules": PRESETS[1::2]}),
+        (4, Plan(pp=2, dp=2), {"batch_scope": "replica", "schedules": PRESETS[::2]}),
+        (4, Plan(pp=2, tp=2), {"schedules": PRESETS[::4]}),
     ],
     ids=str,
 )

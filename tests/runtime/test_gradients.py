@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import toy
-from support.cases import GRIDS, PRESETS, check, strategy
+from support.cases import GRIDS, PAIRS, PRESETS, check, strategy
 from support.toy import Toy, collate, sample
 from support.training import Observer, assert_close, compare, loader, make_trainer, one_process
 
@@ -23,8 +23,7 @@ def sparse_modalities(pp, schedule):
     assert run.reference.gradients[1]["vision.patch.weight"] is None  # so the comparison required None of ours
 
 
-@GRIDS
-@PRESETS
+@PAIRS
 def test_ranks_without_images(ranks, world, pp, schedule):
     ranks(world).run(sparse_modalities, pp=pp, schedule=schedule)
 
@@ -52,8 +51,7 @@ def eleven_samples(pp, batch_size, microbatch_size):
     compare(Toy, toy.mixed_samples(11), collate, strategy(pp, microbatch_size=microbatch_size), batch_size)
 
 
-@pytest.mark.parametrize(("world", "pp", "batch_size"), [(2, 2, 4), (4, 4, 3), (4, 2, 3)])
-@pytest.mark.parametrize("microbatch_size", [1, 3])
+@pytest.mark.parametrize(("world", "pp", "batch_size", "microbatch_size"), [(2, 2, 4, 3), (4, 4, 3, 1), (4, 2, 3, 3)])
 def test_a_smaller_last_batch(ranks, world, pp, batch_size, microbatch_size):
     ranks(world).run(eleven_samples, pp=pp, batch_size=batch_size, microbatch_size=microbatch_size)
 

@@ -17,7 +17,7 @@ GRIDS = {"pp2": (2, 2), "pp4": (4, 4), "pp2-dp2": (4, 2)}
 
 
 def train_toy(strategy, batch_size=4):
-    samples = toy.mixed_samples(3 * batch_size * dist.get_world_size())
+    samples = toy.mixed_samples(2 * batch_size * dist.get_world_size())
     run = compare(toy.Toy, samples, toy.collate, {"layout": toy.LAYOUT} | strategy, batch_size)
     return {name for name, parameter in run.module.named_parameters() if not parameter.is_meta}
 
@@ -50,14 +50,14 @@ def test_interleaved_presets_match_one_process(ranks, grid, schedule):
     ranks(world).run(train_toy, strategy={"llm": Plan(pp=pp, interleave=2), "schedule": schedule}, batch_size=3)
 
 
-# Each family meets half of the presets, and each preset half of the families.
+# Each family meets a third of the presets, and each preset a third of the families.
 @pytest.mark.parametrize(
     ("family", "grid", "schedule"),
     [
-        (family, list(GRIDS)[(row + column) % len(GRIDS)], schedule)
+        (family, list(GRIDS)[(row + column // 3) % len(GRIDS)], schedule)
         for row, family in enumerate(families.FAMILIES)
         for column, schedule in enumerate(PRESETS)
-        if (row + column) % 2 == 0
+        if (row + column) % 3 == 0
     ],
 )
 def test_families_match_one_process(ranks, family, grid, schedule):

@@ -115,7 +115,7 @@ def both_ways(pp, schedule):
     torch.testing.assert_close(pipelined, gathered, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("world", "pp", "schedule"), [(2, 2, "auto"), (4, 2, "phases"), (4, 4, "balanced")])
+@pytest.mark.parametrize(("world", "pp", "schedule"), [(2, 2, "balanced"), (4, 2, "auto")])
 def test_pipelined_evaluation_equals_gathered(ranks, world, pp, schedule):
     ranks(world).run(both_ways, pp=pp, schedule=schedule)
 

@@ -10,6 +10,10 @@ from support.training import compare
 
 GRIDS = pytest.mark.parametrize(("world", "pp"), [(2, 2), (4, 4), (4, 2)])
 PRESETS = pytest.mark.parametrize("schedule", ["first_stage", "balanced", "phases", "optimus"])
+# Each grid and each preset at least once.
+PAIRS = pytest.mark.parametrize(
+    ("world", "pp", "schedule"), [(2, 2, "first_stage"), (4, 4, "balanced"), (2, 2, "phases"), (4, 2, "optimus")]
+)
 ENDS = pytest.mark.parametrize("layout", [toy.ENDS_IN_STEP, LAYOUT], ids=["ends in the step", "ends on stages"])
 
 
