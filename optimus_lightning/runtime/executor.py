@@ -33,8 +33,7 @@ class Executor:
     """
 
     def __init__(self, graph: Graph, transport: Transport, attempt: Attempt) -> None:
-        self._graph = graph
-        self._transport, self._attempt = transport, attempt
+        self._graph, self._transport, self._attempt = graph, transport, attempt
         self._mailbox: dict[Key, Packed | None] = {}
         self._remote: dict[Key, list[int]] = {}  # the ranks from which a value, or a term of it, is on its way
         self._uses: Counter[Key] = Counter()

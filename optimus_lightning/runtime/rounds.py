@@ -73,12 +73,11 @@ class Rounds:
         self._engine, self._forecast, self._weights = engine, forecast, engine.weights
         self.profiler, self.accumulation = profiler, accumulation
         self.signal: Callable[[], int] = lambda: 0
-        self.count = Count(engine.tools)
+        self.count, self._attempt = Count(engine.tools), Attempt()
         self.simulations: list[Simulation] = []
         self.notices: list[str] = []
         self.measuring, self.exchanges, self.loss_scale = False, 0, 1.0
         self._steps: Sequence[Step] = ()
-        self._attempt = Attempt()
 
     def start(self, step: Step) -> None:
         """Run a step to its first call."""

@@ -90,9 +90,8 @@ class Scheduler:
     def __init__(
         self, choice: Choice, request: Request, shapes: Mapping[str, ModuleShape], groups: Groups, transport: Transport
     ) -> None:
-        self._choice, self._request, self._shapes = choice, request, shapes
-        self._groups, self._transport = groups, transport
-        self._placement, self.presets = choice.placement, choice.presets
+        self._choice, self._request, self._shapes, self._groups = choice, request, shapes, groups
+        self._transport, self._placement, self.presets = transport, choice.placement, choice.presets
         self._searcher: Searcher | None = None
         self._planned = 0
         self._won: dict[str, int] = {}  # for each preset, the last round in which its schedule ran
