@@ -27,6 +27,10 @@ class Chats(Workload):
         if kind != "uniform":
             self.counts = draws.integers(_MOST_IMAGES + 1, size=shape)
             lengths = draws.lognormal(-(_TEXT_SPREAD**2) / 2, _TEXT_SPREAD, shape).clip(_SHORTEST, _LONGEST)
+            # A long run soon meets its extremes, each of which costs a check. Here every rank's first batch has them.
+            first = slice(settings.ranks * CHAT_BATCH)
+            self.counts[0, first] = [_MOST_IMAGES, *[0] * (CHAT_BATCH - 1)] * settings.ranks
+            lengths[0, first] = [_LONGEST, *[_SHORTEST] * (CHAT_BATCH - 1)] * settings.ranks
         side = round(size.patches**0.5) * PATCH
         pool, self.samples = torch.randn(_MOST_IMAGES, 3, side, side, generator=generator), []
         for count, length in zip(self.counts.flat, (lengths * size.tokens).astype(int).flat, strict=True):

@@ -73,7 +73,9 @@ class Shortcuts:
     def verdict(self, kind: Hashable, lengths: tuple[int, int]) -> Verdict | None:
         """None if a check is due. A model may treat rows by their length, so a new longest or shortest is checked."""
         found = self._verdicts.get(kind)
-        return found if found is not None and lengths[0] <= found.columns and lengths[1] >= found.shortest else None
+        if found is None or self.step - found.step >= _RECHECK:
+            return None
+        return found if lengths[0] <= found.columns and lengths[1] >= found.shortest else None
 
     def approve(self, kind: Hashable, recipe: Recipe | None, lengths: tuple[int, int]) -> None:
         columns, shortest = lengths
@@ -82,10 +84,12 @@ class Shortcuts:
         self._verdicts[kind] = Verdict(recipe, self.step, columns, shortest)
 
     def next_step(self) -> None:
+        """The lengths that have passed are forgotten ever more rarely, as it takes many checks to cover them again."""
         self.step += 1
-        self._verdicts = {kind: one for kind, one in self._verdicts.items() if self.step - one.step < _RECHECK}
         if self.step % _RECHECK == 0:
             self.stateful.clear()
+            if (self.step // _RECHECK).bit_count() == 1:
+                self._verdicts.clear()
 
     def say(self, line: str) -> None:
         if line not in self._said:

@@ -57,7 +57,7 @@ class Worker:
     ) -> None:
         self._tools, self.segments, self.graph, self._schedule = tools, segments, segments.graph, schedule
         self._count, self._profiler, self._await_weights = count, profiler, partial(overlap.await_weights, profiler)
-        self._disturbed, self._split = _disturbed(schedule), schedule.slices()
+        self._disturbed, self._split = _disturbed(schedule) if self.graph.tp_size > 1 else (), schedule.slices()
         self.footprints: list[tuple[Kind, Footprint]] = []
         self._queues: dict[int, deque[Postponed]] = {}
         self._slices: dict[int, list[tuple[Mark, Mark]]] = {}

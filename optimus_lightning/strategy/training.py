@@ -150,7 +150,7 @@ class Training:
         self._changed |= by_hooks and watch.changed(by_step=False)
         yield watch
         self._changed |= watch.changed(by_step=True)
-        self._watch = ModuleWatch(self._module, self._engine.tools.modes)
+        self._watch = ModuleWatch(self._module, self._engine.tools.modes) if watch.changed(by_step=False) else watch
 
     def _start(self, batch: _Batch, run: Function, seed: int, rounds: Rounds, last: bool) -> None:
         if not self.loads:
