@@ -12,7 +12,7 @@ QUICK := tests/test_internals.py tests/schedule tests/runtime/test_losses.py tes
 .PHONY: run test quick
 
 run: .venv/.installed
-	$(BIN)/optimus train
+	$(BIN)/optimus train experiment=wide_llava_digits
 
 # Under PYTHONDONTWRITEBYTECODE, each process would compile the checkout again. mypy alone would leave a core idle.
 test quick: .venv/.installed-dev

@@ -55,6 +55,6 @@ hydra:
         trainer:    default, kubeflow
         callbacks:  optimus, timeline, ddp, none (follows the strategy)
         logger:     csv, none
-        experiment: smolvlm_digits, two_encoders_digits, finetune, qwen2_5_vl_7b, qwen2_5_vl_72b
+        experiment: wide_llava_digits, smolvlm_digits, two_encoders_digits, finetune, qwen2_5_vl_7b, qwen2_5_vl_72b
 
       Set a key with key=value, and add any other argument of a group's _target_ with +key=value.

@@ -1,9 +1,9 @@
-"""Race strategy="optimus" against DDP on SmolVLM, with every weight trained and 0 to 8 images a sample.
+"""Race strategy="optimus" against DDP on SmolVLM with LoRA, on padded chats with 0 to 4 images.
 
     python recipes/race_smolvlm.py --steps 10
 
 Each contender has two CPU ranks of one thread. They take turns on the same batches, a step at a time, so a machine
-whose speed drifts slows both alike. It needs two cores, Linux, and about 18 GB of memory.
+whose speed drifts slows both alike. It needs two cores, Linux, and about 12 GB of memory.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import random
 import resource
 import socket
 import time
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from statistics import fmean, geometric_mean, stdev
 from typing import Any
@@ -20,19 +21,32 @@ from typing import Any
 import lightning as L
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader, DistributedSampler
 
 from optimus_lightning import OptimusStrategy, Plan
 from optimus_lightning.zoo import SmolVLM, SmolVLMDigits
 from optimus_lightning.zoo.digits import Question
 
-RANKS, BATCH, WARMUP = 2, 4, 3
+RANKS, BATCH, WARMUP = 2, 4, 2
+MOST_IMAGES, MOST_WORDS = 4, 120
+
+
+@dataclass(frozen=True)
+class Chat(Question):
+    words: int  # of the text that comes before the question
+
+
+class Chats(SmolVLMDigits):
+    def _prompt(self, question: Chat) -> str:
+        return super()._prompt(question).replace("Which", "look " * question.words + "Which")
 
 
 class Racer(SmolVLM):
     def __init__(self, pipe: Connection) -> None:
         super().__init__(lr=1e-5)
-        self.requires_grad_(True)
+        adapted = r".*text_model.*\.(q|k|v|o|gate|up|down)_proj"
+        self.model = get_peft_model(self.model, LoraConfig(r=8, target_modules=adapted))
         self.pipe = pipe
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -48,19 +62,23 @@ class Racer(SmolVLM):
         self.pipe.recv()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=self.lr, fused=True)
+        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=self.lr, fused=True)
 
 
 def train(name: str, rank: int, port: int, args: argparse.Namespace, pipe: Connection) -> None:
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
-    data, draw = SmolVLMDigits(image_size=128), random.Random(args.seed)
+    data, draw = Chats(image_size=128), random.Random(args.seed)
+    # A long run soon meets its longest and its shortest row, each of which costs a check. Here the first step has both.
+    sizes = [(MOST_IMAGES, MOST_WORDS)] * RANKS + [(0, 1)] * RANKS * (BATCH - 1)
+    for _ in range(RANKS * BATCH * (WARMUP + args.steps - 1)):
+        sizes.append((draw.randint(0, MOST_IMAGES), min(MOST_WORDS, 1 + int(draw.lognormvariate(3.4, 0.8)))))
     pool, questions = data.train_set, []
-    for count in draw.choices([0, 1, 2, 4, 8], [25, 30, 20, 15, 10], k=RANKS * BATCH * (WARMUP + args.steps)):
+    for count, words in sizes:
         rows = draw.sample(range(len(pool.digits)), count)
-        questions.append(Question(pool.images[rows], pool.digits[rows].tolist()))
+        questions.append(Chat(pool.images[rows], pool.digits[rows].tolist(), words))
     sampler: Any = DistributedSampler(questions, RANKS, rank, shuffle=False)
-    strategy: Any = OptimusStrategy(llm=Plan(pp=args.pp), microbatch_size=args.microbatch_size)
+    strategy: Any = OptimusStrategy(llm=args.pp and Plan(pp=args.pp), microbatch_size=args.microbatch_size)
     if name == "ddp":
         strategy = DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -86,7 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Race the strategy against DDP on SmolVLM.")
     parser.add_argument("--steps", type=int, default=10, choices=range(2, 1000), metavar="N", help="timed steps")
     parser.add_argument("--microbatch-size", type=int, default=None)
-    parser.add_argument("--pp", type=int, choices=(1, 2), default=2)
+    parser.add_argument("--pp", type=int, choices=(1, 2), help="by default, the strategy chooses")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     pipes = {name: start(name, args) for name in ("ddp", "optimus")}

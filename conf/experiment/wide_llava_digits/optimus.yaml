@@ -1,0 +1,3 @@
+llm:
+  interleave: 1
+microbatch_size: 8
