@@ -78,7 +78,7 @@ def train(name: str, rank: int, port: int, args: argparse.Namespace, pipe: Conne
         rows = draw.sample(range(len(pool.digits)), count)
         questions.append(Chat(pool.images[rows], pool.digits[rows].tolist(), words))
     sampler: Any = DistributedSampler(questions, RANKS, rank, shuffle=False)
-    strategy: Any = OptimusStrategy(llm=args.pp and Plan(pp=args.pp), microbatch_size=args.microbatch_size)
+    strategy: Any = OptimusStrategy(llm=Plan(pp=args.pp), microbatch_size=args.microbatch_size)
     if name == "ddp":
         strategy = DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)

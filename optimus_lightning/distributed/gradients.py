@@ -102,7 +102,7 @@ class Gradients:
 
     def start(self, llm: bool, again: bool = False) -> None:
         """Start to sum the LLM's buckets, or all. Each rank does so as often as the others, whatever has failed."""
-        for bucket in sorted(self.buckets[::-1], key=lambda bucket: not bucket.llm):
+        for bucket in reversed(self.buckets):  # the LLM's last layers first
             if (again or bucket not in self._reducing) and (bucket.llm or not llm):
                 self._start(bucket)
 

@@ -36,7 +36,8 @@ class Heads:
 
     def intercept(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
         """The result of a torch function, if it is put off. Logits must not outlast a change to their weight."""
-        if func is F.linear and not kwargs and len(args[1]) in self._vocabularies and _can_wait(*args[:2]):
+        is_head = func is F.linear and not kwargs and len(args[1]) in self._vocabularies
+        if is_head and not self.read and _can_wait(*args[:2]):
             self._weights.update(map(id, tensors_in(args[1:])))
             return Logits.of_head(self, *args)
         uses_weight = self._weights and args and not self._weights.isdisjoint(map(id, tensors_in(args[0])))

@@ -118,9 +118,12 @@ def moved(schedule):
     return any_abroad(graph.llm), any_abroad(graph.encoders)
 
 
-@pytest.mark.parametrize("schedule", ["auto", "optimus", "dip"])
-def test_work_moves_between_replicas(ranks, schedule):
-    assert ranks(4).run(moved, schedule=schedule) == [(True, True)] * 4
+@pytest.mark.parametrize(
+    ("schedule", "rows", "images"), [("auto", True, False), ("optimus", True, True), ("dip", False, True)]
+)
+def test_work_moves_between_replicas(ranks, schedule, rows, images):
+    """Only as much moves as evens out the load."""
+    assert ranks(4).run(moved, schedule=schedule) == [(rows, images)] * 4
 
 
 def units():

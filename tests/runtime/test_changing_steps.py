@@ -51,7 +51,7 @@ class LateFeatureTarget(Llava):
         output = self.model(**batch, output_hidden_states=True)
         if self.global_step < 2:
             return output.loss.square()
-        states = output.hidden_states[-1][batch["input_ids"] == families.IMAGE]
+        states = output.hidden_states[-1].sin()[batch["input_ids"] == families.IMAGE]
         return output.loss + F.mse_loss(states, torch.cat(output.image_hidden_states).detach().view_as(states))
 
 

@@ -1,7 +1,7 @@
 """A batch counts by its targets if its loss is their mean, and otherwise as under DDP."""
 
 import torch
-from support.steps import UNTRIMMED, Llava, cases, check
+from support.steps import Llava, cases, check
 from torch.nn import functional as F
 
 
@@ -33,8 +33,6 @@ class ItemsInBatch(ModelsOwn):
 
 
 class OwnMean(ModelsOwn):
-    says = (UNTRIMMED,)
-
     def training_step(self, batch, batch_idx):
         losses, used = self.token_losses(batch)
         return (losses * used).sum() / used.sum()
@@ -58,8 +56,6 @@ class Summed(Llava):
 
 
 class MeanOverSamples(Llava):
-    says = (UNTRIMMED,)
-
     def training_step(self, batch, batch_idx):
         losses, used = self.token_losses(batch)
         return (losses.sum(dim=1) / used.sum(dim=1)).mean()

@@ -29,7 +29,7 @@ class ClassHead(Llava):
 class Contrastive(ClassHead):
     """A cross-entropy whose targets are the batch's rows."""
 
-    says = (UNTRIMMED,)
+    says = ()
 
     def training_step(self, batch, batch_idx):
         states = F.normalize(self.last_states(batch)[1])
@@ -83,7 +83,7 @@ class LayerHooks(ProjectorHook):
 
 
 class Teacher(Llava):
-    by_targets, says = True, (UNTRIMMED,)
+    by_targets = True
 
     def build(self):
         self.teacher = families.model("llava", num_hidden_layers=2).requires_grad_(False)
