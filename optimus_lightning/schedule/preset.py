@@ -31,7 +31,7 @@ class Preset:
         splits_backward: Whether its backwards put off their weight gradients.
         fills_bubbles: Whether it runs encoder work while the LLM waits.
         follows_memory_limit: Whether it recomputes or offloads layers to meet ``memory_limit=``.
-        trims_padding: Whether decoder calls lose their trailing padding.
+        trims_padding: Whether decoder calls lose their padding.
         needs_pipeline: Whether the planner gives it one even if the model fits without.
         searches: Whether a process searches for the next step's schedule while this one runs.
         overlaps_tp: Whether tensor-parallel traffic is hidden behind the module's own products.

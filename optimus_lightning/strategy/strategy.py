@@ -50,7 +50,7 @@ class OptimusStrategy(DDPStrategy):
             ``"disttrain"``, ``"dip"`` or ``"gpipe"``.
         memory_limit: The bytes of activations that a rank may keep, under ``"auto"`` or ``"dip"``. Layers are
             recomputed as far as that needs.
-        microbatch_size: The rows in one task of the decoder. By default a quarter of a call's, rounded up.
+        microbatch_size: The rows in one task of the decoder. By default, rows of like length share one.
         batch_scope: ``"rank"`` gives every rank training batches of its own, as DDP does. With ``"replica"``, the
             loader's batch is that of a whole pipeline, so a global batch may be smaller than the device count.
         shard_optimizer: Whether each replica of a weight updates only a share of it, and keeps only that share's

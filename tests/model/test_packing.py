@@ -188,7 +188,8 @@ def train_trimmed():
         with notices() as lines:
             run = compare(build, documents(family), families.collate, strategy, 4)
         assert_says(lines, ())
-        assert run.module.tokens == [len(s["ids"]) for s in documents(family)[run.trainer.global_rank :: 2]], family
+        lengths = [len(s["ids"]) for s in documents(family)[run.trainer.global_rank :: 2]]
+        assert sorted(run.module.tokens) == sorted(lengths), family
 
 
 def test_trimmed_microbatches_match_one_process(ranks):
@@ -217,13 +218,13 @@ def test_only_auto_trims_and_the_counts_follow(ranks):
     assert unpadded <= trimmed < preset
 
 
-def test_only_right_padding_is_dropped():
+def test_only_padding_at_one_end_is_dropped():
     def kept(mask):
         call = Arguments((), {"inputs_embeds": torch.zeros(2, 9, 3), "attention_mask": mask})
         return divisions(call, None, trim=True)[0].take(1, 2).kwargs["inputs_embeds"].shape[1]
 
     mask = (torch.arange(9) < torch.tensor([[9], [5]])).long()
-    assert [kept(one) for one in (mask, mask.roll(1, 1), mask.flip(1), block_mask(mask), None)] == [5, 9, 9, 9, 9]
+    assert [kept(one) for one in (mask, mask.roll(1, 1), mask.flip(1), block_mask(mask), None)] == [5, 9, 5, 9, 9]
 
 
 class ReadsPadding(Llava):

@@ -29,8 +29,6 @@ class ClassHead(Llava):
 class Contrastive(ClassHead):
     """A cross-entropy whose targets are the batch's rows."""
 
-    says = ()
-
     def training_step(self, batch, batch_idx):
         states = F.normalize(self.last_states(batch)[1])
         keys = torch.arange(states.numel()).view_as(states).sin()
