@@ -9,6 +9,7 @@ ranks: null
 contenders: null
 counts: [uniform, skewed]
 microbatches: null
+accumulate: null
 steps: 2
 rounds: 5
 seed: 0
@@ -55,6 +56,7 @@ hydra:
                       With llava: bare (the string alone), auto, ddp, expert_ddp, fsdp2 and llm_only
         counts        images per sample: uniform, skewed, or (by default) a list of both
         microbatches  samples in the global batch; by default 2 per rank when paced, 16 with llava, else 4
+        accumulate    batches in which a rank loads its samples of a step; by default 1, and with llava 4
         steps         timed steps that a contender takes in its turn (2)
         rounds        turns of each contender (5)
         seed          of the weights and the batches (0)

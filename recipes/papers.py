@@ -37,7 +37,7 @@ BASELINES = ("first_stage", "balanced")
 OTHERS = [f"optimus_weak_{count}" for count in (64, 128, 256, 512)]
 OTHERS += [f"optimus_dual_{pair}" for pair in ("11b_5b", "22b_5b", "22b_11b")]
 DIP = [f"dip_{setup}" for setup in ("vlm_s", "vlm_m", "vlm_l", "t2v_s", "t2v_l")]
-DIP_STEPS, DIP_TRIES = 3, 50  # the steps that are simulated, and the rankings that the search tries for each
+DIP_STEPS, DIP_TRIES = 2, 20  # the steps that are simulated, and the rankings that the search tries for each
 
 
 def seconds(experiment: str, schedules: tuple[str, ...], *overrides: str) -> list[float]:

@@ -51,7 +51,6 @@ def train_chats_alone(workload: Chats, step_done: StepDone) -> None:
 
 def train_chats(name: str, workload: Chats, step_done: StepDone) -> None:
     settings, kind, callbacks = workload.settings, PaddedLlava, list[Callback]()
-    accumulation = settings.microbatches // CHAT_BATCH // settings.ranks
     options: dict[str, Any] = {
         "process_group_backend": settings.backend,
         "timeout": timedelta(seconds=settings.timeout),
@@ -72,11 +71,4 @@ def train_chats(name: str, workload: Chats, step_done: StepDone) -> None:
 
     samples = workload.without_images() if name == LLM_ONLY else workload
     batches: Any = samples.batches(dist.get_rank(), packed=kind is not PaddedLlava)
-    fit(
-        module,
-        strategy,
-        [*callbacks, ReportStep(step_done)],
-        DataLoader(batches, batch_size=None),
-        settings,
-        accumulation,
-    )
+    fit(module, strategy, [*callbacks, ReportStep(step_done)], DataLoader(batches, batch_size=None), settings)

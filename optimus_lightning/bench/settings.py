@@ -55,6 +55,7 @@ class Settings:
     contenders: tuple[str, ...] = _LATER
     counts: tuple[str, ...] = COUNTS
     microbatches: int = _LATER
+    accumulate: int = _LATER
     steps: int = 2
     rounds: int = 5
     seed: int = 0
@@ -136,6 +137,12 @@ def choose_settings(*, tp_link: object = None, dp_link: object = None, **options
         raise SettingsError(
             f"microbatches={microbatches} is not a multiple of ranks={ranks}, but every rank loads an equal share "
             f"of the batch: try microbatches={(microbatches // ranks + 1) * ranks}."
+        )
+    accumulate = _count(settings, "accumulate", default=max(1, microbatches // ranks // CHAT_BATCH) if chats else 1)
+    if microbatches // ranks % accumulate or (chats and microbatches != ranks * accumulate * CHAT_BATCH):
+        size = f"batches of {CHAT_BATCH}" if chats else "equal batches"
+        raise SettingsError(
+            f"accumulate={accumulate} does not divide a rank's {microbatches // ranks} samples into {size}."
         )
     for option in ("steps", "rounds", "timeout"):
         _count(settings, option)

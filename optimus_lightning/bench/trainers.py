@@ -157,7 +157,8 @@ def _fit(module: type[BenchModule], strategy: ParallelStrategy, callbacks: list[
     settings = workload.settings
     samples: Any = workload.samples
     sampler: Any = DistributedSampler(samples, shuffle=False)
-    loader = DataLoader(samples, settings.microbatches // settings.ranks, sampler=sampler, collate_fn=collate)
+    size = settings.microbatches // settings.ranks // settings.accumulate
+    loader = DataLoader(samples, size, sampler=sampler, collate_fn=collate)
     fit(module(workload.dimensions, settings.seed), strategy, callbacks, loader, settings)
 
 
@@ -167,7 +168,6 @@ def fit(
     callbacks: list[Callback],
     loader: DataLoader,
     settings: Settings,
-    accumulation: int = 1,
 ) -> None:
     strategy.cluster_environment = StartedRanks()
     strategy.parallel_devices = [settings.device(rank) for rank in range(settings.ranks)]
@@ -176,7 +176,7 @@ def fit(
         strategy=strategy,
         callbacks=callbacks,
         max_epochs=1,
-        accumulate_grad_batches=accumulation,
+        accumulate_grad_batches=settings.accumulate,
         use_distributed_sampler=False,
         log_every_n_steps=1 if LLM_ONLY in settings.contenders else 50,  # for the share of encoder work that is hidden
         logger=False,

@@ -340,7 +340,7 @@ def test_contenders_agree_on_gpus():
 
 @pytest.mark.timeout(180)
 def test_the_llava_s_contenders_train_as_one_process(forked):
-    sizes = {"llm_layers": 2, "encoder_layers": 1, "microbatches": 8, "steps": 1, "rounds": 1}
+    sizes = {"llm_layers": 4, "encoder_layers": 1, "microbatches": 8, "steps": 1, "rounds": 1}
     contenders = ["bare", "expert_ddp", "fsdp2"]
     settings = choose_settings(mode="real", workload="llava", contenders=contenders, counts="skewed", **sizes)
     (table,) = run_bench(settings).standings()
