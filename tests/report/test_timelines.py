@@ -186,10 +186,17 @@ def test_ranks_are_aligned_without_a_shared_clock(ranks, tmp_path):
     assert start("rank 1", "LLM backward") < start("rank 0", "LLM backward") + 0.05 < 500
 
 
+class OnlyAuto(pl.Callback):
+    """Which preset wins depends on measured times, and only ``auto`` splits backwards."""
+
+    def on_train_start(self, trainer, module):
+        del trainer.strategy._engine.scheduler.presets[1:]
+
+
 def chosen(folder):
     callback = ol.Timeline(folder, steps=[1], every_n_steps=3, ranks=[3, 1], format="svg", predicted=True)
     strategy = {"layout": toy.LAYOUT, "llm": ol.Plan(pp=2), **OWN_SCHEDULE}
-    compare(lambda: toy.Toy(depth=4), toy.mixed_samples(32), toy.collate, strategy, callbacks=[callback])
+    compare(lambda: toy.Toy(depth=4), toy.mixed_samples(32), toy.collate, strategy, callbacks=[callback, OnlyAuto()])
 
 
 def test_chosen_steps_and_ranks_beside_their_prediction_leave_training_exact(ranks, tmp_path):
