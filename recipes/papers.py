@@ -98,8 +98,7 @@ def dip_ablation(experiment: str) -> dict[str, float]:
         "interleaving": under(lambda graph: [interleave(graph, sorted(set(segments_of(graph))))]),
         "search": under(searched),
         "memory options": play(replace(job, recompute=False), dip.choice, 1, may_recompute=True).seconds,
-        "phases": trials["phases"].seconds,
-        "auto": trials["auto"].seconds,
+        **{name: trials[name].seconds for name in ("phases", "auto") if name in trials},
     }
 
 

@@ -21,13 +21,13 @@ class _ShardedLlava(PackedLlava):
     def configure_model(self) -> None:
         """The frozen tower and its projector are in the root's unit, so a batch without images skips no collective."""
         mesh = self.device_mesh["data_parallel"]  # type: ignore[index]
-        for unit in (*self.model.model.language_model.layers, self):
+        for unit in (*self.model.model.language_model.layers, self.model):
             fully_shard(unit, mesh=mesh, reshard_after_forward=False)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         last = (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0
-        self.set_requires_gradient_sync(last)  # type: ignore[operator]
-        self.set_reshard_after_backward(last)  # type: ignore[operator]
+        self.model.set_requires_gradient_sync(last)  # type: ignore[operator]
+        self.model.set_reshard_after_backward(last)  # type: ignore[operator]
 
 
 def train_chats_alone(workload: Chats, step_done: StepDone) -> None:
