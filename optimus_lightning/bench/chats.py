@@ -35,7 +35,7 @@ class Chats(Workload):
         pool, self.samples = torch.randn(_MOST_IMAGES, 3, side, side, generator=generator), []
         for count, length in zip(self.counts.flat, (lengths * size.tokens).astype(int).flat, strict=True):
             text = torch.randint(IMAGE_TOKEN + 1, size.vocabulary, (length,), generator=generator)
-            ids = torch.cat([torch.full((count * size.patches,), IMAGE_TOKEN), text])
+            ids = torch.cat([torch.full((int(count) * size.patches,), IMAGE_TOKEN), text])
             labels = (ids // 2).index_fill(
                 0, torch.arange(len(ids) - length // (1 if kind == "uniform" else 4)), IGNORED
             )

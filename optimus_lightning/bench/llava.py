@@ -68,4 +68,5 @@ def _attend_by_sample(module: nn.Module, query: Tensor, key: Tensor, value: Tens
     """Stands for FlashAttention's kernel for packed rows, which does no work across their boundaries."""
     sizes = [stop - start for start, stop in pairwise(options["cu_seq_lens_q"])]
     samples = zip(*(tensor.split(sizes, dim=2) for tensor in (query, key, value)), strict=True)
-    return torch.cat([F.scaled_dot_product_attention(*one, is_causal=True).transpose(1, 2) for one in samples], 1), None
+    mixed = [F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2) for q, k, v in samples]
+    return torch.cat(mixed, dim=1), None

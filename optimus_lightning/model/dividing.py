@@ -97,9 +97,9 @@ class Rows(Division):
                 tensor = tensor.narrow(dim, first, length)
             if axes.rows is None:
                 return tensor
-            return (
-                tensor.narrow(axes.rows, rows[0], len(rows)) if in_a_row else tensor[(*[slice(None)] * axes.rows, rows)]
-            )
+            if in_a_row:
+                return tensor.narrow(axes.rows, rows[0], len(rows))
+            return tensor.index_select(axes.rows, torch.tensor(rows, device=tensor.device))
 
         cuts = {id(leaf): cut(leaf) for leaf in leaves(self.arguments) if isinstance(leaf, Tensor)}
         return map_tensors(lambda tensor: cuts[id(tensor)], self.arguments)

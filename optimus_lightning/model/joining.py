@@ -113,7 +113,8 @@ def _join_tensors(results: Sequence[Tensor], way: int | str | None, trim: Trim |
     try:
         if isinstance(way, int):
             joined = torch.cat(list(results), way)
-            return joined[(*[slice(None)] * way, places)] if (places := _places(joined.shape[way], trim)) else joined
+            places = _places(joined.shape[way], trim)
+            return joined.index_select(way, torch.tensor(places, device=joined.device)) if places else joined
         if way == _PAD and trim is not None:
             return _padded(results, trim, missing)
     except torch.OutOfMemoryError:

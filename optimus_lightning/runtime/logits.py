@@ -125,17 +125,17 @@ class Logits(Deferred):
         if self.ndim == 3 and name in ("transpose", "permute", "mT") and not kwargs:
             swaps = func(torch.empty(1, 2, 3, device="meta"), *args).shape == (1, 3, 2)
             return self._derive(step, head, rows, classes_second=True) if swaps else None
-        if (rows := reshaped_tokens(self, rows, name, func, args, kwargs)) is None:
+        if (moved := reshaped_tokens(self, rows, name, func, args, kwargs)) is None:
             return None
         if name == "__getitem__" and others:  # a selection is a copy, so reading it needs no other position
-            return self._make(lambda: head.logits(head.hidden[rows[..., 0]]), head, rows)
-        return self._derive(step, head, rows)
+            return self._make(lambda: head.logits(head.hidden[moved[..., 0]]), head, moved)
+        return self._derive(step, head, moved)
 
     def _derive(self, step: Function, head: _Head, rows: Tensor, classes_second: bool = False) -> "Logits":
         return self.adopt(self._make(lambda: step(self.value()), head, rows, classes_second))
 
     def _cross_entropy(self, target: Tensor, **options: Any) -> Tensor | None:
-        head, reduction = self._head, options["reduction"]
+        head, reduction = self._head, options.pop("reduction")
         if options["size_average"] is not None or options["reduce"] is not None:
             return None
         places = (target.reshape(-1) != options["ignore_index"]).nonzero()[:, 0]
@@ -146,7 +146,7 @@ class Logits(Deferred):
         head.losses.append(None)
 
         def losses(hidden: Tensor, targets: Tensor, reduction: str = "none") -> Tensor:
-            return F.cross_entropy(head.logits(hidden), targets, **options | {"reduction": reduction})
+            return F.cross_entropy(head.logits(hidden), targets, reduction=reduction, **options)
 
         size = max(hidden.shape[1], _SLICE // (self.shape[1 if self._classes_second else -1]))
         if len(places) <= size and reduction != "none":
