@@ -12,7 +12,7 @@ from optimus_lightning.schedule.presets.dip import Segment, interleave
 from optimus_lightning.schedule.simulator import Simulation
 
 _PLANNING_SHARE = 0.01  # of the step, for each preset
-_SECONDS_PER_TASK = 4e-5  # to build and simulate one candidate
+_SECONDS_PER_TASK = 2e-5  # to build and simulate one candidate
 _MOST_TASKS = 8000  # over all candidates of a preset
 
 
