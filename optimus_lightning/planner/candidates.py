@@ -20,6 +20,7 @@ from optimus_lightning.schedule.presets import PRESETS
 
 _MICROBATCH_SIZES = (1, 2, 4, 8, 16)
 _MOST_ROUNDS, _SETUP_ROUNDS = 12, 4  # of interleaving
+_SETUP_SEGMENTS = 2  # of the LLM. More lose to their messages if rows are shorter than set-up guesses
 _ENCODER_PLANS = 3  # of each encoder on each grid, beside its leanest
 
 
@@ -66,7 +67,8 @@ def _llm_plans(job: Job, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[tu
         yield plan.rounds or len(plan.layers or ()) // grid.pp, plan
         return
     if preset.encoders is Encoders.SEGMENTS:
-        most = min(MOST_SEGMENTS, layers // grid.pp, _segments(job)) if grid.pp > 1 else 1
+        most = min(_SETUP_SEGMENTS if fixed.at_setup else MOST_SEGMENTS, layers // grid.pp, _segments(job))
+        most = most if grid.pp > 1 else 1
         yield from ((rounds, replace(plan, interleave=rounds)) for rounds in range(max(1, most), 0, -1))
         return
     # Interleaving keeps more activations than 1F1B. A V does not, and with split backwards it has hardly a bubble.
