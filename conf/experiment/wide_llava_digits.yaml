@@ -4,8 +4,8 @@ model:
   width: 512
   lr: 5e-4
 data:
-  batch_size: 24
+  batch_size: 32
 trainer:
-  max_steps: 100
-  accumulate_grad_batches: 2
+  max_steps: 60
+  accumulate_grad_batches: 3
   enable_checkpointing: false

@@ -1,3 +1,3 @@
 llm:
   interleave: 1
-microbatch_size: 8
+microbatch_size: 16
