@@ -105,5 +105,7 @@ def _graph(job: Job, choice: Choice, estimate: ProfiledCostModel, sizes: list[Si
                 calls.append(CallSize(name, tuple(own * (high - low) / items for low, high in edges)))
         calls.append(CallSize(LLM, (tokens,)))
         calls += [CallSize(name, (sum(job.tokens(name, s) for s in samples),)) for name in placement.generators]
-        batches.append(BatchSize(index % placement.balance_size, tuple(calls), tokens))
+        turn, replica = divmod(index, placement.balance_replicas)
+        ranks = placement.grid.replica_size
+        batches.append(BatchSize(replica * ranks + turn % ranks, tuple(calls), tokens))
     return Graph(placement, batches, estimate)
