@@ -32,14 +32,17 @@ class PartState:
         self._flags = [(vars(m), key) for m in modules for key, value in vars(m).items() if isinstance(value, _FLAGS)]
         self._holds_root = spec.root in modules
         self._set_by_steps: dict[Any, set[Any]] = {}
-        self._hooked = self.hooks()
-        self.baseline, self.known_hooks = Snapshot(self.containers()), frozenset(self._hooked)
+        self._take_baseline()
         self.begin()
 
+    def _take_baseline(self) -> None:
+        self._hooked = self.hooks()
+        self.baseline, self.known_hooks = Snapshot(self.containers()), frozenset(self._hooked)
+
     def begin(self) -> None:
-        """Comparing takes a tenth of the time of a new snapshot, and usually nothing has changed."""
-        if (hooks := self.hooks()) != self._hooked or self.baseline.changes():
-            self.baseline, self.known_hooks, self._hooked = Snapshot(self.containers()), frozenset(hooks), hooks
+        """Start a batch. Comparing is quicker than a new snapshot, and usually nothing has changed."""
+        if self.hooks() != self._hooked or self.baseline.changes():
+            self._take_baseline()
         slots = (internals.buffers(module) for module in self._modules)
         self.buffers = [(buffers, key) for buffers in slots for key, tensor in buffers.items() if tensor is not None]
         self.touched = False
