@@ -139,7 +139,8 @@ class Feed:
         placed: dict[Order, tuple[_Line, _Task]] = {}
         try:
             while True:
-                queue.extend(islice(orders, self._prefetch + 1 - len(queue)))
+                ahead = max(self._prefetch, queue[0].accumulate if queue else 0)
+                queue.extend(islice(orders, ahead + 1 - len(queue)))
                 if not queue:
                     return
                 for refusal in self._greet(identity, _RETRY):

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -118,13 +119,17 @@ class Loader:
             yield Order(epoch, index, *self.share, foresees=self._foresees and ends_step)
 
 
-def locally(batches: Any, workers: int, orders: Iterable[Order]) -> Generator[Made, None, None]:
-    """Make the batches on this node. The DataLoader has its own generator, to leave the run's random numbers alone."""
+def locally(batches: Any, workers: int, orders: Iterable[Order], ready: int = 0) -> Generator[Made, None, None]:
+    """Make the batches on this node, and keep at least ``ready`` ahead.
+
+    The DataLoader has its own generator, to leave the run's random numbers alone.
+    """
     yield from DataLoader(
         batches,
         batch_size=None,
         sampler=orders,
         num_workers=workers,
+        prefetch_factor=max(2, ceil(ready / workers)) if workers else None,
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,  # They start every epoch.
         collate_fn=_unchanged,
         pin_memory=torch.cuda.is_initialized(),

@@ -17,7 +17,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import rank_zero_info
 
 from optimus_lightning import internals
-from optimus_lightning.data.batches import COUNTS, Batches, Made, Settings, check_options, checked_weights
+from optimus_lightning.data.batches import COUNTS, Batches, Made, Order, Settings, check_options, checked_weights
 from optimus_lightning.data.encoding import PACKABLE
 from optimus_lightning.data.feed import Feed
 from optimus_lightning.data.loader import Loader, Share, Supply, locally, usable_cores
@@ -27,10 +27,12 @@ from optimus_lightning.data.sources import Sources, digest, hold_out, listed
 from optimus_lightning.distributed.consensus import Attempt
 from optimus_lightning.distributed.groups import host_world
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.planner.mix import Size
 from optimus_lightning.strategy.resuming import KeepPlace
 
 _SHOWN = 5  # skipped samples that a rank warns of
 _MOST_WORKERS = 4
+_SAMPLED = 32  # batches, whose sizes stand for the data's
 VERSION = 1  # of the DataModule's state
 _REMEDIES = {
     "rows": "Restore the data as it was, and leave bad rows out with data.bad_rows=skip",
@@ -65,7 +67,7 @@ class ChatDataModule(LightningDataModule):
         seed: Of the order.
         workers: Processes that make batches for each rank. By default, one for each core that it can spare, up to 4.
         producers: The ``host:port`` of each ``optimus preprocess`` that makes the training batches instead.
-        prefetch: The batches that a rank orders ahead from producers.
+        prefetch: The batches that a rank orders ahead from producers, or a whole step's if that is more.
         producer_timeout: The seconds to wait for a producer.
         media_root, allow_urls, encoding: As in ``read_manifest``.
 
@@ -172,12 +174,17 @@ class ChatDataModule(LightningDataModule):
             self._settle()
 
     def train_dataloader(self) -> Loader:
-        supply: Supply = partial(locally, self._train, self._worker_count())
+        window = self.trainer.accumulate_grad_batches if self.trainer is not None else 1
+        supply: Supply = partial(locally, self._train, self._worker_count(), ready=window)
         if self._feed is not None:
             supply = partial(self._feed.supply, self._identity, self._train)
         loader = self._loader(self._train, supply, training=True)
         self._ranks = loader.share.ranks if self._in_trainer else 1
         return loader
+
+    def sample_sizes(self) -> list[list[Size]]:
+        """The size of each row of some training batches, for which the strategy plans. Nothing is decoded."""
+        return self._train.foresee(Order(0, -1, 0, 1, _SAMPLED))
 
     def val_dataloader(self) -> Loader | list[Loader]:
         supply = partial(locally, self._val, self._worker_count())

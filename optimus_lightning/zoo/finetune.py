@@ -25,6 +25,10 @@ from optimus_lightning.zoo.reader import adamw_with_cosine_decay
 _RATES = {"projector": 1e-3, "lora": 2e-4, "full": 1e-5}
 _PROJECTOR = re.compile(r"(projector|connector|merger)[^.]*\.")
 _DECODER_LAYER = re.compile(r"(language_model|text_model)\.(.*\.)?layers\.\d+\.")
+_FLASH = {  # with the major compute capabilities on which each runs
+    "flash_attention_3": (transformers.utils.is_flash_attn_3_available, (9,)),
+    "flash_attention_2": (transformers.utils.is_flash_attn_2_available, range(8, 100)),
+}
 _SETTINGS = "fine_tune"  # in a checkpoint
 
 
@@ -41,6 +45,8 @@ class FineTune(LightningModule):
         lr: The peak learning rate. By default 1e-3, 2e-4 and 1e-5, in that order.
         lora_rank: The adapters' rank. Their alpha is twice that.
         gradient_checkpointing: Whether layers are recomputed in the backward pass.
+        attn_implementation: As in Transformers. By default, the newest FlashAttention that is installed and that the
+            model and the device can use, or else the model's own default.
     """
 
     def __init__(
@@ -51,6 +57,7 @@ class FineTune(LightningModule):
         lr: float | None = None,
         lora_rank: int = 16,
         gradient_checkpointing: bool = False,
+        attn_implementation: str | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(name, str | os.PathLike):
@@ -61,10 +68,12 @@ class FineTune(LightningModule):
             raise OptimusError(f"lr must be a positive number, not {lr!r}.")
         if not isinstance(gradient_checkpointing, bool):
             raise OptimusError(f"gradient_checkpointing takes true or false, not {gradient_checkpointing!r}.")
+        if not isinstance(attn_implementation, str | None):
+            raise OptimusError(f"attn_implementation takes a name, such as sdpa, not {attn_implementation!r}.")
         check_count("lora_rank", lora_rank)
         self.name = os.path.abspath(name) if os.path.isdir(name) else os.fspath(name)  # An export reads it again.
         self.tune, self.lr, self.lora_rank = tune, lr or _RATES[tune], lora_rank
-        self.gradient_checkpointing = gradient_checkpointing
+        self.gradient_checkpointing, self.attn_implementation = gradient_checkpointing, attn_implementation
         self.strict_loading = False
         self.model: Any = None
         # NaN stays NaN. With "disable", they would ignore weights.
@@ -75,6 +84,7 @@ class FineTune(LightningModule):
             return
         with loading("model", self.name):
             model = self._load(by_shard=self._pipelined and self.trainer.strategy._settings.weights is not None)  # type: ignore[attr-defined]
+        self._choose_attention(model)
         if self.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if self.tune == "lora":
@@ -84,6 +94,9 @@ class FineTune(LightningModule):
                 parameter.requires_grad = bool(_PROJECTOR.search(name))
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise OptimusError(f"{self.name} has no module named projector, connector or merger. Use another tune.")
+        if self._precision == "bf16-mixed":  # Autocast would round a frozen weight in every pass.
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else torch.bfloat16)
         self.model = model.train()
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
@@ -132,6 +145,24 @@ class FineTune(LightningModule):
     def _pipelined(self) -> bool:
         return self._trainer is not None and isinstance(self.trainer.strategy, OptimusStrategy)
 
+    @property
+    def _precision(self) -> str:
+        return "32-true" if self._trainer is None else str(self.trainer.precision)
+
+    def _choose_attention(self, model: Any) -> None:
+        if self.attn_implementation is not None:
+            try:
+                return model.set_attn_implementation(self.attn_implementation)
+            except (ValueError, ImportError) as error:
+                raise OptimusError(f"attn_implementation={self.attn_implementation} cannot be used: {error}") from error
+        if "16" not in self._precision or self.trainer.strategy.root_device.type != "cuda":
+            return
+        generation, _ = torch.cuda.get_device_capability(self.trainer.strategy.root_device)
+        for name, (is_installed, generations) in _FLASH.items():
+            if generation in generations and is_installed():
+                with suppress(ValueError, ImportError):  # the model does not support it
+                    return model.set_attn_implementation(name)
+
     def _settings(self) -> dict[str, Any]:
         return {"tune": self.tune} | ({"lora_rank": self.lora_rank} if self.tune == "lora" else {})
 
@@ -141,7 +172,7 @@ class FineTune(LightningModule):
     def _load(self, by_shard: bool) -> Any:
         kind: Any = transformers.AutoModelForMultimodalLM
         if not by_shard:
-            return kind.from_pretrained(self.name, dtype=torch.float32)
+            return kind.from_pretrained(self.name, dtype="auto" if self._precision == "bf16-mixed" else torch.float32)
         with torch.device("meta"):
             model = kind.from_config(transformers.AutoConfig.from_pretrained(self.name), dtype=torch.float32)
         with suppress(OSError):  # It names the tokens that end an answer, which an export must keep.
