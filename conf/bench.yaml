@@ -24,6 +24,8 @@ encoder_layers: null
 generator_layers: 0
 product_ms: null
 slowdown: null
+memory_limit: null
+precision: 32-true
 tp_link: null
 dp_link: null
 output: null
@@ -52,7 +54,7 @@ hydra:
         contenders    one or a list of: first_stage, balanced, phases, optimus, disttrain, dip, auto,
                       torch_1f1b, torch_interleaved, torch_zbv, ddp, fsdp2; by default all.
                       For the ablations also optimus_coarse, optimus_pp, optimus_dp, llm_only,
-                      dip_segments, dip_unordered and disttrain_unordered.
+                      dip_segments, dip_unordered, dip_recomputed and disttrain_unordered.
                       With llava: bare (the string alone), auto, ddp, expert_ddp, fsdp2 and llm_only
         counts        images per sample: uniform, skewed, or (by default) a list of both
         microbatches  samples in the global batch; by default 2 per rank when paced, 16 with llava, else 4
@@ -66,6 +68,8 @@ hydra:
         encoder_pp, encoder_tp      the encoder's own plan (1)
         llm_layers, encoder_layers  by default 4 and 2 for each stage
         generator_layers            of a generator behind the LLM (0)
+        memory_limit  the bytes of activations that a rank may keep under auto and dip
+        precision     32-true, or with llava bf16-mixed
         slowdown      paced: the factor by which the products of rank 1 take longer (1)
         product_ms    paced: the time of one whole matrix product of the LLM (8)
         tp_link, dp_link            paced: [latency in ms, bandwidth in MB/s] of those collectives

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, ParallelStrategy
@@ -43,7 +44,9 @@ def train_chats_alone(workload: Chats, step_done: StepDone) -> None:
     for step in range(settings.total_steps):
         optimizer.zero_grad()
         for batch in batches[step * count : (step + 1) * count] if first else ():
-            (module.training_step({key: value.to(device) for key, value in batch.items()}, step) / count).backward()
+            with torch.autocast(device.type, torch.bfloat16, enabled=settings.precision == "bf16-mixed"):
+                loss = module.training_step({key: value.to(device) for key, value in batch.items()}, step)
+            (loss / count).backward()
         optimizer.step()
         step_done(Step(sum(module.losses) / count * settings.ranks))
         module.losses.clear()

@@ -23,6 +23,7 @@ from optimus_lightning.bench.race import run_race
 from optimus_lightning.bench.results import Race, Results
 from optimus_lightning.bench.settings import Settings
 from optimus_lightning.data.loader import usable_cores
+from optimus_lightning.distributed.groups import group_of
 
 _START_METHOD = "spawn"
 
@@ -70,7 +71,7 @@ def _rank(rank: int, settings: Settings, folder: Path, messages: "SimpleQueue[st
     timeout = timedelta(seconds=settings.timeout)
     store, bound = (folder / "store").as_uri(), device if settings.backend == "nccl" else None  # as Lightning binds it
     dist.init_process_group(settings.backend, store, timeout, world_size=settings.ranks, rank=rank, device_id=bound)
-    control = dist.new_group(backend="gloo", timeout=timeout)
+    control = group_of(tuple(range(settings.ranks)), "gloo", timeout, "bench")
     progress = messages.put if rank == 0 else lambda message: None
     races: list[Race] = []
     for kind in settings.counts:

@@ -159,8 +159,11 @@ class BenchModule(LightningModule):
         features = self.vision(batch["images"])
         hidden = merge(self.embed(batch["input_ids"]), batch["input_ids"], features)
         for layer in self.layers:
-            hidden = layer(hidden)
+            hidden = self.run_layer(layer, hidden)
         return self.norm(hidden)
+
+    def run_layer(self, layer: nn.Module, hidden: Tensor) -> Tensor:
+        return layer(hidden)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         hidden = self(batch)

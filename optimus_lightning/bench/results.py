@@ -10,6 +10,7 @@ from optimus_lightning.report.bench_table import Ratio, Standing, Standings
 
 # Relative. Rounding differs with the order of sums, and far more so in a GPU's TF32 products.
 LOSS_TOLERANCE = {"paced": 1e-4, "real": 1e-4, "gpu": 5e-3}
+HALF_TOLERANCE = 2e-2
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Results:
         pipelines = [name for name in rounds if name in TORCH_PIPELINES]
         best = min(pipelines, key=lambda name: rounds[name].mean(), default=None)
         reference = np.array(race.reference_losses[:WARMUP_STEPS])
-        rows = []
+        rows, tolerance = [], LOSS_TOLERANCE[settings.mode] if settings.precision == "32-true" else HALF_TOLERANCE
         for name, record in race.records.items():
             seconds = float(rounds[name].mean())
             reported = [ratio for ratio in record.bubble_ratios[WARMUP_STEPS:] if ratio is not None]
@@ -95,7 +96,7 @@ class Results:
                     versus_expert=_paired(rounds[EXPERT], rounds[name]) if EXPERT in rounds else None,
                     versus_text=_paired(rounds[LLM_ONLY], rounds[name]) if LLM_ONLY in rounds else None,
                     loss_error=loss_error,
-                    loss_agrees=loss_error <= LOSS_TOLERANCE[settings.mode],
+                    loss_agrees=loss_error <= tolerance,
                     cut=record.cut,
                     versus_balanced=_paired(rounds[BASELINE], rounds[name]) if BASELINE in rounds else None,
                     hidden=hidden,

@@ -20,7 +20,16 @@ BASELINE = balanced.PRESET.name
 SCHEDULES = ("first_stage", "balanced", "phases", "optimus", "disttrain", "dip", "auto")  # raced by default
 CONTENDERS = (*SCHEDULES, *TORCH_PIPELINES, "ddp", "fsdp2")
 # Presets with a part of their method, and `optimus` with no images at all. They run only when they are named.
-ABLATIONS = ("optimus_coarse", "optimus_pp", "optimus_dp", "dip_segments", "dip_unordered", "disttrain_unordered")
+ABLATIONS: tuple[str, ...] = (
+    "optimus_coarse",
+    "optimus_pp",
+    "optimus_dp",
+    "dip_segments",
+    "dip_unordered",
+    "disttrain_unordered",
+)
+RECOMPUTED = "dip_recomputed"  # the model checkpoints every layer, and there is no memory limit
+ABLATIONS += (RECOMPUTED,)
 LLM_ONLY = "llm_only"
 BARE, EXPERT = "bare", "expert_ddp"  # strategy="optimus" with no arguments, and DDP on packed, balanced batches
 WORKLOADS = {
@@ -71,6 +80,8 @@ class Settings:
     generator_layers: int = 0
     product_ms: float = _LATER
     slowdown: float = _LATER
+    memory_limit: float | None = None
+    precision: str = "32-true"
     links: dict[str, Link]
 
     @property
@@ -103,6 +114,8 @@ class Settings:
         apart = contender in OURS and preset_of(contender).encoders is Encoders.UNITS
         if apart and self.pp <= self.encoder_pp + (self.generator_layers > 0):
             return "it needs a stage for each module"
+        if self.memory_limit and contender in OURS and not preset_of(contender).follows_memory_limit:
+            return "it cannot follow a memory_limit"
         if self.links and contender in ("ddp", "fsdp2"):
             return "its collectives would not use the paced links"
         if self.shared_gpu and contender in TORCH_PIPELINES:
@@ -148,6 +161,7 @@ def choose_settings(*, tp_link: object = None, dp_link: object = None, **options
         _count(settings, option)
     _count(settings, "seed", least=0)
     _check_plan(settings)
+    _check_trainer(settings)
     speeds = {"product_ms": settings.product_ms, "slowdown": settings.slowdown}
     for option, value in (speeds | {"tp_link": tp_link, "dp_link": dp_link}).items():
         if value is not None and not paced:
@@ -163,6 +177,14 @@ def choose_settings(*, tp_link: object = None, dp_link: object = None, **options
             f"None of contenders={list(settings.contenders)} can run ({reasons[0]}): add one of our presets."
         )
     return settings
+
+
+def _check_trainer(settings: Settings) -> None:
+    toy, limit = settings.workload == "toy", settings.memory_limit
+    if limit is not None and not (toy and _is_positive(limit)):
+        raise SettingsError(f"memory_limit={limit!r} is invalid: give a positive number of bytes, with workload=toy.")
+    if settings.precision not in ("32-true", "bf16-mixed")[: 2 - toy]:
+        raise SettingsError(f"precision={settings.precision} is invalid: give 32-true, or bf16-mixed with llava.")
 
 
 def _check_chats(settings: Settings) -> None:

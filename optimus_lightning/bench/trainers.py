@@ -11,13 +11,16 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, ParallelStrategy
+from torch import Tensor
 from torch.distributed.fsdp import fully_shard
+from torch.nn import Module
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 from optimus_lightning import BubbleRatio, OptimusStrategy, Plan
 from optimus_lightning.bench.cuts import split_cut
 from optimus_lightning.bench.model import BenchModule, layout_of, make_optimizer
-from optimus_lightning.bench.settings import LLM_ONLY, Settings, preset_of
+from optimus_lightning.bench.settings import LLM_ONLY, RECOMPUTED, Settings, preset_of
 from optimus_lightning.bench.stepping import Step, StepDone
 from optimus_lightning.bench.workload import Workload, collate
 from optimus_lightning.schedule.graph import Graph, Schedule
@@ -79,6 +82,11 @@ class ReportStep(Callback):
             self._held.pop()()
 
 
+class _Checkpointed(BenchModule):
+    def run_layer(self, layer: Module, hidden: Tensor) -> Tensor:
+        return checkpoint(layer, hidden, use_reentrant=False)
+
+
 class _ShardedModule(BenchModule):
     """The model under FSDP2, which Lightning asks the module itself to apply."""
 
@@ -131,6 +139,7 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
         encoders=encoders,
         schedule=preset.name,
         microbatch_size=1,
+        memory_limit=None if name == RECOMPUTED else settings.memory_limit,
         layout=layout_of(workload.dimensions),
         process_group_backend=settings.backend,
         timeout=timedelta(seconds=settings.timeout),
@@ -139,7 +148,12 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
         strategy._settings.request = replace(strategy._settings.request, overlaps=_OVERLAPS[name])
     if name == LLM_ONLY:
         workload = workload.without_images()
-    _fit(BenchModule, strategy, [BubbleRatio(), ReportStep(step_done, name)], workload)
+    _fit(
+        _Checkpointed if name == RECOMPUTED else BenchModule,
+        strategy,
+        [BubbleRatio(), ReportStep(step_done, name)],
+        workload,
+    )
 
 
 def train_ddp(workload: Workload, step_done: StepDone) -> None:
@@ -176,6 +190,7 @@ def fit(
         strategy=strategy,
         callbacks=callbacks,
         max_epochs=1,
+        precision=settings.precision,  # type: ignore[arg-type]
         accumulate_grad_batches=settings.accumulate,
         use_distributed_sampler=False,
         log_every_n_steps=1 if LLM_ONLY in settings.contenders else 50,  # for the share of encoder work that is hidden
