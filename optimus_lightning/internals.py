@@ -67,6 +67,7 @@ sequence_number, input_metadata = _of("torch.autograd.function.BackwardCFunction
 _MODULE = "torch.nn.Module"
 parameters, buffers, modules, compiled_call = _of(_MODULE, "_parameters _buffers _modules _compiled_call_impl")
 call_hooks = _of(_MODULE, "_forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks")
+forward_hooks = call_hooks[1]
 load_pre_hooks, load_post_hooks = _of(_MODULE, "_load_state_dict_pre_hooks _load_state_dict_post_hooks")
 (load_from_state_dict,) = _of(_MODULE, "_load_from_state_dict")
 global_forward_hooks, Dropout = torch.nn.modules.module._global_forward_hooks, torch.nn.modules.dropout._DropoutNd

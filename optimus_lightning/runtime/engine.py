@@ -80,9 +80,7 @@ class Engine:
 
     def install(self, more: Sequence[Route]) -> StandIns:
         """Change the model, once for the run. Each kind of stand-in goes on top of the one before."""
-        tools, grid = self.tools, self.groups.grid
-        splitting = self.choice.preset.splits_backward and grid.tp == 1 < grid.pp
-        kinds = (tools.split if splitting else tools.tensor_parallel, tools.router)
+        kinds = self.tools.linears, self.tools.tensor_parallel, self.tools.router
         self._stand_ins = StandIns(lambda: chain((route for kind in kinds for route in kind.routes()), more))
         return self._stand_ins
 
@@ -90,10 +88,9 @@ class Engine:
     def active(self, training: bool) -> Iterator[None]:
         """Route the model's calls, for the time of one batch."""
         self._stand_ins.refresh()
-        self.tools.split.begin()
         gradients, tools = self.gradients.accumulating() if training else nullcontext(), self.tools
         routing = patched([(self._stand_ins, "active", True)])
-        with gradients, routing, tools.tensor_parallel.in_batch(), tools.router.in_batch():
+        with gradients, routing, tools.linears.in_batch(), tools.tensor_parallel.in_batch(), tools.router.in_batch():
             self.read_state()
             yield
 

@@ -16,7 +16,7 @@ from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.schedule.graph import BatchSize, CallSize
 from optimus_lightning.schedule.placement import FIRST, LAST, LLM
 
-_REMEMBERED = 8  # steps, of which the one with the most calls is taken, as some batches have no images
+_REMEMBERED = 8  # steps, of which the one with the most calls is taken
 
 
 class _Past(NamedTuple):
@@ -30,17 +30,21 @@ class Forecast:
     def __init__(self, tools: Tools, owner: int, scheduler: Scheduler, costs: CostModel, trains: bool) -> None:
         self._tools, self._owner, self._scheduler, self.costs, self._trains = tools, owner, scheduler, costs, trains
         self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
+        self._by_media: dict[frozenset[str], deque[_Past]] = {}
 
     def learn(self, guess: Guess, calls: Sequence[CallShape]) -> None:
-        self._past.appendleft(_Past(guess, calls))
+        for past in (self._past, self._by_media.setdefault(_media(guess), deque(maxlen=_REMEMBERED))):
+            past.appendleft(_Past(guess, calls))
 
     def forget(self) -> None:
         self._past.clear()
+        self._by_media.clear()
 
     def batch(self, guess: Guess, made: Sequence[CallShape] = (), waiting: CallShape | None = None) -> BatchSize:
         """The calls from the ``waiting`` one on, of a step that has ``made`` some before."""
         known, shortcuts = [*made, *filter(None, [waiting])], self._tools.shortcuts
-        past = max(self._past, key=lambda one: len(one.calls), default=None) or self._usual(guess)
+        alike = self._by_media.get(_media(guess), self._past)
+        past = max(alike, key=lambda one: len(one.calls), default=None) or self._usual(guess)
         following = iter(past.calls)
         if not all(any(call.part == other.part for other in following) for call in known):
             past = self._usual(guess)  # this step is unlike the last ones
@@ -91,3 +95,8 @@ class Forecast:
         trimmed = usually and self._trains and self._tools.shortcuts.trims and rows == len(now.lengths)
         lengths = [max(1, length + added) for length in sorted(now.lengths, reverse=True)] if trimmed else None
         return call._replace(sizes=[max(1, now.columns + added)] * rows, lengths=lengths)
+
+
+def _media(guess: Guess) -> frozenset[str]:
+    """The encoders for which a batch has items. Batches that are alike in that make the same calls."""
+    return frozenset(name for name, sizes in guess.items.items() if sum(sizes))

@@ -15,6 +15,7 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.seeding import Borrowed, Seeder
 from optimus_lightning.model.state import is_cache
 from optimus_lightning.model.trees import Function, tensors_in
+from optimus_lightning.runtime.casts import is_weight
 
 # A Hugging Face layer fills a cache even in training. That keeps activations, and a second run would add to it.
 _CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")
@@ -109,7 +110,6 @@ def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
 def _storage(tensor: Tensor) -> tuple[int, int]:
     """The address and size of an activation's memory. A weight has none."""
     with internals.without_subclasses():
-        is_weight = any(isinstance(one, nn.Parameter) for one in (tensor, internals.view_base(tensor)))
-        if tensor.layout != torch.strided or is_weight:
+        if tensor.layout != torch.strided or is_weight(tensor) or is_weight(internals.view_base(tensor)):
             return 0, 0
         return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()

@@ -7,6 +7,7 @@ carries their errors, and make the collectives that the steps have asked for.
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial, reduce
+from itertools import chain
 from operator import add, or_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -93,7 +94,7 @@ class Rounds:
         Args:
             calls: Whether a step on some rank is known to wait for a call.
             reducing: Whether to start summing the gradients during the first round, in the hope that it is the last.
-            coming: A guess at the next window, for a scheduler that searches.
+            coming: A guess at the next window, on which the scheduler works during this one.
         """
         self._steps, unfinished = steps, []
         status = None if calls else self._exchange()
@@ -140,14 +141,15 @@ class Rounds:
             for step in (step for step in self._steps if step.done and step.trains and not (step.held or step.seeded)):
                 self._seed(step)
             own = [forecast.batch(step.guess, step.calls, dispatch.shape) for step, dispatch in waiting]
-        by_rank = engine.transport.exchange((own, coming or []), "share its batches' sizes")
-        simulation, program = scheduler.plan([batch for batches, _ in by_rank for batch in batches], costs)
+        by_rank = engine.transport.exchange((own, coming or [], scheduler.offer(costs)), "share its batches' sizes")
+        present, future, offers = zip(*by_rank, strict=True)
+        simulation, program = scheduler.plan(list(chain(*present)), costs, offers)
         if coming is not None:
-            scheduler.foresee([batch for _, batches in by_rank for batch in batches], costs, simulation.seconds)
+            scheduler.foresee(list(chain(*future)), costs, simulation.seconds)
         self.simulations.append(simulation)
         with self._attempt.guard():
             scheduler.check_memory(simulation)
-        first, graph = sum(len(batches) for batches, _ in by_rank[: engine.groups.balance_rank]), simulation.graph
+        first, graph = sum(map(len, present[: engine.groups.balance_rank])), simulation.graph
         segments = Segments(graph, {i: step for i, (step, _) in enumerate(waiting, first)}, self._resume, self._seed)
         return Worker(engine.tools, segments, simulation.schedule, self.count, self.profiler, engine.overlap), program
 

@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ from optimus_lightning.runtime.skipped import Skipped
 class Handler:
     """Decides what a part does when it is called. By default it does its real work."""
 
+    runs_task = False
+
     def entry(self, path: str, real: Function, arguments: Arguments) -> Any:
         return arguments.to(real)
 
@@ -46,7 +49,7 @@ class _Thread(threading.local):
     routed = False
 
 
-_thread = _Thread()
+_thread, _checkpointing = _Thread(), SimpleNamespace(never_reentrant=False)
 
 
 @contextmanager
@@ -84,6 +87,7 @@ class Router:
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self._spec, self._device = spec, device
         self.real: dict[Any, Function] = {}
+        self._encoding = [module for name in spec.encoders for module in spec.parts[name].scope]
 
     def routes(self) -> list[Route]:
         spec = self._spec
@@ -98,8 +102,26 @@ class Router:
     @contextmanager
     def in_batch(self) -> Iterator[None]:
         """Also route the user's collectives, and what would bypass a placeholder."""
-        with patched(_torch_patches()), RemoteParameter.in_step(self._device), before_collectives(_before_collective):
+        remote, collectives = RemoteParameter.in_step(self._device), before_collectives(_before_collective)
+        with patched(_torch_patches()), remote, collectives, self._without_forced_gradients():
             yield
+
+    @contextmanager
+    def _without_forced_gradients(self) -> Iterator[None]:
+        """Lift the hooks of ``enable_input_require_grads`` from encoders, or a frozen tower would have a backward.
+
+        Only re-entrant checkpointing needs them, so the other kind takes its place throughout.
+        """
+        hooks = (hooks for module in self._encoding if (hooks := internals.forward_hooks(module)))
+        lifted = [(own, key, hook) for own in hooks for key, hook in own.items() if _forces_gradient(hook)]
+        for own, key, _ in lifted:
+            own[key] = _no_hook
+        try:
+            with patched([(_checkpointing, "never_reentrant", bool(lifted))]):
+                yield
+        finally:
+            for own, key, hook in lifted:
+                own.update({key: hook} if key in own else {})
 
     def _route(self, key: Any, real: Function, arguments: Arguments) -> Any:
         if isinstance(key, tuple):
@@ -109,6 +131,14 @@ class Router:
         if internals.loss_function.name in vars(self._spec.talkers[-1]):  # the user has replaced the model's own loss
             return arguments.to(real)
         return _thread.handler.model(self.real[key], arguments)
+
+
+def _forces_gradient(hook: Function) -> bool:
+    return getattr(hook, "__name__", "") == "make_inputs_require_grads" and package_of(hook) in LIBRARIES
+
+
+def _no_hook(*_: Any) -> None:
+    pass
 
 
 def _before_collective(group: ProcessGroup, name: str) -> None:
@@ -128,7 +158,8 @@ class _Checkpoint(torch.utils.checkpoint.CheckpointFunction):
 
     @classmethod
     def apply(cls, function: Function, preserve: bool, *args: Any) -> Any:
-        if _thread.routed and any(isinstance(t, Skipped) or t.requires_grad for t in tensors_in(args)):
+        tracked = (isinstance(tensor, Skipped) or tensor.requires_grad for tensor in tensors_in(args))
+        if _thread.routed and (_checkpointing.never_reentrant or any(tracked)):
             return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve)
         return super().apply(function, preserve, *args)
 

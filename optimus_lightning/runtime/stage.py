@@ -78,6 +78,8 @@ class Stage(Handler):
         hidden_shape: That of the first own layer's input.
     """
 
+    runs_task = True
+
     def __init__(self, tools: Tools, index: int, received: StageOutput) -> None:
         assert received.job is not None
         self._tools, self._received, self.job = tools, received, received.job

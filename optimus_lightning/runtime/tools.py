@@ -12,9 +12,9 @@ from optimus_lightning.model.modes import Modes
 from optimus_lightning.model.seeding import Seeder
 from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.planner.choice import Choice
+from optimus_lightning.runtime.linears import Linears
 from optimus_lightning.runtime.routing import Router
 from optimus_lightning.runtime.shortcuts import Shortcuts
-from optimus_lightning.runtime.split_backward import SplitBackward
 from optimus_lightning.schedule.actions import Kind
 
 
@@ -33,10 +33,10 @@ class Tools:
     def __init__(self, spec: ModelSpec, model_weights: ModelWeights, choice: Choice, shortcuts: Shortcuts) -> None:
         placement, device, stage = choice.placement, model_weights.device, model_weights.groups.stage
         self.spec, self.placement, self.device, self.shortcuts = spec, placement, device, shortcuts
-        self.seeder = Seeder(device)
+        self.seeder, self.linears = Seeder(device), Linears(spec.root, fuses=placement.grid.tp == 1)
         self.tensor_parallel = TensorParallel(spec, model_weights, self.seeder, choice.preset.overlaps_tp)
         self.tp_groups = tp_groups = self.tensor_parallel.groups
-        self.router, self.modes, self.split = Router(spec, device), Modes(spec.root), SplitBackward(spec.root)
+        self.router, self.modes = Router(spec, device), Modes(spec.root)
         self.vocabularies = frozenset(
             m.num_embeddings for m in spec.root.modules() if isinstance(m, torch.nn.Embedding)
         )

@@ -16,13 +16,13 @@ from optimus_lightning.model.flops import FlopCounter
 from optimus_lightning.model.trees import Packed, pack
 from optimus_lightning.planner.costs import Footprint, Measurement
 from optimus_lightning.runtime.counting import Count
+from optimus_lightning.runtime.linears import Postponed
 from optimus_lightning.runtime.messages import EMPTY, NO_GRADIENT, StageOutput, is_empty
 from optimus_lightning.runtime.overlap import Overlap
 from optimus_lightning.runtime.overlapped import OverlappedTask
 from optimus_lightning.runtime.profiler import Mark, Profiler, Stopwatch
 from optimus_lightning.runtime.recompute import Recompute
 from optimus_lightning.runtime.segments import Segments
-from optimus_lightning.runtime.split_backward import Postponed
 from optimus_lightning.runtime.stage import Stage, run_checks
 from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.schedule.actions import Kind, Op
@@ -199,7 +199,7 @@ class Worker:
                 stack.enter_context(counter)
             elif graph.twin[number] in self._split and recompute is None:
                 self._queues[graph.twin[number]] = deque()
-                stack.enter_context(self._tools.split.postponing(self._queues[graph.twin[number]]))
+                stack.enter_context(self._tools.linears.postponing(self._queues[graph.twin[number]]))
             if recompute is not None and measured:
                 stack.enter_context(recompute.measuring())
             output = stage.forward(on_entry)
@@ -240,7 +240,7 @@ class Worker:
                 outputs = pack(stage.forward()).tensors
             if pending.counter is not None:
                 pending.counter.start_backward()
-            with pending.counter or (nullcontext() if queue is None else self._tools.split.postponing(queue)):
+            with pending.counter or (nullcontext() if queue is None else self._tools.linears.postponing(queue)):
                 stage.backward([outputs[index] for index in wanted], gradients)
             self._count.add(stage, True, pending.counter)
         watch.leave()

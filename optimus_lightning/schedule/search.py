@@ -1,18 +1,10 @@
-"""DIP's search: a Monte Carlo tree over the rankings of a step's segments, in a process of its own."""
+"""DIP's search: a Monte Carlo tree over the rankings of a step's segments."""
 
-import os
-import pickle
 import random
-import signal
-import sys
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf, log, sqrt
-from queue import SimpleQueue
-from typing import Any
 
 from optimus_lightning.schedule.graph import Graph
 from optimus_lightning.schedule.presets.dip import Segment, interleave, quick_rankings
@@ -82,31 +74,11 @@ def _varied(ranking: list[Segment], fixed: int, draw: random.Random) -> list[Seg
     return ranking[:fixed] + rest
 
 
-def serve() -> None:
-    """Read graphs from the standard input, and write each better ranking that is found."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with suppress(AttributeError, OSError):  # not on every system
-        os.nice(19)
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-    jobs: SimpleQueue[Any] = SimpleQueue()
-    threading.Thread(target=_read, args=(jobs,), daemon=True).start()
-    while True:
-        job, graph, seed, budget = jobs.get()
-        deadline, best = time.monotonic() + budget, inf
-        for seconds, ranking in search(graph, seed):
-            if seconds < best:
-                best = seconds
-                with suppress(BrokenPipeError):
-                    pickle.dump((job, ranking), sys.stdout.buffer)
-                    sys.stdout.buffer.flush()
-            if not jobs.empty() or time.monotonic() > deadline:
-                break
-
-
-def _read(jobs: SimpleQueue[Any]) -> None:
-    """The pipe closes when the rank ends, however it does, and this process then ends too."""
-    try:
-        while True:
-            jobs.put(pickle.load(sys.stdin.buffer))
-    finally:
-        os._exit(0)
+def better_rankings(graph: Graph, seed: int, seconds: float) -> Iterator[list[Segment] | None]:
+    """For about so many seconds, yield each ranking that beats the earlier ones, and None for every other try."""
+    deadline, best = time.monotonic() + seconds, inf
+    for simulated, ranking in search(graph, seed):
+        yield ranking if simulated < best else None
+        best = min(best, simulated)
+        if time.monotonic() > deadline:
+            return

@@ -1,17 +1,31 @@
-"""Learns of the next window one step early, for a schedule search: from the loader, or by reading ahead unnoticed."""
+"""Learns of the next window one step early, for its schedule: from the loader, or by reading ahead unnoticed."""
 
 from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
+from math import ceil
 from typing import Any
 
 import lightning.pytorch as pl
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.utils.data import DataLoader
 
 from optimus_lightning import internals
 from optimus_lightning.model.seeding import Seeder
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.spec import ModelSpec
+
+
+def keep_window_ready(loader: Any, batches: int) -> None:
+    """A window's batches are taken all at once, so a loader's workers must make that many during the step before."""
+    if isinstance(loader, DataLoader) and loader.num_workers:
+        loader.prefetch_factor = max(loader.prefetch_factor or 0, ceil(batches / loader.num_workers))
+
+
+def works_ahead(trainer: pl.Trainer) -> bool:
+    """Whether the loader makes its batches early in any case."""
+    loader = trainer.train_dataloader
+    return hasattr(loader, "coming_sizes") or (isinstance(loader, DataLoader) and loader.num_workers > 0)
 
 
 def announced(trainer: pl.Trainer, spec: ModelSpec) -> list[Guess] | None:

@@ -30,6 +30,7 @@ from optimus_lightning.runtime.loss import LossWeight
 from optimus_lightning.strategy import packages, refusals
 from optimus_lightning.strategy.checkpoints import Saver
 from optimus_lightning.strategy.cluster import check_launch
+from optimus_lightning.strategy.lookahead import keep_window_ready
 from optimus_lightning.strategy.optimizers import LocalOptimizer
 from optimus_lightning.strategy.position import Position, shuffle_once
 from optimus_lightning.strategy.resuming import Resumer
@@ -194,6 +195,8 @@ class OptimusStrategy(DDPStrategy):
     def process_dataloader(self, dataloader: object) -> object:
         if self._trainer.training:
             refusals.check_not_empty(dataloader, host_world(internals.timeout(self)))
+            if isinstance(self._started, EngineRun):
+                keep_window_ready(dataloader, self._trainer.accumulate_grad_batches)
         if internals.combined_loader(self._trainer.fit_loop) is None and not self._trainer.sanity_checking:
             self._position.note_loader(dataloader)
         shuffle_once(dataloader)

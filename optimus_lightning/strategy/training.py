@@ -22,7 +22,7 @@ from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.rounds import Rounds
 from optimus_lightning.runtime.step import Step
 from optimus_lightning.strategy.logs import Logs, merged
-from optimus_lightning.strategy.lookahead import Lookahead, announced
+from optimus_lightning.strategy.lookahead import Lookahead, announced, works_ahead
 from optimus_lightning.strategy.order import ModuleWatch, needs_results
 from optimus_lightning.strategy.settings import Settings
 
@@ -104,9 +104,10 @@ class Training:
         return finished
 
     def _foresee(self) -> list[Guess] | None:
-        """The next window's sizes, for a scheduler that searches."""
+        """The next window's sizes, for the scheduler. Only a search is worth reading ahead in the loader's stead."""
         engine, trainer = self._engine, self._module.trainer
-        if not engine.scheduler.searches:
+        one_round = self._overlapping or trainer.accumulate_grad_batches == 1
+        if not (engine.scheduler.searches or (engine.scheduler.plans_ahead and one_round and works_ahead(trainer))):
             return None
         if self._settings.split is not None or not self.loads:
             return []

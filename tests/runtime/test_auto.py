@@ -29,7 +29,7 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import patched
 from optimus_lightning.planner.costs import CPU
 from optimus_lightning.runtime import setup
-from optimus_lightning.runtime.split_backward import Postponed
+from optimus_lightning.runtime.linears import Postponed
 from optimus_lightning.schedule.policies.recompute import peak
 from optimus_lightning.schedule.presets import PRESETS
 
@@ -161,7 +161,7 @@ class Searched(pl.Callback):
         self.results = 0
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        searcher, deadline = trainer.strategy._engine.scheduler._searcher, time.monotonic() + 30
+        searcher, deadline = trainer.strategy._engine.scheduler._background, time.monotonic() + 30
         while batch_idx < 2 and searcher._found[0] != searcher._job and time.monotonic() < deadline:
             time.sleep(0.01)
         self.results, self.process = self.results + (searcher._found[0] == searcher._job), searcher._process

@@ -1,4 +1,8 @@
-"""Split backward: linear modules pass the gradient on at once, and compute that of their weight when told to."""
+"""What linear modules do inside tasks: they share their weights' casts, and compute weight gradients by themselves.
+
+In a split backward, they pass the gradient on at once and compute that of their weight when told to. Otherwise they add
+it to ``grad`` within the product, which spares a temporary and a pass over it for each microbatch.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -14,6 +18,10 @@ from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import Route, patched
 from optimus_lightning.model.trees import Arguments, Function
+from optimus_lightning.runtime.casts import Casts
+from optimus_lightning.runtime.routing import current_handler
+
+_WORTH_FUSING = 1 << 16  # values in a weight, below which a custom function costs more than it spares
 
 
 class Postponed(NamedTuple):
@@ -40,11 +48,11 @@ class Postponed(NamedTuple):
             weight.grad.add_(gradient.t().mm(inputs))
 
 
-class SplitBackward:
-    """It changes only plain, trained ``nn.Linear`` modules. All other weights get their gradients as usual."""
+class Linears:
+    """It changes only plain ``nn.Linear`` modules. All other weights get their gradients as usual."""
 
-    def __init__(self, root: nn.Module) -> None:
-        self._root = root
+    def __init__(self, root: nn.Module, fuses: bool) -> None:
+        self._root, self._fuses, self.casts = root, fuses, Casts()
         self._others: list[nn.Parameter] = []
         self._unreached: list[nn.Parameter] = []
         self.queue: deque[Postponed] | None = None
@@ -57,10 +65,15 @@ class SplitBackward:
         self._others = [p for m in modules if m not in linears for _, p in m.named_parameters(recurse=False)]
         return [(linear, "forward", partial(self._forward, linear)) for linear in linears]
 
-    def begin(self) -> None:
-        """Start a batch. Weights may still be on their way from other replicas, and looking at them must not wait."""
+    @contextmanager
+    def in_batch(self) -> Iterator[None]:
+        """Weights may still be on their way from other replicas, and looking at them must not wait."""
         with internals.without_subclasses():
             self._unreached = [p for p in self._others if p.requires_grad and not p.is_meta]
+        try:
+            yield
+        finally:
+            self.casts.clear()
 
     @contextmanager
     def postponing(self, queue: deque[Postponed]) -> Iterator[None]:
@@ -82,11 +95,15 @@ class SplitBackward:
 
     def _forward(self, linear: nn.Linear, real: Function, call: Arguments) -> Tensor:
         weight, bias, (input,) = linear.weight, linear.bias, call.args or call.kwargs.values()
-        if torch.compiler.is_compiling() or self.queue is None or not _is_plain(input, weight):
+        if torch.compiler.is_compiling() or not current_handler().runs_task or internals.functorch_is_active():
             return real(input)
+        cast = self.casts.of(weight)
+        wanted = self.queue is not None or (self._fuses and weight.numel() >= _WORTH_FUSING)
+        if not (wanted and _is_plain(input, weight)):
+            return real(input) if cast is weight else F.linear(input, cast, bias)
         if torch.is_autocast_enabled(input.device.type) and weight.dtype != torch.float64:
             input = input.to(torch.get_autocast_dtype(input.device.type))
-        return _Linear.apply(input, weight, bias, self)
+        return _Linear.apply(input, weight, bias, (self, cast))
 
 
 def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
@@ -96,25 +113,26 @@ def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
     if not (dense and trained) or internals.tensor_hooks(weight) or internals.accumulation_hooks(weight):
         return False
     in_forward = torch.is_grad_enabled() and internals.current_graph_task() < 0
-    return in_forward and internals.saved_tensors_hooks(True) is None and not internals.functorch_is_active()
+    return in_forward and internals.saved_tensors_hooks(True) is None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, split: SplitBackward) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
-        ctx.split = split
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, rest: tuple[Linears, Tensor]) -> Tensor:
+        ctx.linears, cast = rest
+        ctx.save_for_backward(inputs, weight, cast)
         # The result may be a view, which a custom function's caller could not edit in place.
-        return F.linear(inputs, weight, bias).detach()
+        return F.linear(inputs, cast, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), queue = ctx.saved_tensors, ctx.split.queue
+        (inputs, weight, cast), queue = ctx.saved_tensors, ctx.linears.queue
         rows, flat = gradient.reshape(-1, weight.shape[0]), inputs.reshape(-1, weight.shape[1])
-        to_inputs = rows.mm(weight.to(rows.dtype)).view(inputs.shape) if ctx.needs_input_grad[0] else None
+        to_inputs = rows.mm(cast.to(rows.dtype)).view(inputs.shape) if ctx.needs_input_grad[0] else None
         to_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
-        # A step may take gradients of its own, with autograd.grad().
-        if queue is None or torch.is_grad_enabled() or not internals.backward_is_whole():
+        # A step may take gradients of its own with autograd.grad(), and in the last backward hooks start the sums.
+        if torch.is_grad_enabled() or not internals.backward_is_whole() or internals.accumulation_hooks(weight):
             return to_inputs, rows.t().mm(flat), to_bias, None
-        queue.append(Postponed(weight, flat.detach(), rows, (internals.version(flat), internals.version(rows))))
+        work = Postponed(weight, flat.detach(), rows, (internals.version(flat), internals.version(rows)))
+        work.compute() if queue is None else queue.append(work)
         return to_inputs, None, to_bias, None
