@@ -3,6 +3,8 @@
 An upgrade may move any of them, so they lie in one place, and ``tests/test_internals.py`` has a test for each.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +47,7 @@ dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 without_dispatch_modes = _python_dispatch._disable_current_modes
 push_dispatch_mode, pop_dispatch_mode = _python_dispatch._push_mode, _python_dispatch._pop_mode
 (mode_key,) = _of("torch._subclasses.FakeTensorMode", "_mode_key")
-functorch_utils, functorch_is_active = torch._functorch.utils, torch._C._are_functorch_transforms_active
+functorch_is_active = torch._C._are_functorch_transforms_active
 
 # Tensors and their memory.
 version, view_base, is_view = _of("torch.Tensor", "_version _base _is_view")
@@ -85,10 +87,23 @@ FsspecWriter = _fsspec_filesystem.FsspecWriter
 StorageInfo = filesystem._StorageInfo
 (init_backend,) = _of("torch.distributed.device_mesh.DeviceMesh", "_init_backend")
 
+
+@contextmanager
+def one_nccl_group(group: torch.distributed.ProcessGroup) -> Iterator[None]:
+    """NCCL takes the calls in here, on whichever communicators, as one."""
+    backend: Any = group._get_backend(torch.device("cuda"))
+    backend._group_start()
+    try:
+        yield
+    finally:
+        backend._group_end()
+
+
 # Lightning's Trainer and its loops.
 _PL, _DDP = "lightning.pytorch", "lightning.pytorch.strategies.DDPStrategy"
 active_loop, results, signal_connector = _of(f"{_PL}.Trainer", "_active_loop _results _signal_connector")
 combined_loader, data_fetcher = _of(f"{_PL}.loops._FitLoop", "_combined_loader _data_fetcher")
+(data_source,) = _of(f"{_PL}.loops._FitLoop", "_data_source")
 should_accumulate, restarting = _of(f"{_PL}.loops._FitLoop", "_should_accumulate _restarting")
 should_validate, batches_stepped = _of(f"{_PL}.loops._TrainingEpochLoop", "_should_check_val_fx _batches_that_stepped")
 (set_sampler_epoch,) = _of("lightning.fabric.utilities.data", "_set_sampler_epoch")
@@ -99,6 +114,7 @@ compiler_context, example_input = _of(f"{_PL}.LightningModule", "_compiler_ctx _
 current_hook, metric_attributes = _of(f"{_PL}.LightningModule", "_current_fx_name _metric_attributes")
 (forward_cache,) = _of("torchmetrics.Metric", "_forward_cache")
 ddp_kwargs, timeout, start_method, layer_sync = _of(_DDP, "_ddp_kwargs _timeout _start_method _layer_sync")
+(backend_name,) = _of(_DDP, "_get_process_group_backend")
 (forward_redirection,) = _of(_DDP, "_forward_redirection")
 (redirection_class,) = _of(f"{_PL}.strategies.ddp", "_DDPForwardRedirection")
 (after_closure,) = _of(f"{_PL}.plugins.Precision", "_after_closure")

@@ -10,6 +10,9 @@
 #SBATCH --gpus-per-node=2
 #SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
+# Ten minutes before the limit, the ranks finish their step, save and requeue the job.
+#SBATCH --signal=SIGUSR1@600
+#SBATCH --requeue
 set -euo pipefail
 
 export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"

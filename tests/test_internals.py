@@ -101,7 +101,7 @@ def test_autograd_tells_where_it_is():
     with torch.autograd.graph.saved_tensors_hooks(id, repr):
         assert internals.saved_tensors_hooks(True) == (id, repr)
     torch.func.vmap(lambda x: seen.append(internals.functorch_is_active()) or x)(torch.ones(1))
-    assert seen[-1] is True and callable(internals.functorch_utils.unwrap_dead_wrappers)
+    assert seen[-1] is True
 
 
 def test_lists_and_trees_of_tensors():

@@ -3,7 +3,7 @@ name: A100
 devices_per_node: 8
 memory_gib: 80
 peak_tflops: 312
-float32_share: 0.5 # with TF32
+float32_share: 0.0625 # 0.5 if you turn TF32 on
 efficiency: 0.65
 memory_gigabytes_per_second: 2039
 node_link: {gigabytes_per_second: 240, microseconds: 20}

@@ -3,7 +3,7 @@ name: H100
 devices_per_node: 8
 memory_gib: 80
 peak_tflops: 989
-float32_share: 0.5 # with TF32
+float32_share: 0.068 # 0.5 if you turn TF32 on
 efficiency: 0.55
 memory_gigabytes_per_second: 3350
 node_link: {gigabytes_per_second: 360, microseconds: 20}

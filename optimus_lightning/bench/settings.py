@@ -20,16 +20,9 @@ BASELINE = balanced.PRESET.name
 SCHEDULES = ("first_stage", "balanced", "phases", "optimus", "disttrain", "dip", "auto")  # raced by default
 CONTENDERS = (*SCHEDULES, *TORCH_PIPELINES, "ddp", "fsdp2")
 # Presets with a part of their method, and `optimus` with no images at all. They run only when they are named.
-ABLATIONS: tuple[str, ...] = (
-    "optimus_coarse",
-    "optimus_pp",
-    "optimus_dp",
-    "dip_segments",
-    "dip_unordered",
-    "disttrain_unordered",
-)
 RECOMPUTED = "dip_recomputed"  # the model checkpoints every layer, and there is no memory limit
-ABLATIONS += (RECOMPUTED,)
+_OF_DIP = ("dip_segments", "dip_unordered", RECOMPUTED)
+ABLATIONS = ("optimus_coarse", "optimus_pp", "optimus_dp", *_OF_DIP, "disttrain_unordered")
 LLM_ONLY = "llm_only"
 BARE, EXPERT = "bare", "expert_ddp"  # strategy="optimus" with no arguments, and DDP on packed, balanced batches
 WORKLOADS = {

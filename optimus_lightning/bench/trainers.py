@@ -148,12 +148,8 @@ def train_preset(name: str, cut: Sequence[int] | None, workload: Workload, step_
         strategy._settings.request = replace(strategy._settings.request, overlaps=_OVERLAPS[name])
     if name == LLM_ONLY:
         workload = workload.without_images()
-    _fit(
-        _Checkpointed if name == RECOMPUTED else BenchModule,
-        strategy,
-        [BubbleRatio(), ReportStep(step_done, name)],
-        workload,
-    )
+    module = _Checkpointed if name == RECOMPUTED else BenchModule
+    _fit(module, strategy, [BubbleRatio(), ReportStep(step_done, name)], workload)
 
 
 def train_ddp(workload: Workload, step_done: StepDone) -> None:

@@ -30,7 +30,7 @@ class StrategyCallback(EitherCallback):
 
 
 class StepCallback(StrategyCallback):
-    """Logs shares after each optimizer step, and prints those of the whole fit at its end."""
+    """Logs shares after each optimizer step, on a GPU a step late, and prints those of the whole fit at its end."""
 
     def _amounts(self, step: FinishedStep, rank: int) -> Sequence[float]:
         """This rank's amounts in the step, followed by the whole that they are shares of."""
@@ -47,6 +47,7 @@ class StepCallback(StrategyCallback):
         self._strategy(trainer)
         self._totals: Tensor | None = None  # the amounts, summed over the ranks and the steps that count
         self._steps = 0
+        self._unread: FinishedStep | None = None
         self._overall: dict[str, float] = {}  # the values of the whole fit, once it has ended
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -55,18 +56,28 @@ class StepCallback(StrategyCallback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        strategy = self._strategy(trainer)
-        if strategy._engine_run.finished is None:
+        if (step := self._strategy(trainer)._engine_run.finished) is None:
             return
+        if step.profiler.lags:  # reading this step's times would leave the device with nothing to do
+            step, self._unread = self._unread, step
+        if step is not None:
+            for name, value in self._values(self._add(trainer, step), self._written).items():
+                pl_module.log(name, value, on_step=True, on_epoch=False)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        step, self._unread = self._unread, None
+        if step is not None:
+            self._add(trainer, step)
+
+    def _add(self, trainer: pl.Trainer, step: FinishedStep) -> list[float]:
+        """Count a step, and return its shares."""
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._written = every > 0 and trainer.global_step % every == 0
-        amounts = self._amounts(strategy._engine_run.finished, trainer.global_rank)
-        sums = torch.tensor(amounts, dtype=torch.float64, device="cpu")
-        dist.all_reduce(sums, group=strategy._engine.groups.host_world)
+        sums = torch.tensor(self._amounts(step, trainer.global_rank), dtype=torch.float64, device="cpu")
+        dist.all_reduce(sums, group=self._strategy(trainer)._engine.groups.host_world)
         self._totals = sums if self._totals is None or self._steps == WARMUP_STEPS else self._totals + sums
         self._steps += 1
-        for name, value in self._values(_shares(sums), self._written).items():
-            pl_module.log(name, value, on_step=True, on_epoch=False)
+        return _shares(sums)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._totals is not None:

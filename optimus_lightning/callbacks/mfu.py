@@ -14,6 +14,7 @@ from optimus_lightning.strategy.run import FinishedStep
 # Dense bf16 FLOP/s, from the vendors' data sheets. The first name that a GPU's name contains counts.
 _GPUS = {"H100 PCIe": 756e12, "H800 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12}
 _GPUS |= dict.fromkeys(("H100", "H200", "H800"), 989e12) | dict.fromkeys(("A100", "A800"), 312e12)
+_GPUS |= {"GB200": 2500e12, "B200": 2250e12, "H20": 148e12, "L40S": 362e12}
 
 
 class MFU(StepCallback):

@@ -1,6 +1,6 @@
 """A checkpoint's folder, and the order of writes that keeps it whole.
 
-    last.ckpt/manifest.json     the format, the name of the shards folder, and sizes and checksums
+    last.ckpt/manifest.json     the format, the name of the shards folder, sizes, checksums and fragments
     last.ckpt/shards-1a2b3c4d/  everything else
 
 Every save fills a new shards folder, and takes effect when its manifest replaces the previous one.
@@ -19,11 +19,15 @@ from typing import IO, Any
 from fsspec.core import url_to_fs
 
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.model.parts import Part, Split
 
 FORMAT_KEY = "optimus_format"
-FILE_FORMAT, FORMAT = 1, 2
+FILE_FORMAT, FORMAT = 1, 3
+_FOLDER_FORMATS = (2, FORMAT)  # in the earlier one, every tensor is whole
 MANIFEST, TRAINER = "manifest.json", "trainer.pt"
 _SHARDS = re.compile(r"shards-[0-9a-f]{8}")
+
+Parts = Mapping[str, list[Part]]  # for each tensor that is stored in fragments
 
 
 def unreadable(file: object, cause: str) -> OptimusError:
@@ -34,14 +38,14 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".rstrip(".")
 
 
-def check_format(found: object, expected: int, path: object) -> None:
+def check_format(found: object, expected: tuple[int, ...], path: object) -> None:
     if isinstance(found, int) and found > FORMAT:
         raise OptimusError(
-            f"{path} has checkpoint format {found}, but this release reads formats {FILE_FORMAT} (a file) and "
-            f"{FORMAT} (a folder). Upgrade optimus-lightning."
+            f"{path} has checkpoint format {found}, but this release reads formats up to {FORMAT}. "
+            "Upgrade optimus-lightning."
         )
-    if found != expected:
-        raise unreadable(path, f"it is damaged (its {FORMAT_KEY} is {found!r} instead of {expected})")
+    if found not in expected:
+        raise unreadable(path, f"it is damaged (its {FORMAT_KEY} is {found!r} instead of {expected[-1]})")
 
 
 class Location:
@@ -162,7 +166,9 @@ class Draft:
         self.shards = self._folder / self._name
         self._committed = False
 
-    def commit(self, files: Mapping[str, bytes], sizes: Mapping[str, int], tensors: Mapping[str, int]) -> None:
+    def commit(
+        self, files: Mapping[str, bytes], sizes: Mapping[str, int], tensors: Mapping[str, int], parts: Parts
+    ) -> None:
         """Add ``files`` to the shards, which must have these ``sizes``, and list them with the tensors' checksums."""
         listed = {name: {"bytes": size} for name, size in sizes.items()}
         for name, size in sizes.items():
@@ -172,9 +178,9 @@ class Draft:
         for name, data in files.items():
             (self.shards / name).write(data)
             listed[name] = {"bytes": len(data), "crc32": zlib.crc32(data)}
-        manifest = {FORMAT_KEY: FORMAT, "shards": self._name, "files": listed, "tensors": tensors}
+        manifest = {FORMAT_KEY: FORMAT, "shards": self._name, "files": listed, "tensors": tensors, "parts": parts}
         written = self.shards / MANIFEST
-        written.write(json.dumps(manifest, indent=1).encode())
+        written.write(json.dumps(manifest).encode())
         with suppress(OSError):
             self.shards.flush()
         self._committed = True  # a move that reports an error may have happened all the same
@@ -192,6 +198,11 @@ class Draft:
                 (self.shards if self._folder is self._target else self._folder).delete()
 
 
+def _part(fields: list[Any]) -> Part:
+    shape, split, tp_rank, tp_size, span = fields
+    return Part(tuple(shape), split and Split(*split), tp_rank, tp_size, span and tuple(span))
+
+
 class Folder:
     """A committed checkpoint, all of whose files are there in full."""
 
@@ -201,11 +212,12 @@ class Folder:
             raise unreadable(location, f"it has no {MANIFEST}, so its save did not finish, or it is no checkpoint")
         try:
             manifest = json.loads(file.fs.cat_file(file.root))
-            check_format(manifest[FORMAT_KEY], FORMAT, location)
+            check_format(manifest[FORMAT_KEY], _FOLDER_FORMATS, location)
             if not _SHARDS.fullmatch(str(manifest["shards"])):
                 raise ValueError(f"{manifest['shards']!r} is not the name of a shards folder")
             self.shards = location / manifest["shards"]
             self.tensors: dict[str, int] = dict(manifest["tensors"])
+            self.parts: Parts = {key: list(map(_part, own)) for key, own in dict(manifest.get("parts", {})).items()}
             self.files: dict[str, Any] = dict(manifest["files"])
             sizes = {name: entry["bytes"] for name, entry in self.files.items()}
         except OptimusError:

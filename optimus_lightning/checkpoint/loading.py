@@ -78,7 +78,7 @@ def _load_file(location: Location, weights_only: bool, verify: bool) -> dict[str
         file.seek(0)
         # A mapped file is read only where this rank's tensors lie.
         checkpoint = _unpickle(location.root if is_archive and location.local else file, location, weights_only)
-    check_format(checkpoint.get(formats.FORMAT_KEY, formats.FILE_FORMAT), formats.FILE_FORMAT, location)
+    check_format(checkpoint.get(formats.FORMAT_KEY, formats.FILE_FORMAT), (formats.FILE_FORMAT,), location)
     return checkpoint
 
 

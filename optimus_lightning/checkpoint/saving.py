@@ -3,7 +3,7 @@
 import io
 import os
 import pickle
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
@@ -15,11 +15,11 @@ from torch.distributed import ProcessGroup, gather_object
 
 from optimus_lightning.checkpoint import folder, shards
 from optimus_lightning.checkpoint.folder import Draft, Location, describe, takes_a_file, write_file
-from optimus_lightning.checkpoint.tensors import map_tensors
+from optimus_lightning.checkpoint.tensors import Piece, map_tensors
 from optimus_lightning.distributed.consensus import gather_objects, together
 from optimus_lightning.distributed.host import HOST, spare_bytes
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.model.parts import Part, assemble
+from optimus_lightning.model.parts import Part, assemble, fragment_of, standing_for
 from optimus_lightning.model.watched import RemoteParameter
 
 OURS = "optimus"  # in a checkpoint: what this strategy adds
@@ -30,13 +30,15 @@ _LARGEST_FILE = 64 << 30  # more than any model has that trains under DDP on a d
 _TAG = 7
 
 Writer = Callable[[dict[str, Any]], None]
+Join = Callable[[Mapping[Any, tuple[Part, Tensor]], ProcessGroup], dict[Any, Tensor]]  # in_fragments, or collect
 
 
 class Save:
     """All ranks build one together and then call ``write``, which another thread may do after ``detach``.
 
     Args:
-        checkpoint: Weights that this rank lacks are meta, and optimizer states that it lacks are left out.
+        checkpoint: Weights that this rank lacks are meta, and optimizer states that it lacks are left out. A tensor
+            of which it has a fragment is meta too, and stands for that.
             Everything else is taken from rank 0, as is the path.
         own: What this rank alone knows.
         processor: Its files, by name.
@@ -58,11 +60,13 @@ class Save:
     ) -> None:
         self._meta_checkpoint: dict[str, Any] = {}
         self._path, self._first, self._writer = path, group.rank() == 0, writer
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[Piece, Tensor] = {}
 
         def take(key: str, tensor: Tensor) -> Tensor:
+            remote = isinstance(tensor, RemoteParameter)
+            part, own = (None, tensor) if remote else fragment_of(tensor) or (None, tensor.detach())
             if tensor.numel():
-                tensors[key] = tensor if isinstance(tensor, RemoteParameter) else tensor.detach()
+                tensors[Piece(key, part)] = own
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
         with self._together(group):
@@ -72,20 +76,21 @@ class Save:
             report = pickle.dumps((states, own))
             memory_budget = min(_LARGEST_FILE, spare_bytes(HOST))
             fits_a_file = self._first and sharded is not True and takes_a_file(path)
-        offer = held, memory_budget, fits_a_file, set(tensors) if self._first else ()
+        offer = held, memory_budget, fits_a_file, {piece.key for piece in tensors} if self._first else ()
         helds, budgets, files, (wanted, *_) = zip(*gather_objects(offer, group), strict=True)
         # A hook may have dropped weights on rank 0 alone. Only optimizer states are joined from all ranks.
-        wanted |= {key for one in helds for key in one if key.startswith("optimizer_states/")}
-        helds = tuple({key: size for key, size in one.items() if key in wanted} for one in helds)
+        wanted |= {key for one in helds for key, _ in one if key.startswith("optimizer_states/")}
+        wholes = {piece.key for one in helds for piece in one if piece.part is None}
+        pieces = {p for one in helds for p in one if p.key in wanted and (p.part is None or p.key not in wholes)}
+        helds = tuple({piece: size for piece, size in one.items() if piece in pieces} for one in helds)
         size = sum({key: count for sizes in helds for key, count in sizes.items()}.values())
         self.sharded = writer is None and not (files[0] and (sharded is False or size <= budgets[0]))
-        unshared = {f"state_dict/{key}" for key in unshared} if self.sharded else {key for one in helds for key in one}
-        self._writers = _choose_writers(helds, unshared)
+        self._writers = _choose_writers(helds, {Piece(f"state_dict/{k}") for k in unshared} if self.sharded else pieces)
         self._tensors = {key: tensors[key] for key in held if self._writers.get(key) == group.rank()}
         reports = _gather(report, group)
         with self._together(group):
             if self._first:
-                if lacking := [key for key in tensors if key not in self._writers]:
+                if lacking := sorted(wanted - {piece.key for piece in pieces}):
                     raise OptimusError(f"no rank holds {lacking[0]}")
                 self._meta_checkpoint = _joined(meta_checkpoint, [pickle.loads(report) for report in reports])
                 self._files = {PROCESSOR + name: content for name, content in processor.items()}
@@ -113,16 +118,25 @@ class Save:
         with self._together(group):
             if self._first:
                 map_tensors(self._meta_checkpoint, metas.setdefault)
-                tensors |= {key: torch.empty_like(metas[key], device=HOST) for key in metas.keys() - tensors.keys()}
-        for key, rank in self._writers.items():
+                for key, part in self._writers.keys() - tensors.keys():
+                    shape = metas[key].shape if part is None else part.own_shape
+                    tensors[Piece(key, part)] = torch.empty(shape, dtype=metas[key].dtype, device=HOST)
+        for piece, rank in self._writers.items():
             if rank and self._first:
-                group.recv([tensors[key].view(-1).view(torch.uint8)], rank, _TAG).wait()
+                group.recv([tensors[piece].view(-1).view(torch.uint8)], rank, _TAG).wait()
             elif rank and rank == group.rank():
-                group.send([tensors[key].cpu().reshape(-1).view(torch.uint8)], 0, _TAG).wait()
+                group.send([tensors[piece].cpu().reshape(-1).view(torch.uint8)], 0, _TAG).wait()
+        parts = _parts(self._writers)
+
+        def whole(key: str, meta: Tensor) -> Tensor:
+            if key in parts:
+                return assemble([(part, tensors.pop(Piece(key, part)).cpu()) for part in parts[key]])
+            return _compact(tensors[Piece(key)]) if meta.numel() else torch.empty_like(meta, device=HOST)
+
         with self._together(group):
             if self._first:
-                whole = map_tensors(self._meta_checkpoint, lambda key, _: _compact(tensors[key]))
-                self._writer(whole) if self._writer else write_file(self._path, partial(torch.save, whole))
+                checkpoint = map_tensors(self._meta_checkpoint, whole)
+                self._writer(checkpoint) if self._writer else write_file(self._path, partial(torch.save, checkpoint))
 
     def _write_folder(self, group: ProcessGroup) -> None:
         draft = None
@@ -131,13 +145,15 @@ class Save:
                 draft = Draft(self._path) if self._first else None
             url = gather_objects(draft and draft.shards.url, group)[0]
             with self._together(group):
-                written = shards.write(self._tensors, Location(url), group.rank())
+                named = {str(piece): tensor for piece, tensor in self._tensors.items()}
+                written = shards.write(named, Location(url), group.rank())
             parts = _gather(written, group)
             with self._together(group):
                 if draft is not None:
                     sizes = {name: size for part in parts for name, size in part.sizes.items()}
                     sums = {key: checksum for part in parts for key, checksum in part.checksums.items()}
-                    draft.commit(self._files | {shards.INDEX: shards.write_index(parts, draft.shards)}, sizes, sums)
+                    files = self._files | {shards.INDEX: shards.write_index(parts, draft.shards)}
+                    draft.commit(files, sizes, sums, _parts(self._writers))
         except BaseException:
             if draft is not None:
                 draft.abandon()
@@ -153,8 +169,13 @@ class Save:
                 raise OptimusError(f"Cannot save {self._path}: {cause}. Earlier checkpoints are unharmed.") from error
 
 
+def in_fragments(held: Mapping[Any, tuple[Part, Tensor]], group: ProcessGroup) -> dict[Any, Tensor]:
+    """Leave each split or sharded tensor where it is, so that every rank writes its own fragment."""
+    return {key: standing_for(*fragment) for key, fragment in held.items()}
+
+
 def collect(held: Mapping[Any, tuple[Part, Tensor]], group: ProcessGroup) -> dict[Any, Tensor]:
-    """Put each split or sharded tensor together on one of its holders, so that no checkpoint depends on the plan.
+    """Put each split or sharded tensor together on one of its holders, for a hook that may edit the checkpoint.
 
     For each key, the whole tensor on the CPU if this rank is to write it, and else a meta tensor of its shape.
     """
@@ -190,9 +211,9 @@ def _gather(value: Any, group: ProcessGroup) -> list[Any]:
     return values or []
 
 
-def _choose_writers(held: Sequence[dict[str, int]], unshared: Collection[str]) -> dict[str, int]:
+def _choose_writers(held: Sequence[dict[Piece, int]], unshared: Collection[Piece]) -> dict[Piece, int]:
     """One of each tensor's holders, so that replicas share the writing evenly."""
-    holders: dict[str, list[int]] = {}
+    holders: dict[Piece, list[int]] = {}
     for rank, sizes in enumerate(held):
         for key in sizes:
             holders.setdefault(key, []).append(rank)
@@ -201,6 +222,14 @@ def _choose_writers(held: Sequence[dict[str, int]], unshared: Collection[str]) -
         rank = writers[key] = ranks[0] if key in unshared else min(ranks, key=load.__getitem__)
         load[rank] += held[rank][key]
     return writers
+
+
+def _parts(pieces: Iterable[Piece]) -> dict[str, list[Part]]:
+    parts: dict[str, list[Part]] = {}
+    for key, part in pieces:
+        if part is not None:
+            parts.setdefault(key, []).append(part)
+    return parts
 
 
 def _compact(tensor: Tensor) -> Tensor:

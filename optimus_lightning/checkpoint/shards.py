@@ -13,6 +13,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from optimus_lightning import internals
 from optimus_lightning.checkpoint.folder import MANIFEST, Folder, Location, describe, unreadable
+from optimus_lightning.checkpoint.tensors import Piece
+from optimus_lightning.model.parts import assemble
 
 INDEX = ".metadata"
 
@@ -104,6 +106,18 @@ class Reader:
         self._places: dict[str, internals.StorageInfo] = {item.fqn: place for item, place in index.storage_data.items()}
 
     def fill(self, key: str, tensor: Tensor) -> None:
+        if key not in self._folder.parts:
+            return self._fill(key, tensor)
+        fragments = []
+        try:
+            for part in self._folder.parts[key]:
+                fragments.append((part, torch.empty(part.own_shape, dtype=tensor.dtype, device="cpu")))
+                self._fill(str(Piece(key, part)), fragments[-1][1])
+            tensor.copy_(assemble(fragments).view(tensor.shape))
+        except (RuntimeError, IndexError, TypeError, ZeroDivisionError):
+            raise unreadable(self._folder.shards, f"the fragments that {MANIFEST} lists do not make {key}") from None
+
+    def _fill(self, key: str, tensor: Tensor) -> None:
         if (place := self._places.get(key)) is None:
             raise unreadable(self._folder.shards / INDEX, f"it does not list {key}")
         file, start, end = self._folder.shards / place.relative_path, place.offset, place.offset + place.length

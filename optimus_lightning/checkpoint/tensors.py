@@ -5,12 +5,24 @@ A meta checkpoint has meta tensors in their place. Their keys do not depend on t
 
 from collections.abc import Callable, Mapping
 from copy import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from optimus_lightning.model.parts import Part
+
 NAMES = "parameter_names"  # in an optimizer's state: the name of each index
+
+
+class Piece(NamedTuple):
+    """What one rank writes: the tensor that has this ``key``, or a ``part`` of it. It prints as its stored name."""
+
+    key: str
+    part: Part | None = None
+
+    def __str__(self) -> str:
+        return self.key if self.part is None else f"{self.key}@{self.part.tp_rank}:{(self.part.span or (0,))[0]}"
 
 
 def map_tensors(checkpoint: Mapping[str, Any], function: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:

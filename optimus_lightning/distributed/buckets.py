@@ -10,7 +10,7 @@ from optimus_lightning import internals
 from optimus_lightning.distributed.collectives import Communicator, Wait
 from optimus_lightning.model.watched import Watched, storage_users
 
-_BUCKET_BYTES = 32 << 20
+BUCKET_BYTES = 32 << 20
 
 
 def batches(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
@@ -19,7 +19,7 @@ def batches(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
         batch: list[nn.Parameter] = []
         size = 0
         for parameter in (parameter for parameter in parameters if parameter.dtype == dtype):
-            if batch and size + parameter.nbytes > _BUCKET_BYTES:
+            if batch and size + parameter.nbytes > BUCKET_BYTES:
                 yield batch
                 batch, size = [], 0
             batch.append(parameter)
@@ -84,7 +84,6 @@ class Bucket:
 
     def gradients(self, summed: Tensor, whole: bool) -> Iterator[Tensor]:
         """Each parameter's gradient in the result of ``reduce``, or this rank's span of it."""
-        summed = summed.to(self._rows.dtype)
         for view, start, (low, high) in zip(self._views, self._starts, self.spans, strict=True):
             if whole:
                 yield summed[start : start + view.numel()].view(view.shape)

@@ -16,6 +16,11 @@ Wait = Callable[[], Tensor]
 Link = Callable[["Communicator", Any, int], Any]
 
 
+def is_gloo(group: ProcessGroup) -> bool:
+    """Any other backend is taken to follow NCCL's rules."""
+    return dist.get_backend(group) == "gloo"
+
+
 class Communicator:
     """A process group. Tensors are contiguous, with one row for each member.
 
@@ -30,7 +35,7 @@ class Communicator:
     def __init__(self, group: ProcessGroup, neighbours: int) -> None:
         self._group, self.neighbours = group, neighbours
         self.size, self.index = group.size(), group.rank()
-        self._gloo = dist.get_backend(group) == "gloo"
+        self._gloo = is_gloo(group)
 
     def all_gather(self, rows: Tensor) -> Wait:
         """Fill the other members' rows, in place."""
@@ -52,6 +57,13 @@ class Communicator:
     def all_reduce(self, tensor: Tensor) -> Wait:
         """Sum in place."""
         return self._waiter(all_reduce(tensor, group=self._group, async_op=True), 2 * tensor.nbytes, lambda: tensor)
+
+    def warm_up(self, size: int, device: torch.device) -> None:
+        """Make each kind of collective, on a few values and on about ``size`` bytes."""
+        for columns in () if self._gloo else (1, 1 + size // 4 // self.size):
+            rows = torch.zeros(self.size, columns, dtype=torch.float32, device=device)
+            for collective in (self.all_reduce, self.reduce_scatter, self.all_gather):
+                collective(rows)()
 
     def _staged(self, tensor: Tensor) -> Tensor:
         return tensor.cpu() if self._gloo else tensor

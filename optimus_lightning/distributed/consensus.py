@@ -1,5 +1,6 @@
 """Makes one rank's value or error every rank's."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -12,14 +13,25 @@ from optimus_lightning.distributed import wire
 from optimus_lightning.errors import OptimusError
 
 _FRAME, _OVERFLOW = 3, 4  # tags
+_KINDS = (OptimusError, torch.OutOfMemoryError)  # which the other ranks raise too, in place of a RuntimeError
+_ADVICE = (
+    " Under strategy='optimus', lower the loader's batch size, or give OptimusStrategy a memory_limit= or a deeper "
+    "llm=Plan(pp=). If it happened in an evaluation, pass evaluation='pipelined'."
+)
 
 
 class Failure(NamedTuple):
     """One rank's error, as it travels to the others."""
 
     rank: int
-    bad_input: bool
+    kind: type[Exception]
     text: str
+
+
+def add_advice(error: BaseException) -> None:
+    """Running out of memory stays torch's own error, with the options that would help."""
+    if isinstance(error, torch.OutOfMemoryError) and _ADVICE not in str(error):
+        error.args = (f"{error}{_ADVICE}",)
 
 
 class Attempt:
@@ -33,22 +45,25 @@ class Attempt:
         try:
             yield
         except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                add_advice(error)
+                traceback.clear_frames(error.__traceback__)  # whose variables hold activations
             self.error = self.error or error
 
     @property
     def failure(self) -> Failure | None:
         if self.error is None:
             return None
-        bad_input = isinstance(self.error, OptimusError)
-        text = str(self.error) if bad_input else f"{type(self.error).__name__}: {self.error}"
-        return Failure(dist.get_rank(), bad_input, text)
+        kind = next((kind for kind in _KINDS if isinstance(self.error, kind)), RuntimeError)
+        text = str(self.error) if kind in _KINDS else f"{type(self.error).__name__}: {self.error}"
+        return Failure(dist.get_rank(), kind, text)
 
     def raise_any(self, failures: Sequence[Failure | None]) -> None:
         """Raise this rank's own error, or else the first of the others'."""
         if self.error is not None:
             raise self.error
         for failure in filter(None, failures):
-            raise (OptimusError if failure.bad_input else RuntimeError)(f"On rank {failure.rank}: {failure.text}")
+            raise failure.kind(f"On rank {failure.rank}: {failure.text}")
 
     def settle(self, group: ProcessGroup) -> None:
         self.raise_any(gather_objects(self.failure, group))

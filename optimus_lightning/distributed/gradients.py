@@ -18,7 +18,10 @@ from optimus_lightning.model.parts import Part
 
 
 class Gradients:
-    """Reduce-scatters the buckets' gradients, unless a hook needs them ``whole``, and all-reduces the others."""
+    """Reduce-scatters the buckets' gradients, unless a hook needs them ``whole``, and all-reduces the others.
+
+    Those of 16-bit parameters add up in 32 bits. They are ``rounded`` at the end, unless there are master weights.
+    """
 
     def __init__(self, weights: list[Weight], groups: Groups, device: torch.device) -> None:
         self._groups, self._device = groups, device
@@ -26,7 +29,7 @@ class Gradients:
         communicators = {weight.parameter: groups.dp_groups.get(weight.sharing) for _, weight in self._held}
         self._copies = {parameter for parameter, group in communicators.items() if group is not None and group.index}
         self.buckets: list[Bucket] = []
-        self.whole, self._reached = True, 0
+        self.whole, self.rounded, self._reached = True, True, 0
         self._reducing: dict[Bucket, list[Wait]] = {}
         self._kept: list[tuple[nn.Parameter, Tensor]] = []
         self._spans: dict[nn.Parameter, Tensor] = {}  # the gradients of which this rank has only its own span
@@ -140,25 +143,31 @@ class Gradients:
     def _finish(self, reached: int, scale: float) -> None:
         wanted = {weight.parameter: weight for index, weight in self._held if reached >> index & 1}
         for parameter in (p for p in wanted if p.dtype in (torch.bfloat16, torch.float16)):
-            parameter.grad_dtype = None  # its gradient is rounded now
+            parameter.grad_dtype = None  # it takes a gradient of either width
         loose, sums = wanted.keys() - {p for bucket in self.buckets for p in bucket.parameters}, []
         for sharing, communicator in self._groups.dp_groups.items():
             for batch in batches([p for p, weight in wanted.items() if p in loose and weight.sharing == sharing]):
                 sums.append((batch, communicator.all_reduce(take_flat(batch, sum(p.numel() for p in batch)))))
         for parameter in loose:
             if parameter.grad is not None:  # no other rank holds it
-                _assign(parameter, parameter.grad.mul_(scale))
+                self._assign(parameter, parameter.grad.mul_(scale))
         while self._reducing:
             bucket = next(iter(self._reducing))
             summed = reduce(Tensor.add_, (wait() for wait in self._reducing.pop(bucket))).mul_(scale)
+            summed = summed.to(bucket.parameters[0].dtype) if self.rounded else summed
             for parameter, gradient in zip(bucket.parameters, bucket.gradients(summed, self.whole), strict=True):
                 if parameter in wanted and self.whole:
-                    _assign(parameter, gradient)
+                    self._assign(parameter, gradient)
                 elif parameter in wanted:
                     self._spans[parameter] = gradient
         for batch, wait in sums:
             for parameter, part in zip(batch, wait().mul_(scale).split([p.numel() for p in batch]), strict=True):
-                _assign(parameter, part.view(parameter.shape))
+                self._assign(parameter, part.view(parameter.shape))
+
+    def _assign(self, parameter: nn.Parameter, gradient: Tensor) -> None:
+        if not parameter.is_contiguous():  # fused optimizers need the parameter's own strides
+            gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+        parameter.grad = gradient.to(parameter.dtype) if self.rounded else gradient
 
     def local(self, parameters: Iterable[nn.Parameter]) -> list[Tensor]:
         """The gradients on which this rank's update of these parameters depends."""
@@ -174,6 +183,17 @@ class Gradients:
             square += torch.stack(internals.foreach_norm(gradients, 2, dtype=wide)).double().square().sum()
         dist.all_reduce(square)
         return square.sqrt().float()
+
+    def are_finite(self) -> bool:
+        """On all ranks. It waits for the device."""
+        with internals.without_subclasses():
+            return bool(self.norm([weight.parameter for _, weight in self._held]).isfinite())
+
+    def drop(self) -> None:
+        with internals.without_subclasses():
+            self._spans = {}
+            for _, weight in self._held:
+                weight.parameter.grad = None
 
     def narrowed(self) -> ExitStack:
         """Until the result is closed, an optimizer sees only this rank's spans."""
@@ -197,9 +217,3 @@ class Gradients:
 def _fits_a_bucket(parameter: nn.Parameter) -> bool:
     plain = type(parameter) is nn.Parameter and parameter.is_contiguous() and parameter.is_floating_point()
     return plain and parameter.requires_grad and parameter.numel() > 0
-
-
-def _assign(parameter: nn.Parameter, gradient: Tensor) -> None:
-    if not parameter.is_contiguous():  # fused optimizers need the parameter's own strides
-        gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
-    parameter.grad = gradient.to(parameter.dtype)

@@ -1,9 +1,11 @@
 """The process groups of one device mesh."""
 
-import os
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +14,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from optimus_lightning import internals
+from optimus_lightning.distributed import collectives
 from optimus_lightning.distributed.collectives import Communicator
+from optimus_lightning.distributed.network import find_interface, gloo_settings
 from optimus_lightning.schedule.placement import Placement
 
 # Groups hold sockets and threads until the process ends, so every fit, validate and test shares them.
@@ -20,6 +24,7 @@ _made: dict[tuple[Any, ...], ProcessGroup] = {}
 _retired: list[ProcessGroup] = []
 _ids: set[int] = set()
 _UNUSED_TAG = 1 << 20
+_HEAD_START, _SEVERING = timedelta(minutes=1), 5.0
 # Every function of torch.distributed ends in one of these methods, however it was imported.
 _KINDS = ("gather", "reduce", "scatter", "broadcast", "barrier", "alltoall", "all_to_all", "send", "recv")
 _COLLECTIVES = {name: method for name, method in vars(ProcessGroup).items() if any(kind in name for kind in _KINDS)}
@@ -36,44 +41,57 @@ def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None, pu
     if key not in _made:
         with ExitStack() as stack:
             if backend == "gloo":
-                stack.enter_context(_polite_threads())
+                stack.enter_context(gloo_settings(_interface(world), len(ranks)))
                 # With a device bound to the world, as Lightning does on CUDA, torch splits new groups off the world's
                 # communicator on the ranks outside them, which only NCCL can do.
                 stack.callback(setattr, world, "bound_device_id", world.bound_device_id)
                 world.bound_device_id = None
-            _made[key] = dist.new_group(list(ranks), timeout=timeout, backend=backend)
+            _made[key] = dist.new_group(list(ranks), timeout=timeout_for(backend, timeout), backend=backend)
             _ids.add(id(_made[key]))
     return _made[key]
 
 
-@contextmanager
-def _polite_threads() -> Iterator[None]:
-    """Threads started in here do not preempt others when they wake.
+def timeout_for(backend: str, timeout: timedelta | None) -> timedelta | None:
+    """At its own timeout, NCCL's watchdog kills the process. The hosts' waits end first, and name the cause."""
+    return timeout if timeout is None or backend == "gloo" else timeout + _HEAD_START
 
-    gloo's I/O thread spins while the thread that posts a transfer holds the connection's lock. If it has taken that
-    thread's core, it spins for a whole time slice, which adds milliseconds to a message when all cores compute.
+
+@lru_cache(maxsize=1)
+def _interface(world: ProcessGroup) -> str | None:
+    return None if collectives.is_gloo(world) else find_interface()
+
+
+def sever_all() -> bool:
+    """Close this rank's connections, so that whoever waits on one, here or on another rank, gets an error.
+
+    Closing may itself block, so threads do it. Return whether they have finished in time.
     """
-    with ExitStack() as stack:
-        with suppress(AttributeError, OSError):  # not Linux, or not allowed
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
+    groups = [group for group in (*_made.values(), *_retired, dist.group.WORLD) if isinstance(group, ProcessGroup)]
+    jobs = [partial(_close, group) for group in groups if collectives.is_gloo(group)]
+    jobs.append(partial(_abort, [group for group in reversed(groups) if not collectives.is_gloo(group)]))
+    threads, deadline = [threading.Thread(target=job, daemon=True) for job in jobs], time.monotonic() + _SEVERING
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for thread in threads)
 
 
-def sever_all() -> None:
-    """Close this rank's connections, so that whoever waits on one, here or on another rank, gets an error."""
-    for group in [*_made.values(), *_retired, dist.group.WORLD]:
-        if not isinstance(group, ProcessGroup):  # this rank is no member
-            continue
-        if dist.get_backend(group) != "gloo":
-            with suppress(RuntimeError):
-                group.abort()
-            continue
-        # gloo has no abort, but a receive that times out closes all the connections of its group.
-        for peer in set(range(group.size())) - {group.rank()}:
-            with suppress(RuntimeError):
-                group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+def _close(group: ProcessGroup) -> None:
+    """gloo has no abort, but a receive that times out closes all the connections of its group."""
+    for peer in ((group.rank() + distance) % group.size() for distance in range(1, group.size())):
+        try:
+            group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        except RuntimeError as error:
+            if "imed out" in str(error):
+                return
+
+
+def _abort(groups: list[ProcessGroup]) -> None:
+    """One by one, an abort could wait for a kernel that another group holds up."""
+    with suppress(RuntimeError), internals.one_nccl_group(groups[0]) if groups else nullcontext():
+        for group in groups:
+            group.abort()
 
 
 def retire_all() -> None:
@@ -165,3 +183,8 @@ class Groups:
             copies = ranks[:, :, sorted(stages)].reshape(-1, tp_size).T
             if copies.shape[1] > 1 and (group := own(copies, backend, "dp")) is not None:
                 self.dp_groups[stages, tp_size] = Communicator(group, self.grid.tp // tp_size)
+
+    def warm_up(self, size: int, device: torch.device) -> None:
+        """NCCL connects a group in its first collectives of each size, and blocks the host while it does."""
+        for communicator in (*self.tp_groups.values(), *self.dp_groups.values()):
+            communicator.warm_up(size, device)

@@ -110,6 +110,13 @@ class Lender:
                 self._gradients.await_weights()
                 self._lend(device or self._find_device(self._model_weights.device))
 
+    def fits(self, device: torch.device) -> bool:
+        """Whether every rank has the memory for the whole model there."""
+        if not self._cut or (self.loan is not None and self.loan.device == device):
+            return True
+        with self.unobserved():
+            return all(gather_objects(self._find_device(device) == device, self._model_weights.groups.host_world))
+
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's on rank 0, and an empty one on the others."""
         model_weights, first = self._model_weights, dist.get_rank() == 0

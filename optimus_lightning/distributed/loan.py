@@ -10,12 +10,10 @@ from torch import Tensor, nn
 
 from optimus_lightning import internals
 from optimus_lightning.distributed.host import HOST, OnHost
-from optimus_lightning.distributed.weights import ModelWeights, Weight
+from optimus_lightning.distributed.weights import ModelWeights, Weight, checksum
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import Part, mark
 from optimus_lightning.model.watched import RemoteParameter, storage_users, swap
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
 class View(NamedTuple):
@@ -71,7 +69,7 @@ class Loan:
         """
         groups, model_weights = self._model_weights.groups, self._model_weights
         edited = torch.zeros(len(groups.replica_ranks), len(self._weights), device=model_weights.device)
-        edited[groups.replica_rank] = (self._checksum() != self._checksums).to(edited) * (1 + by_stage)
+        edited[groups.replica_rank] = (self._checksum() != self._checksums).any(dim=1).to(edited) * (1 + by_stage)
         dist.all_reduce(edited, group=groups.pipeline)
         for weight, ranks in zip(self._weights, edited.T.tolist(), strict=True):
             owners = (rank for rank in range(len(ranks)) if groups.grid.stage(rank) in weight.stages)
@@ -128,11 +126,10 @@ class Loan:
 
     def _checksum(self) -> Tensor:
         """A tensor's version would miss an edit through ``.data``."""
-        sums = torch.zeros(len(self._weights), dtype=torch.int64, device=self._model_weights.device)
+        sums = torch.zeros(len(self._weights), 2, dtype=torch.int64, device=self._model_weights.device)
         with internals.without_subclasses():
             for index, weight in enumerate(self._weights if self.device is not None else ()):
-                values = weight.parameter.data.reshape(-1)
-                sums[index] = values.view(_INTEGERS.get(values.element_size(), torch.int32)).sum()
+                sums[index] = checksum(weight.parameter.data)
         return sums
 
     def _find_views(self) -> list[View]:

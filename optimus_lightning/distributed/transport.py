@@ -2,22 +2,23 @@
 
 A message is a header and a payload. The header describes the tensors and goes from host to host, so shapes may
 change with every message and nobody waits for a device to learn them. Payloads are matched by order alone.
-On gloo a small payload rides in its header, which spares a round trip.
+On gloo a small payload rides in its header, which spares a round trip. So do the tensors that lie on the host of a
+device, as reading them out of a payload would wait for that device.
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from optimus_lightning.distributed import wire
+from optimus_lightning.distributed import collectives, wire
 from optimus_lightning.distributed.consensus import combine
 from optimus_lightning.distributed.groups import Groups
 from optimus_lightning.model.trees import Packed
@@ -37,6 +38,7 @@ class _Incoming:
     structure: bytes | None = None
     described: list[wire.TensorMeta] = field(default_factory=list)
     payload: Tensor | None = None
+    hosted: dict[int, tuple[wire.TensorMeta, bytearray]] = field(default_factory=dict)  # by place among the tensors
 
 
 class Transport:
@@ -47,18 +49,21 @@ class Transport:
         self._global_ranks = groups.balance_ranks
         self._rank, self._size = groups.balance_rank, len(groups.balance_ranks)
         # gloo sends host memory only, so device tensors are staged. NCCL needs the receive posted in program order.
-        self._direct = device.type == "cuda" and "nccl" in str(dist.get_backend(self._group))
-        self._stream = torch.cuda.Stream(device) if self._direct else None
+        self._direct = not collectives.is_gloo(self._group)
+        self._stream = torch.cuda.Stream(device) if self._direct and device.type == "cuda" else None
         self._sent: dict[Hashable, list[tuple[Tensor, Any]]] = {}
         self._incoming: dict[Hashable, _Incoming] = {}
         self._unopened: list[deque[_Incoming]] = [deque() for _ in range(self._size)]
 
     def send(self, key: Hashable, target: int, packed: Packed | None) -> None:
         structure, tensors = packed or (None, [])
+        on_host = enumerate(tensors if self._device != _HOST else ())
+        hosted = {place: (wire.TensorMeta.of(t), _to_bytes([t])) for place, t in on_host if t.is_cpu}
+        tensors = [tensor for place, tensor in enumerate(tensors) if place not in hosted]
         described = [wire.TensorMeta.of(tensor) for tensor in tensors]
         size = wire.flat_size(described)
-        inline = bytearray(wire.flatten(tensors, _HOST).numpy()) if 0 < size <= _INLINE and not self._direct else None
-        sent = self._sent[key] = self._send_frames(wire.to_frames((structure, described, inline)), target)
+        inline = _to_bytes(tensors) if 0 < size <= _INLINE and not self._direct else None
+        sent = self._sent[key] = self._send_frames(wire.to_frames((structure, described, inline, hosted)), target)
         if size and inline is None:
             payload = wire.flatten(tensors, self._device if self._direct else _HOST)
             sent.append((payload, self._group.send([payload], target, _PAYLOAD)))
@@ -81,11 +86,14 @@ class Transport:
             payload = torch.empty(0, dtype=torch.uint8, device=self._device)
         elif incoming.work is not None:
             incoming.work.wait()
-            if self._direct:
+            if self._stream is not None:
                 payload.record_stream(torch.cuda.current_stream(self._device))
         if incoming.structure is None:
             return None
-        return Packed(incoming.structure, wire.unflatten(payload, incoming.described, self._device))
+        tensors = wire.unflatten(payload, incoming.described, self._device)
+        for place, (described, data) in incoming.hosted.items():
+            tensors[place:place] = wire.unflatten(_from_bytes(data), [described], _HOST)
+        return Packed(incoming.structure, tensors)
 
     def exchange(self, value: Any, occasion: str, sift: Callable[[Iterable[Any]], list[Any]] = list) -> list[Any]:
         """Every rank's ``value``, or those that ``sift`` keeps on the way. No message may be in flight."""
@@ -99,6 +107,8 @@ class Transport:
         """Say in a timeout or a lost connection whom this rank waited for, and why."""
         try:
             yield
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
         except RuntimeError as error:
             me, peer = self._global_ranks[self._rank], self._global_ranks[rank]
             ending = "timeout= passed" if "imed out" in str(error) else "the connection ended"
@@ -138,14 +148,22 @@ class Transport:
         """Read headers and post payloads in the sender's order. The earlier ones were sent first, so none blocks."""
         while not wanted.opened:
             incoming = self._unopened[wanted.source].popleft()
-            incoming.structure, incoming.described, inline = self._read_frames(incoming)
+            incoming.structure, incoming.described, inline, incoming.hosted = self._read_frames(incoming)
             incoming.opened, incoming.work = True, None
             if inline is not None:
-                incoming.payload = torch.frombuffer(inline, dtype=torch.uint8).clone()
+                incoming.payload = _from_bytes(inline)
             elif size := wire.flat_size(incoming.described):
                 # NCCL starts a transfer once the posting stream is idle, so it is posted from one that does nothing.
-                with torch.cuda.stream(self._stream) if self._direct else nullcontext():
+                with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
                     staged = self._device.type == "cuda" and not self._direct
                     device = self._device if self._direct else _HOST
                     incoming.payload = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=staged)
                     incoming.work = self._group.recv([incoming.payload], incoming.source, _PAYLOAD)
+
+
+def _to_bytes(tensors: Sequence[Tensor]) -> bytearray:
+    return bytearray(wire.flatten(tensors, _HOST).numpy())
+
+
+def _from_bytes(data: bytearray) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.uint8)).clone()

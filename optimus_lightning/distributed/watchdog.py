@@ -62,7 +62,9 @@ class Watchdog:
             state = self._store.compare_set("state", "", self._describe_others() or " ").decode()
         except RuntimeError:
             state = "" if self._cause else "Rank 0, which the ranks meet at, does not answer: its process has ended."
-        sever_all()
+        if not sever_all():  # or the process would hang at its exit, on what could not be closed
+            (timer := threading.Timer(_LAST_CHANCE, self._end)).daemon = True
+            timer.start()
         with suppress(RuntimeError):  # the store ends with rank 0, and the others still have to read it
             self._wait(_ANSWER, self._all_failed)
         if lost_contact:
@@ -102,9 +104,12 @@ class Watchdog:
             return
         sever_all()
         if not self._stopped.wait(_LAST_CHANCE):
-            print(f"{self._cause}\nRank {self._rank} is stuck at {self._whereabouts()}, and ends.", file=sys.stderr)
-            sys.stderr.flush()
-            os._exit(1)
+            self._end()
+
+    def _end(self) -> None:
+        print(f"{self._cause}\nRank {self._rank} is stuck at {self._whereabouts()}, and ends.", file=sys.stderr)
+        sys.stderr.flush()
+        os._exit(1)
 
     def _whereabouts(self) -> str:
         """The innermost line of the user's own code, if the thread that has the turn is in any."""

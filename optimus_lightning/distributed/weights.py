@@ -20,6 +20,7 @@ from optimus_lightning.model.watched import RemoteParameter, swap
 from optimus_lightning.schedule.placement import Placement
 
 Holders = Mapping[nn.Module, frozenset[int]]
+_CHUNK = 1 << 22  # words
 
 
 @dataclass(eq=False)
@@ -91,6 +92,18 @@ def list_weights(spec: ModelSpec, placement: Placement, holders: Holders, tp_ran
     return list(weights.values())
 
 
+def checksum(tensor: Tensor) -> Tensor:
+    """Two sums of a tensor's bytes, which also depend on their order. They stay on its device."""
+    data = tensor.contiguous().view(-1).view(torch.uint8)
+    aligned = not (len(data) % 8 or data.storage_offset() % 8)
+    words = data if aligned else torch.cat([data, data.new_zeros(-len(data) % 8)])
+    sums = data.new_zeros(2, dtype=torch.int64)
+    for chunk in words.view(torch.int64).split(_CHUNK) if len(data) else ():
+        odd = torch.arange(1, 2 * len(chunk), 2, device=data.device)
+        sums = 3 * sums + torch.stack([(chunk * odd).sum(), ((chunk >> 32) * odd).sum()])
+    return sums
+
+
 class ModelWeights:
     """All of a model's parameters, with the stages that hold each."""
 
@@ -105,10 +118,15 @@ class ModelWeights:
         """Leave each rank with its own weights, taken from the first rank that has them.
 
         That is rank 0 for a new model. For one that was cut before, under any plan, it is the weight's last owner.
+        A weight travels only if some rank lacks its values, so a later fit or validation usually moves none.
         """
-        for weight, (source, part) in zip(self.weights, self._sources(), strict=True):
+        sources = self._sources()
+        for weight, (source, part), stays in zip(self.weights, sources, self._in_place(sources), strict=True):
             parameter = weight.parameter
-            value = None if weight.loaded else self._fetch(parameter, part, source, None)
+            if stays:
+                value = None if parameter.is_meta or part_of(parameter) == weight.part else parameter.data
+            else:
+                value = self._fetch(parameter, part, source, None)
             if self.groups.stage not in weight.stages:
                 RemoteParameter.replace(parameter, weight.name)
                 mark(parameter, Part(weight.part.shape))
@@ -157,6 +175,32 @@ class ModelWeights:
                 )
             sources.append((holders[0], reports[holders[0]][2].get(index, Part(part_of(tensor).shape))))
         return sources[: len(self.weights)]
+
+    def _in_place(self, sources: list[tuple[int, Part]]) -> list[bool]:
+        """For each weight, whether all its holders have the values that its source has."""
+        rank, own = dist.get_rank(), dict[tuple[int, int], Tensor | None]()
+        if dist.get_world_size() == 1:
+            return [part.split is None for _, part in sources]
+        for index, (weight, (source, _)) in enumerate(zip(self.weights, sources, strict=True)):
+            tp_ranks = {weight.part.tp_rank} if self.groups.stage in weight.stages else set()
+            if rank == source:  # if it has another plan's share, it has none of these
+                given = part_of(weight.parameter)
+                tp_ranks |= {given.tp_rank % weight.part.tp_size} if given.split else set(range(weight.part.tp_size))
+            for tp_rank in () if weight.loaded else tp_ranks:
+                own[index, tp_rank] = self._checksum(weight.parameter, weight.part._replace(tp_rank=tp_rank))
+        first: dict[tuple[int, int], Any] = {}
+        moving = set()
+        values = {key: sums if sums is None else sums.tolist() for key, sums in own.items()}
+        for report in gather_objects(values, self.groups.host_world):
+            moving |= {key[0] for key, sums in report.items() if sums is None or first.setdefault(key, sums) != sums}
+        return [index not in moving for index in range(len(self.weights))]
+
+    def _checksum(self, parameter: Tensor, part: Part) -> Tensor | None:
+        """That of a part of a weight, if this rank has it."""
+        given = part_of(parameter)
+        if parameter.is_meta or (given.split is not None and given != part):
+            return None
+        return checksum((parameter.data if given == part else part.take(parameter.data)).to(self.device))
 
     def _fetch(self, tensor: Tensor, part: Part, source: int, group: Any) -> Tensor:
         """The whole of a weight, from ``source`` and as many ranks after it as it is split over."""

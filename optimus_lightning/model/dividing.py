@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optimus_lightning.model.host_values import is_at_hand, upload
 from optimus_lightning.model.trees import Arguments, leaves, map_tensors, pack
 
 _MASK, _POSITIONS, _BOUNDARIES = "attention_mask", "position_ids", "cu_seq"
@@ -99,7 +100,7 @@ class Rows(Division):
                 return tensor
             if in_a_row:
                 return tensor.narrow(axes.rows, rows[0], len(rows))
-            return tensor.index_select(axes.rows, torch.tensor(rows, device=tensor.device))
+            return tensor.index_select(axes.rows, upload(rows, tensor.device))
 
         cuts = {id(leaf): cut(leaf) for leaf in leaves(self.arguments) if isinstance(leaf, Tensor)}
         return map_tensors(lambda tensor: cuts[id(tensor)], self.arguments)
@@ -156,7 +157,9 @@ def _find_padding(mask: Any, rows: int, columns: int) -> Trim | None:
 def _manner(arguments: Arguments) -> tuple[bool, bool]:
     """Whether rows are packed, and whether they are padded on the left. Models take other paths for those."""
     positions, mask = (arguments.kwargs.get(name) for name in (_POSITIONS, _MASK))
-    packed = isinstance(positions, Tensor) and bool((positions[..., 1:] == 0).any())
+    # Beside a mask, Transformers finds no documents in the positions, so they are not worth a wait for the device.
+    packed = isinstance(positions, Tensor) and (mask is None or is_at_hand(positions))
+    packed = packed and bool((positions[..., 1:] == 0).any())  # type: ignore[index]
     return packed, isinstance(mask, Tensor) and mask.ndim == 2 and not bool(mask[:, 0].all())
 
 
@@ -208,7 +211,7 @@ class _Padded:
 def _pad(images: Tensor, rows: list[int], samples: int) -> Tensor:
     slots = [index - rows.index(row) for index, row in enumerate(rows)]
     padded = images.new_zeros(samples, max(slots) + 1, *images.shape[1:])
-    padded[rows, slots] = images
+    padded[upload(rows, images.device), upload(slots, images.device)] = images
     return padded
 
 

@@ -14,15 +14,26 @@ from optimus_lightning import internals
 _COUNTED_SHAPES = 16  # of each chunk, before further ones are predicted
 
 
-class FlopCounter(internals.TorchDispatchMode):
-    """Counts while ``counting``. In a backward, whatever runs with gradients enabled is a recomputation.
+class KernelMode(internals.TorchDispatchMode):
+    """Sees each kernel, and lets compiled code stay so. Dynamo would skip for good what it meets under another mode."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class FlopCounter(KernelMode):
+    """Counts while ``counting``. In a backward, whatever runs with gradients or a checkpoint's hooks is recomputed.
 
     Work that all TP ranks repeat counts on the one that ``leads``. The others count only what is ``divided``.
+    The attention of a ``causal`` part counts half, as in the planner.
     """
 
-    def __init__(self, leads: bool = True) -> None:
+    def __init__(self, leads: bool = True, causal: bool = False) -> None:
         super().__init__()
-        self._leads, self._dividing = leads, False
+        self._leads, self._causal, self._dividing = leads, causal, False
         self._nodes: list[range] = []  # the sequence numbers of the autograd nodes of divided work
         self.flops = 0
         self.counting = False
@@ -50,23 +61,34 @@ class FlopCounter(internals.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if self.counting and not (self._backward and torch.is_grad_enabled()):
-            flops = kernel_flops(func, args, kwargs, result)
+        if self.counting and not (self._backward and (torch.is_grad_enabled() or _in_checkpoint())):
+            flops = kernel_flops(func, args, kwargs, result, self._causal, exact=True)
             self.flops += flops if flops and self._is_own() else 0
         return result
 
 
-def kernel_flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
-    name = func.overloadpacket.__name__
-    if name.startswith("_scaled_dot_product"):
-        return 2 * _attention(*args[1:4]) if "backward" in name else _attention(*args[:3])
-    formula = flop_registry.get(func.overloadpacket)
-    return 0 if formula is None else formula(*args, **kwargs, out_val=result)
+def _in_checkpoint() -> bool:
+    return internals.saved_tensors_hooks(True) is not None
 
 
-def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> int:
-    """Both products, with no discount for a causal mask."""
-    return 2 * prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+def kernel_flops(func: Any, args: Any, kwargs: Any, result: Any, causal: bool = False, exact: bool = False) -> int:
+    """Unless it is to be ``exact``, packed sequences count as equally long, which spares reading their boundaries."""
+    packet = getattr(func, "overloadpacket", func)
+    name = packet.__name__
+    flash = "flash_attn" in func.namespace and name.endswith(("forward", "backward", "fwd", "bwd"))
+    if not (flash or name.startswith(("_scaled_dot_product", "flex_attention"))):
+        formula = flop_registry.get(packet) if packet is not func else None
+        return 0 if formula is None else formula(*args, **kwargs, out_val=result)
+    backward, tensors = "backward" in name or "bwd" in name, [one for one in args if isinstance(one, torch.Tensor)]
+    query, key, value = tensors[backward and not name.startswith("flex") :][:3]  # after the output's gradient
+    if flash and query.ndim == 3:  # [tokens, heads, size], with the boundaries of the queries and of the keys
+        boundaries = next(one for one in (*tensors, *kwargs.values()) if getattr(one, "dtype", None) == torch.int32)
+        lengths = boundaries.diff().tolist() if exact else [len(query) / (len(boundaries) - 1)] * (len(boundaries) - 1)
+        pairs, square = query.shape[1] * sum(length**2 for length in lengths) * len(key) / len(query), True
+    else:
+        along = 1 if flash else -2
+        pairs, square = prod(query.shape[:-1]) * key.shape[along], key.shape[along] == query.shape[along]
+    return round((1 + backward) * (1 if causal and square else 2) * pairs * (query.shape[-1] + value.shape[-1]))
 
 
 class FlopLedger:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from optimus_lightning.model.dividing import Trim
+from optimus_lightning.model.host_values import upload
 from optimus_lightning.model.trees import children, leaves, rebuild
 
 Path = tuple[Any, ...]
@@ -20,10 +21,13 @@ class JoinError(Exception):
 
 
 class Omitted:
-    """Stands for a result that was not sent, for lack of the outputs of ``layers``. Using it repeats the call."""
+    """Stands for a result that was not sent, for lack of the outputs of ``layers``. Using it repeats the call.
 
-    def __init__(self, layers: frozenset[int] | None) -> None:
-        self.layers = layers
+    After a join, its ``shape`` is only a guess, by which autograd checks a gradient.
+    """
+
+    def __init__(self, layers: frozenset[int] | None, shape: Sequence[int]) -> None:
+        self.layers, self.shape = layers, tuple(shape)
 
 
 class Unavailable:
@@ -79,11 +83,13 @@ class Recipe:
             raise JoinError
         if isinstance(first, Tensor):
             return _join_tensors(results, way, trim, missing)
+        if isinstance(first, Omitted):
+            return _join_omitted(results, trim)
         if way == _CHAIN:
             parts = [part for result in results for part in result]
             return type(first)(parts[place] for place in _places(len(parts), trim) or range(len(parts)))
         if (entries := children(first)) is None:
-            if not isinstance(first, Omitted | Unavailable) and any(result != first for result in results):
+            if not isinstance(first, Unavailable) and any(result != first for result in results):
                 raise JoinError
             return first
         if isinstance(first, tuple | list) and any(len(result) != len(first) for result in results):
@@ -114,7 +120,7 @@ def _join_tensors(results: Sequence[Tensor], way: int | str | None, trim: Trim |
         if isinstance(way, int):
             joined = torch.cat(list(results), way)
             places = _places(joined.shape[way], trim)
-            return joined.index_select(way, torch.tensor(places, device=joined.device)) if places else joined
+            return joined.index_select(way, upload(places, joined.device)) if places else joined
         if way == _PAD and trim is not None:
             return _padded(results, trim, missing)
     except torch.OutOfMemoryError:
@@ -124,6 +130,13 @@ def _join_tensors(results: Sequence[Tensor], way: int | str | None, trim: Trim |
     if way != _SAME or not all(torch.equal(result, results[0]) for result in results):
         raise JoinError
     return results[0]
+
+
+def _join_omitted(results: Sequence[Omitted], trim: Trim | None) -> Omitted:
+    shape = [sum(result.shape[0] for result in results), *results[0].shape[1:]] if results[0].shape else []
+    if trim is not None and len(shape) > 2:
+        shape[1] = trim.columns
+    return Omitted(results[0].layers, shape)
 
 
 def _places(count: int, trim: Trim | None) -> list[int] | None:
@@ -142,7 +155,7 @@ def _padded(results: Sequence[Tensor], trim: Trim, missing: Missing) -> Tensor:
     lengths = trim.lengths if trim.on_left else [result.shape[1] for result in results for _ in range(len(result))]
     lacks = torch.arange(trim.columns, device="cpu") >= torch.tensor(lengths, device="cpu")[:, None]
     if places := _places(len(padded), trim):
-        padded, lacks = padded[places], lacks[places]
+        padded, lacks = padded[upload(places, padded.device)], lacks[places]
     missing[id(padded)] = lacks.flip(1) if trim.on_left else lacks
     return padded
 

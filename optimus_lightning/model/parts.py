@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_MARK = "optimus_part"
+_MARK, _FRAGMENT = "optimus_part", "optimus_fragment"
 
 
 def bounds(length: int, tp_rank: int, tp_size: int) -> tuple[int, int]:
@@ -75,3 +75,15 @@ def mark(parameter: Tensor, part: Part) -> None:
     vars(parameter).pop(_MARK, None)
     if part.split is not None:
         vars(parameter)[_MARK] = part
+
+
+def standing_for(part: Part, own: Tensor) -> Tensor:
+    """A meta tensor of the whole shape, from which a save takes this rank's ``own`` part. Its views do as well."""
+    whole = torch.empty(part.shape, dtype=own.dtype, device="meta")
+    vars(whole.untyped_storage())[_FRAGMENT] = part, own.detach()
+    return whole
+
+
+def fragment_of(whole: Tensor) -> tuple[Part, Tensor] | None:
+    found = vars(whole.untyped_storage()).get(_FRAGMENT) if whole.is_meta else None
+    return found if found and found[0].shape == whole.shape and whole.is_contiguous() else None

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.model.trees import Arguments
 
 Readers = dict[str, Callable[[], Tensor]]
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 class StoredTensors:
@@ -106,6 +108,12 @@ def output_collector() -> dict[str, list[Any]] | None:
     """The lists in which the model that is running gathers what was asked of it, such as router logits."""
     collector = internals.collector.get(sys.modules.get(internals.collector.owner))
     return None if collector is None else collector.get()
+
+
+def without_packing(call: Arguments, of_model: Mapping[str, Any]) -> Arguments:
+    """An encoder's call, less the boundaries of packed text. Models pass their keywords on, even to its kernels."""
+    of_text = [key for key in _PACKING if key in call.kwargs and call.kwargs[key] is of_model.get(key)]
+    return Arguments(call.args, {key: value for key, value in call.kwargs.items() if key not in of_text})
 
 
 def pin_kernel_device(root: nn.Module, device: torch.device) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
+import torch
 from torch import nn
 
 from optimus_lightning.model.finding import FoundEncoder
@@ -61,7 +62,7 @@ def _head(spec: ModelSpec, shared: set[nn.Parameter]) -> Parameters:
 def precision_of(spec: ModelSpec, setting: str) -> str:
     """A model that was loaded in 16 bits stays so under the Trainer's default ``setting``."""
     largest = max(_parameters(spec.parts[LLM].layers), key=lambda p: prod(_size(p)), default=None)
-    by_size = {2: "bf16-true", 8: "64-true"}.get(4 if largest is None else largest.element_size())
+    by_size = {2: "bf16-true", 8: "64-true"}.get(4 if largest is None else _dtype(largest).itemsize)
     if setting in ("bf16-true", "16-true", "64-true"):
         return setting
     return by_size or ("bf16-mixed" if "16" in setting or "transformer-engine" in setting else "32-true")
@@ -104,12 +105,20 @@ def _shape(
 
 
 def _layer_size(parameters: Parameters, kept: float) -> LayerSize:
-    counts = [(prod(_size(p)), p.requires_grad) for p in parameters]
+    """A quantised weight counts as the plain values that would take its bytes."""
+    counts = [(prod(part_of(p).shape) * p.element_size() / _dtype(p).itemsize, p.requires_grad) for p in parameters]
     return LayerSize(sum(count for count, _ in counts), sum(count for count, trained in counts if trained), kept)
 
 
 def _size(parameter: nn.Parameter) -> tuple[int, ...]:
-    return tuple(part_of(parameter).shape)
+    """bitsandbytes packs a 4-bit matrix into one column, and keeps its shape and type beside it."""
+    return tuple(getattr(vars(parameter).get("quant_state"), "shape", None) or part_of(parameter).shape)
+
+
+def _dtype(parameter: nn.Parameter) -> torch.dtype:
+    """The type in which it takes part in products."""
+    plain = parameter.dtype if parameter.element_size() > 1 else torch.bfloat16
+    return getattr(vars(parameter).get("quant_state"), "dtype", None) or plain
 
 
 def _parameters(modules: Iterable[nn.Module]) -> Parameters:

@@ -1,7 +1,7 @@
-"""Completes a request at set-up, before any data has been seen."""
+"""Completes a request at set-up, from a few batches or from a guess."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
@@ -13,6 +13,7 @@ from optimus_lightning.planner.cluster import GIB, Cluster
 from optimus_lightning.planner.costs import Device
 from optimus_lightning.planner.grids import llm_grids
 from optimus_lightning.planner.job import Fixed, Job, nominal_mix
+from optimus_lightning.planner.mix import Mix, Size
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.profile import Profile
 from optimus_lightning.planner.search import search
@@ -37,8 +38,11 @@ def choose(
     cluster: Cluster | None = None,
     precision: str = "32-true",
     recompute: bool = False,
+    batches: Sequence[Sequence[Size]] = (),
 ) -> Choice:
-    """No pipeline, if the request allows that and the model fits. Otherwise the fastest one on a nominal step.
+    """No pipeline, if the request allows that and the model fits. Otherwise the fastest one.
+
+    It plans for the rows of some ``batches``, or else for single rows of a typical length.
 
     Only a rank that holds the whole model can run everything that DDP runs, so that comes before speed.
     """
@@ -46,9 +50,10 @@ def choose(
     given = request.encoder_plans([name for name in shapes if name != LLM])
     fixed = Fixed(llm=request.llm or Plan(), free_tp=request.llm is None, encoders=given, microbatch_size=1)
     fixed = replace(fixed, at_setup=True, may_recompute=False)
+    rows = [_of_model(row, shapes) for batch in batches for row in batch]
     job = Job(
         shapes=shapes,
-        mix=nominal_mix(shapes, device.typical_tokens),
+        mix=Mix.of(rows) if rows else nominal_mix(shapes, device.typical_tokens),
         batch=_MICROBATCHES * world,
         devices=world,
         cluster=cluster,
@@ -58,7 +63,7 @@ def choose(
         most_steps=1,
     )
     reason, usable = "asked", cluster.usable_bytes
-    if flat := _without_pipeline(job, fixed, request):
+    if flat := _without_pipeline(_largest_batch(job, batches), fixed, request):
         choice, needed = flat
         tp = choice.placement.grid.tp
         subject = "the whole model" if tp == 1 else f"a share of the model at tp={tp}"
@@ -72,13 +77,27 @@ def choose(
     best = _fastest(job, fixed, request)
     if best.peak_bytes > usable and request.memory_limit is None:
         warnings.warn(
-            f"With {device.typical_tokens} tokens a microbatch, even the leanest plan would need "
+            f"With {job.mean_tokens[LLM]:.0f} tokens a microbatch, even the leanest plan would need "
             f"{best.peak_bytes / GIB:.0f} GiB on a device of {cluster.memory_gib:.0f}. llm='auto' allows tensor "
             "parallelism, memory_limit= recomputes, Layout(first=, last=) keeps the embedding and the head on one "
             "stage, and `optimus plan` lists what else would fit.",
             stacklevel=1,
         )
     return replace(best.choice, reason=reason, gathers=_gathers(job, best))
+
+
+def _of_model(size: Size, shapes: Mapping[str, ModuleShape]) -> Size:
+    return replace(size, items={name: count for name, count in size.items.items() if name in shapes})
+
+
+def _largest_batch(job: Job, batches: Sequence[Sequence[Size]]) -> Job:
+    """Without a pipeline, a rank keeps one whole batch at a time. So the largest stands for the data, as one row."""
+    if not any(batches):
+        return job
+    rows = max(batches, key=lambda batch: sum(row.tokens for row in batch))
+    totals = {name: sum(row.encoder_tokens(name) for row in rows) for name in job.shapes if name != LLM}
+    totals = {name: tokens for name, tokens in totals.items() if tokens}
+    return replace(job, mix=Mix((Size(sum(row.tokens for row in rows), dict.fromkeys(totals, 1), totals),)))
 
 
 def _without_pipeline(job: Job, fixed: Fixed, request: Request) -> tuple[Choice, float] | None:

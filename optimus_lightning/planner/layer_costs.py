@@ -29,7 +29,8 @@ class WeightCosts(NamedTuple):
         sizes, trained, stride = job.precision, layers.trained / shards, job.devices // replicas
         weights = sizes.weight + sizes.activation * (sizes.activation < sizes.weight)  # autocast keeps its casts
         updated = trained / replicas if job.shard_optimizer else trained
-        size = layers.parameters / shards * weights + trained * sizes.gradient + updated * _MOMENTS * sizes.weight
+        state = (_MOMENTS + (sizes.weight < sizes.gradient)) * sizes.gradient  # 16-bit weights have a master
+        size = layers.parameters / shards * weights + trained * sizes.gradient + updated * state
         gather = job.cluster.gather_seconds(trained * sizes.weight, replicas, stride)
         reduce = job.cluster.gather_seconds(trained * sizes.gradient, replicas, stride)
         return cls(size, gather, reduce, updated * job.profile.update_seconds)

@@ -182,7 +182,8 @@ class Call:
         def stand_in(leaf: Any) -> Any:
             place = next(places)
             if isinstance(leaf, Omitted):
-                return Deferred.of(partial(self._fetch_omitted, place, leaf.layers and lacking), registry, like)
+                fetch = partial(self._fetch_omitted, place, leaf.layers and lacking)
+                return Deferred.of(fetch, registry, like, leaf.shape, known=frozenset())
             if id(leaf) in missing:
                 return Trimmed.around(partial(self._fetch_untrimmed, place), registry, leaf, missing[id(leaf)])
             return leaf

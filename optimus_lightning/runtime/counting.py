@@ -26,7 +26,7 @@ class Count:
         if not any(self._ledger(stage, backward).wants(_shapes(stage)) for backward in passes):
             return None
         tp_group = self._tools.tp_groups.get(stage.job.part)
-        return FlopCounter(tp_group is None or not tp_group.tp_rank)
+        return FlopCounter(tp_group is None or not tp_group.tp_rank, causal=stage.job.part == LLM)
 
     def add(self, stage: Stage, backward: bool, counter: FlopCounter | None) -> None:
         if self._tools.ledgers is None:

@@ -1,9 +1,10 @@
 """Tensors that a step holds before their values have been fetched. Using one suspends the step until they are."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+import functools
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,24 +12,33 @@ from torch.nn import functional as F
 
 from optimus_lightning import internals
 from optimus_lightning.internals import tree_map_only
+from optimus_lightning.model import host_values
+from optimus_lightning.model.effects import graph_nodes
 from optimus_lightning.model.modes import Numerics
 from optimus_lightning.model.trees import ELEMENTWISE, function_name, tensors_in
 
 Registry = list["weakref.ref[Deferred]"]
 
-_SHAPE = frozenset({"shape", "size", "dim", "ndim", "__len__", "numel", "device", "is_cuda", "is_cpu", "is_meta"})
-_SHAPE |= {"requires_grad", "is_floating_point", "is_nested", "layout"}
+SHAPE = frozenset({"shape", "size", "dim", "ndim", "__len__", "numel", "device", "is_cuda", "is_cpu", "is_meta"})
+SHAPE |= {"requires_grad", "is_floating_point", "is_nested", "layout"}
+SHAPE_AND_DTYPE = SHAPE | {"dtype"}
 
 
 class Deferred(Tensor):
-    """A placeholder whose value ``fetch`` gives. Without a ``shape``, even that is not known until then.
+    """A placeholder whose value ``fetch`` gives. Until then, it answers only what is ``known``.
 
     The step fetches those of its ``registry`` that it still holds when it ends, so none outlives it without a value.
+
+    An autograd function shows its arguments to no ``__torch_function__``, so the placeholder itself enters its graph,
+    as a leaf. The gradient that ends there is ``stranded``, and whoever ran that backward goes on from the value.
     """
+
+    stranded: ClassVar[list[tuple[Tensor, Tensor]]] = []
 
     _fetch: Callable[[], Tensor] | None
     _value: Tensor | None
     _known: frozenset[str]
+    _tracked: bool  # the grad mode in which it was made, and in which it is fetched
     _registry: Registry
     _children: Registry  # the placeholders that were made of it
 
@@ -38,21 +48,25 @@ class Deferred(Tensor):
         fetch: Callable[[], Tensor],
         registry: Registry,
         like: Tensor,
-        shape: Sequence[int] | None = None,
-        knows_dtype: bool = False,
+        shape: Sequence[int],
+        known: frozenset[str] = SHAPE,
     ) -> Any:
         with internals.without_subclasses():
             options = {"dtype": like.dtype, "device": like.device, "requires_grad": torch.is_grad_enabled()}
-        deferred = internals.make_wrapper_subclass(cls, shape or (), **options)  # type: ignore[arg-type]
+        deferred = internals.make_wrapper_subclass(cls, shape, **options)  # type: ignore[arg-type]
         deferred._fetch, deferred._value, deferred._registry, deferred._children = fetch, None, registry, []
-        deferred._known = frozenset() if shape is None else _SHAPE | {"dtype"} if knows_dtype else _SHAPE
+        deferred._known, deferred._tracked = known, torch.is_grad_enabled()
         registry.append(weakref.ref(deferred))
+        if deferred._tracked:
+            with internals.without_torch_function():
+                deferred.register_hook(functools.partial(_strand, registry[-1]))
         return deferred
 
     def value(self) -> Tensor:
         if self._value is None:
             assert self._fetch is not None
-            self.settle(resolve(self._fetch()))
+            with torch.set_grad_enabled(self._tracked):
+                self.settle(resolve(self._fetch()))
         assert self._value is not None
         return self._value
 
@@ -80,8 +94,9 @@ class Deferred(Tensor):
             if name in first._known:
                 with internals.without_subclasses():
                     return func(*args, **kwargs)
-            if (result := first.follow(name, func, args[1:], kwargs)) is not None:
-                return result
+            with host_values.reading():  # torch has left all modes on its way here
+                if (result := first.follow(name, func, args[1:], kwargs)) is not None:
+                    return result
             first.before_use(name)
         args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs))
         return func(*args, **kwargs)
@@ -90,6 +105,19 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _strand(reference: "weakref.ref[Deferred]", gradient: Tensor | None) -> None:
+    if (deferred := reference()) is not None and gradient is not None and deferred.value().requires_grad:
+        Deferred.stranded.append((deferred.value(), gradient))
+
+
+def whole_graph(tensors: list[Tensor]) -> Iterator[Any]:
+    """The autograd nodes behind some tensors, and behind the values of the placeholders among their leaves."""
+    for node in graph_nodes(tensors):
+        yield node
+        if isinstance(leaf := getattr(node, "variable", None), Deferred):
+            yield from whole_graph([leaf.value()])
 
 
 def resolve(value: Any) -> Any:
@@ -108,7 +136,7 @@ class Trimmed(Deferred):
 
     @classmethod
     def around(cls, fetch: Callable[[], Tensor], registry: Registry, partial: Tensor, missing: Tensor) -> "Trimmed":
-        trimmed = cls.of(fetch, registry, partial, partial.shape, knows_dtype=True)
+        trimmed = cls.of(fetch, registry, partial, partial.shape, SHAPE_AND_DTYPE)
         trimmed._partial = partial
         trimmed._missing = missing.reshape(*missing.shape, *[1] * (partial.ndim - missing.ndim))
         trimmed._missing = trimmed._missing.expand(*partial.shape[:-1], 1)
@@ -127,7 +155,7 @@ class Trimmed(Deferred):
             target = args[0]
             if partial.ndim != 2 or target.is_floating_point():
                 return None
-            used = (target != kwargs["ignore_index"]) & missing[:, 0].to(target.device, non_blocking=True)
+            used = (target != kwargs["ignore_index"]).cpu() & missing[:, 0]
             return None if used.any() else func(partial, *args, **kwargs)
         if (moved := reshaped_tokens(self, missing, name, func, args, kwargs)) is not None:
             if others and not moved.any():  # a copy of some positions, none of which is padding
@@ -151,7 +179,7 @@ def reshaped_tokens(value: Tensor, marks: Tensor, name: str, func: Any, args: An
         shape = func(torch.empty(value.shape, device="meta"), *args, **kwargs).shape
         return marks.reshape(*shape[:-1], 1) if len(shape) > 1 and prod(shape[:-1]) == marks.numel() else None
     if name == "__getitem__" and _spares_last(args[0], value.ndim):
-        return marks[tree_map_only(Tensor, Tensor.cpu, args[0])]
+        return marks[tree_map_only(Tensor, lambda index: index.cpu(), args[0])]
     return None
 
 

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.model import host_values
 from optimus_lightning.model.dividing import Division
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.state import Changes
 from optimus_lightning.model.trees import Packed, pack
+from optimus_lightning.runtime.deferred import Deferred
 from optimus_lightning.runtime.messages import NO_GRADIENT, Job, StageOutput
 from optimus_lightning.runtime.shortcuts import Shortcuts, Verdict, title
 from optimus_lightning.schedule.placement import LLM
@@ -77,8 +79,11 @@ def backward_in_step(tensors: list[Tensor], gradients: list[Tensor], retain: boo
     _Sink.accepting = True
     try:
         torch.autograd.backward(tensors, gradients, retain_graph=retain)
+        while Deferred.stranded:
+            torch.autograd.backward(*Deferred.stranded.pop(0), retain_graph=True)
     finally:
         _Sink.accepting = False
+        Deferred.stranded.clear()
 
 
 class Dispatch:
@@ -115,10 +120,11 @@ class Dispatch:
         job = job._replace(inspect=self.verdict is None, tentative=self.verdict is None and not self.is_whole)
         outputs = []
         for start, stop in bounds:
-            with torch.set_grad_enabled(job.numerics.grad):
+            with torch.set_grad_enabled(job.numerics.grad), host_values.reading():
                 arguments = job.arguments if self.is_whole else pack((division.take(start, stop), self._given))
-            sizes = {"tokens": self.shape.tokens(start, stop), "units": stop - start}
-            outputs.append(StageOutput(job._replace(arguments=arguments, seed=mix(job.seed, start), **sizes)))  # type: ignore[arg-type]
+            sizes: dict[str, Any] = {"tokens": self.shape.tokens(start, stop), "units": stop - start}
+            sizes["twins"] = host_values.twins_of(arguments.tensors)
+            outputs.append(StageOutput(job._replace(arguments=arguments, seed=mix(job.seed, start), **sizes)))
         if job.tentative:
             jobs = [job._replace(tentative=False), *(output.job for output in outputs if output.job is not None)]
             quiet = job.numerics._replace(grad=False)

@@ -25,6 +25,7 @@ from optimus_lightning.runtime.loss import LossWeights, Tally
 from optimus_lightning.runtime.overlap import Overlap
 from optimus_lightning.runtime.profiler import Profiler
 from optimus_lightning.runtime.rounds import Rounds
+from optimus_lightning.runtime.scaling import LossScale
 from optimus_lightning.runtime.scheduler import Scheduler
 from optimus_lightning.runtime.step import Step
 from optimus_lightning.runtime.tools import Tools
@@ -73,6 +74,7 @@ class Engine:
         self._training = Forecast(tools, rank, self.scheduler, costs(shapes), trains=True)
         self._evaluating = Forecast(tools, rank, self.scheduler, costs(forwards), trains=False)
         self.weights = LossWeights(tools.shortcuts.say)
+        self.scaling: LossScale | None = None
         self._limited, self._unmeasured, self._cleared = request.memory_limit is not None, False, False
         self._trainable, self._said = b"", set[str]()
         self._one_round = False  # whether the last batches of the last window took no more
@@ -147,7 +149,10 @@ class Engine:
         self._one_round = rounds.exchanges == exchanges + 1
         self.weights.learn(status.tally)
         with rounds.profiler.span("dp_reduce"):
-            self.gradients.finish(status.reached, status.late, rounds.accumulation / (status.tally.shares or 1.0))
+            scale = (status.tally.shares or 1.0) * (1.0 if self.scaling is None else self.scaling.value)
+            self.gradients.finish(status.reached, status.late, rounds.accumulation / scale)
+            if self.scaling is not None and not self.scaling.accepts(self.gradients.are_finite()):
+                self.gradients.drop()
         self._windows += 1
         self.tools.shortcuts.next_step()
         sizes = {batch.tokens for simulation in rounds.simulations for batch in simulation.graph.batches}

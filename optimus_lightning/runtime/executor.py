@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,7 @@ class Executor:
 
     So every message is matched, and all ranks get to the exchange in which they learn the cause. Tensor-parallel ranks
     wait for each other in the middle of tasks, so there an error is raised at once, and the watchdog passes it on.
+    So is an error that ruins the device's context.
     """
 
     def __init__(self, graph: Graph, transport: Transport, attempt: Attempt) -> None:
@@ -43,11 +44,10 @@ class Executor:
         self._failed = attempt.error is not None
 
     def execute(self, program: Program, worker: Worker, start_sums: Callable[[], None], summing: Summing) -> None:
-        """``summing`` surrounds the LLM's last task, unless that puts off its weight gradients."""
-        split = {action.task.number for action in program if action.op is Op.BACKWARD_WEIGHT}
-        self._around = {
-            a.task.number: summing for a in program if a.op is Op.REDUCE_GRAD and a.task.number not in split
-        }
+        """``summing`` surrounds the LLM's last task if the sum comes right after it, and so may as well start in it."""
+        before_sum = (action for action, following in pairwise(program) if following.op is Op.REDUCE_GRAD)
+        last = (action.task for action in before_sum if action.op is Op.RUN and self._graph.is_llm(action.task.number))
+        self._around = {task.number: summing for task in last}
         for op, task, _, message in program:
             if op is Op.RUN:
                 self._uses.update((producer, task.number) for producer in self._graph.needs[task.number])
@@ -95,7 +95,8 @@ class Executor:
                 self._mailbox[task, taker] = result
         if self._attempt.error is not None:
             self._failed = True
-            if self._graph.tp_size > 1:
+            worker.drop()
+            if self._graph.tp_size > 1 or isinstance(self._attempt.error, torch.AcceleratorError):
                 raise self._attempt.error
 
     def _transfer(self, op: Op, key: Key, source: int, target: int) -> None:

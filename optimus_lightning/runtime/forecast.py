@@ -12,6 +12,7 @@ from optimus_lightning.model.sizes import Guess
 from optimus_lightning.planner.costs import CostModel
 from optimus_lightning.runtime.dispatch import CallShape
 from optimus_lightning.runtime.scheduler import Scheduler
+from optimus_lightning.runtime.timings import Timings
 from optimus_lightning.runtime.tools import Tools
 from optimus_lightning.schedule.graph import BatchSize, CallSize
 from optimus_lightning.schedule.placement import FIRST, LAST, LLM
@@ -25,11 +26,12 @@ class _Past(NamedTuple):
 
 
 class Forecast:
-    """Training and evaluation each have one, with ``costs`` of their own."""
+    """Training and evaluation each have one, with ``costs`` of their own, which are fitted to the ``unread`` times."""
 
     def __init__(self, tools: Tools, owner: int, scheduler: Scheduler, costs: CostModel, trains: bool) -> None:
         self._tools, self._owner, self._scheduler, self.costs, self._trains = tools, owner, scheduler, costs, trains
         self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
+        self.unread: deque[Timings] = deque()
         self._by_media: dict[frozenset[str], deque[_Past]] = {}
 
     def learn(self, guess: Guess, calls: Sequence[CallShape]) -> None:

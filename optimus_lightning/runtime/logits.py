@@ -13,10 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.model.host_values import upload
 from optimus_lightning.model.modes import Numerics
 from optimus_lightning.model.trees import ELEMENTWISE, Function, function_name, tensors_in
 from optimus_lightning.model.watched import METADATA
-from optimus_lightning.runtime.deferred import Deferred, Registry, reshaped_tokens, resolve
+from optimus_lightning.runtime.deferred import SHAPE_AND_DTYPE, Deferred, Registry, reshaped_tokens, resolve
 
 GRADIENT_READERS = frozenset({"register_hook", "retain_grad"})
 _SLICE = 1 << 24  # logits in a slice, or as many as the head has weights if that is more
@@ -98,7 +99,7 @@ class Logits(Deferred):
             like = head.logits(torch.empty(0, hidden.shape[1], dtype=hidden.dtype, device=hidden.device)).detach()
         shape = [*rows.shape[:-1]]
         shape.insert(1 if classes_second else len(shape), like.shape[1])
-        logits = cls.of(fetch, head.heads.registry, like, shape, knows_dtype=True)
+        logits = cls.of(fetch, head.heads.registry, like, shape, SHAPE_AND_DTYPE)
         logits._head, logits._rows, logits._classes_second = head, rows, classes_second
         return logits
 
@@ -139,7 +140,8 @@ class Logits(Deferred):
         if options["size_average"] is not None or options["reduce"] is not None:
             return None
         places = (target.reshape(-1) != options["ignore_index"]).nonzero()[:, 0]
-        hidden, targets = head.hidden[self._rows.reshape(-1)[places.cpu()]], target.reshape(-1)[places]
+        rows = upload(self._rows.reshape(-1)[places.cpu()], self.device)
+        hidden, targets = head.hidden[rows], target.reshape(-1)[places]
         if isinstance(hidden, Deferred):  # a label lies where padding was trimmed
             hidden = hidden.value()
         head.heads.skipped_flops += 0 if head.losses else (len(head.hidden) - len(places)) * head.flops_per_row

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from optimus_lightning.model.host_values import Twins
 from optimus_lightning.model.modes import Mode, Numerics
 from optimus_lightning.model.trees import Packed, pack
 
@@ -28,6 +29,7 @@ class Job(NamedTuple):
         plain: Whether it runs exactly once, so that it may change buffers.
         inspect: Whether to look for effects that are too costly to look for in every task.
         tentative: Whether its division is unchecked, so that an error only says that the call cannot be divided.
+        twins: The values that the step's host has of its arguments, so that no stage waits to read them.
     """
 
     part: str
@@ -44,6 +46,7 @@ class Job(NamedTuple):
     plain: bool
     inspect: bool = False
     tentative: bool = False
+    twins: Twins = ()
 
 
 class Retry(NamedTuple):

@@ -2,7 +2,7 @@
 
 from optimus_lightning.distributed.buckets import summing_dtype
 from optimus_lightning.distributed.gradients import Gradients
-from optimus_lightning.runtime.profiler import Profiler
+from optimus_lightning.runtime.profiler import Mark, Profiler
 
 _FIRST, _EVERY = 2, 128  # the updates after which the gather is waited for at once, to time it
 
@@ -14,7 +14,15 @@ class Overlap:
         self._gradients, self._enabled = gradients, enabled
         self._updates = 0
         self._awaited = {False, True}
-        self.seconds = (0.0, 0.0)
+        self._seconds = (0.0, 0.0)
+        self._timed: tuple[Profiler, Mark, Mark, float] | None = None  # a gather, and the size of a sum against it
+
+    @property
+    def seconds(self) -> tuple[float, float]:
+        if self._timed is not None and self._timed[0].reached(self._timed[2]):
+            (profiler, start, end, ratio), self._timed = self._timed, None
+            self._seconds = (gather := profiler.between(start, end)), gather * ratio
+        return self._seconds
 
     def share_weights(self, profiler: Profiler) -> None:
         """Start to gather the weights that an optimizer step has just updated."""
@@ -26,8 +34,7 @@ class Overlap:
             start = profiler.mark()
             self.await_weights(profiler, llm=True)
             if timed and (llm := [bucket.parameters[0] for bucket in gradients.buckets if bucket.llm]):
-                gather = profiler.between(start, profiler.mark())
-                self.seconds = gather, gather * summing_dtype(llm[0]).itemsize / llm[0].element_size()
+                self._timed = profiler, start, profiler.mark(), summing_dtype(llm[0]).itemsize / llm[0].element_size()
 
     def await_weights(self, profiler: Profiler, llm: bool) -> None:
         """Wait for the weights that an encoder task needs, or for all."""

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from optimus_lightning.distributed.collectives import Wait
 from optimus_lightning.distributed.coroutine import Coroutine
-from optimus_lightning.internals import TorchDispatchMode
-from optimus_lightning.model.flops import kernel_flops
+from optimus_lightning.model.flops import KernelMode, kernel_flops
 from optimus_lightning.model.seeding import Borrowed
 from optimus_lightning.runtime.profiler import Profiler, Stopwatch
 from optimus_lightning.runtime.tools import Tools
@@ -24,7 +23,7 @@ from optimus_lightning.schedule.actions import Task
 _FIT = 0.8  # the share of a kernel that must fit into what is left of a wait
 
 
-class _Kernels(TorchDispatchMode):
+class _Kernels(KernelMode):
     def __init__(self, after: Callable[[int], None]) -> None:
         super().__init__()
         self._after = after

@@ -29,14 +29,22 @@ class Profiler:
 
     def mark(self) -> Mark:
         """The moment at which the device gets to whatever is issued next. It does not wait for the device."""
-        if self._device.type != "cuda":
+        if not self.lags:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
         return event
 
+    @property
+    def lags(self) -> bool:
+        """Whether the device runs behind the host, so that reading a recent mark would wait for it."""
+        return self._device.type == "cuda"
+
+    def reached(self, mark: Mark) -> bool:
+        return not self.lags or mark.query()
+
     def between(self, start: Mark, end: Mark) -> float:
-        if self._device.type != "cuda":
+        if not self.lags:
             return end - start
         end.synchronize()
         return start.elapsed_time(end) / 1e3

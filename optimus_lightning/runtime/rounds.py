@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from optimus_lightning.distributed.consensus import Attempt, Failure, combine
+from optimus_lightning.planner.costs import Measurement
 from optimus_lightning.runtime.counting import Count
 from optimus_lightning.runtime.dispatch import Dispatch
 from optimus_lightning.runtime.executor import Executor, Summing
@@ -43,6 +44,7 @@ class Status(NamedTuple):
         pending: Whether any backward is left.
         reached, late: As :class:`Gradients` says.
         signal: The number of a signal that asked a rank to stop, or 0.
+        held: Whether a step's backward has to wait until all ranks have their losses.
     """
 
     failure: Failure | None
@@ -54,10 +56,15 @@ class Status(NamedTuple):
     tally: Tally
     notices: tuple[str, ...]
     signal: int
+    held: bool
 
     def plus(self, other: "Status") -> "Status":
-        rules = (lambda a, b: a or b, or_, add, or_, or_, or_, Tally.plus, lambda a, b: a + b if a != b else a, max)
+        rules = (lambda a, b: a or b, or_, add, or_, or_, or_, Tally.plus, _joined, max, or_)
         return Status(*(rule(ours, theirs) for rule, ours, theirs in zip(rules, self, other, strict=True)))  # type: ignore[operator]
+
+
+def _joined(ours: tuple[str, ...], theirs: tuple[str, ...]) -> tuple[str, ...]:
+    return ours + theirs if ours != theirs else ours
 
 
 class Rounds:
@@ -106,6 +113,8 @@ class Rounds:
                 reducing, coming = False, None
             else:
                 status = self._make_collective(status)
+        if status.held and self._engine.scaling is not None:
+            self._engine.scaling.give_up(seeded=bool(status.tally.shares))
         if status.pending:
             if not status.tally.shares:
                 self._weights.learn(status.tally)
@@ -129,7 +138,8 @@ class Rounds:
             self._weights.add(step.weight)
 
     def _seed(self, step: Step, in_lockstep: bool = False) -> None:
-        step.backward(self._weights.seed(step.weight) * self.loss_scale / self.accumulation, in_lockstep)
+        scale = self.loss_scale if self._engine.scaling is None else self._engine.scaling.value
+        step.backward(self._weights.seed(step.weight) * scale / self.accumulation, in_lockstep)
 
     def _outside_rounds(self) -> Any:
         return self.profiler.span(Task(Kind(STEP, 0, False), 0, 0, 0, 0.0))
@@ -194,10 +204,11 @@ class Rounds:
         calls = any(isinstance(one, Dispatch) for one in waiting)
         names = tuple(one for one in waiting if isinstance(one, str))
         pending, tally = any(step.pending for step in self._steps), self._weights.own
-        own = Status(self._attempt.failure, calls, names[:1], pending, reached, late, tally, notices, self.signal())
+        rest = tally, notices, self.signal(), any(step.held for step in self._steps)
+        own = Status(self._attempt.failure, calls, names[:1], pending, reached, late, *rest)
         measured: tuple[Any, ...] = [], (0.0, 0.0), (0.0, 0.0)
         if worker is not None and self.measuring:
-            measured = *worker.take_measurements(groups.balance_rank), engine.overlap.seconds
+            measured = *self._read_times(worker), engine.overlap.seconds
         ranks = engine.transport.exchange((own, worker.footprints if worker else [], *measured), "finish its tasks")
         statuses, footprints, tasks, fillings, collectives = zip(*ranks, strict=True)
         merge = partial(reduce, Status.plus)
@@ -212,3 +223,12 @@ class Rounds:
             by_stage = collectives[: grid.replica_size : grid.tp]
             costs.all_gather_time, costs.reduce_time = map(list, zip(*by_stage, strict=True))
         return status
+
+    def _read_times(self, worker: Worker) -> tuple[list[Measurement], list[float]]:
+        """Those of the rounds that the device has finished."""
+        unread, tasks, filling = self._forecast.unread, [], [0.0, 0.0]
+        unread.append(worker.timings.close())
+        while unread and unread[0].ready:
+            found, more = unread.popleft().read(self._engine.groups.balance_rank)
+            tasks, filling = tasks + found, list(map(add, filling, more))
+        return tasks, filling

@@ -21,7 +21,6 @@ from optimus_lightning.model.spec import ModelSpec, entry_of
 from optimus_lightning.model.state import LIBRARIES, package_of
 from optimus_lightning.model.trees import Arguments, Function, tensors_in
 from optimus_lightning.model.watched import RemoteParameter
-from optimus_lightning.runtime.deferred import resolve
 from optimus_lightning.runtime.skipped import Skipped
 
 
@@ -101,9 +100,9 @@ class Router:
 
     @contextmanager
     def in_batch(self) -> Iterator[None]:
-        """Also route the user's collectives, and what would bypass a placeholder."""
+        """Also route the user's collectives and checkpoints."""
         remote, collectives = RemoteParameter.in_step(self._device), before_collectives(_before_collective)
-        with patched(_torch_patches()), remote, collectives, self._without_forced_gradients():
+        with patched([NOT_REENTRANT]), remote, collectives, self._without_forced_gradients():
             yield
 
     @contextmanager
@@ -144,13 +143,6 @@ def _no_hook(*_: Any) -> None:
 def _before_collective(group: ProcessGroup, name: str) -> None:
     if _thread.routed and not is_ours(group):
         _thread.handler.collective(name)
-
-
-def _torch_patches() -> Iterator[Patch]:
-    unwrap = internals.functorch_utils.unwrap_dead_wrappers
-    # An autograd function passes its arguments through this one, and shows them to no __torch_function__.
-    yield internals.functorch_utils, "unwrap_dead_wrappers", lambda args: unwrap(tuple(map(resolve, args)))
-    yield NOT_REENTRANT
 
 
 class _Checkpoint(torch.utils.checkpoint.CheckpointFunction):

@@ -1,6 +1,7 @@
 """Cuts a model according to a request, and builds the engine that trains it."""
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from math import log10
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from optimus_lightning.distributed.buckets import BUCKET_BYTES
 from optimus_lightning.distributed.consensus import gather_objects, together
 from optimus_lightning.distributed.groups import Groups, host_world
 from optimus_lightning.distributed.loading import Sources, load_own
@@ -23,6 +25,7 @@ from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.choose import choose
 from optimus_lightning.planner.cluster import Cluster
 from optimus_lightning.planner.costs import CPU, GPU, Device
+from optimus_lightning.planner.mix import Size
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.workload import ModuleShape
 from optimus_lightning.runtime.engine import Engine
@@ -46,7 +49,9 @@ def build_engine(
     devices_per_node: int,
     precision: str,
     trains: bool,
+    sample: Callable[[ModelSpec], list[list[Size]]] | None = None,
 ) -> Engine:
+    """``sample`` gives the rows' sizes in some of this rank's batches."""
     world = host_world(timeout)
     kind = _typical_device(device, world)
     memory = _device_memory(device, devices_per_node)
@@ -58,9 +63,12 @@ def build_engine(
         shapes = shapes_of(spec)
     if not trains:  # what a rank has frozen does not matter then
         shapes = gather_objects(shapes, world)[0]
+    batches = []
+    if sample is not None and any(gather_objects(_is_large(shapes, cluster), world)):
+        batches = [rows for own in gather_objects(sample(spec), world) for rows in own]
     with together(world):
         manner = precision_of(spec, precision), checkpoints_layers(spec)
-        choice = choose(request, shapes, dist.get_world_size(), kind, cluster, *manner)
+        choice = choose(request, shapes, dist.get_world_size(), kind, cluster, *manner, batches)
         holders = spec.holders(choice.placement)
         weights = list_weights(spec, choice.placement, holders, choice.placement.grid.tp_rank(dist.get_rank()))
     plans = gather_objects((choice.arguments(), shapes), world)
@@ -69,6 +77,7 @@ def build_engine(
             cause = f"Ranks 0 and {rank} planned differently ({plans[0][0]} and {plan[0]})."
             raise OptimusError(f"{cause} Give every rank the same model, frozen parts and strategy arguments.")
     groups = Groups(choice.placement, (weight.sharing for weight in weights), timeout)
+    groups.warm_up(min(BUCKET_BYTES, sum(weight.nbytes for weight in weights)), device)
     if sources is not None:
         with together(world):
             load_own(root, weights, sources, groups.stage, device)
@@ -79,6 +88,11 @@ def build_engine(
     overhead, pipelined = _microbatch_overhead(shapes[LLM], kind), choice.placement.grid.pp > 1
     shortcuts = Shortcuts(microbatch_size, spec.layout.split is not None, trims, overhead, pipelined)
     return Engine(Tools(spec, model_weights, choice, shortcuts), model_weights, choice, shapes, kind, request)
+
+
+def _is_large(shapes: Mapping[str, ModuleShape], cluster: Cluster) -> bool:
+    """Whether the plan may depend on the lengths of the data: its weights would take a twentieth of a device."""
+    return 4 * sum(size.parameters for shape in shapes.values() for size in shape.sizes) > cluster.usable_bytes / 20
 
 
 def _keeping_encoders_whole(request: Request, spec: ModelSpec) -> Request:

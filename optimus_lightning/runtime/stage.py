@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.internals import without_dispatch_modes
+from optimus_lightning.model import host_values
 from optimus_lightning.model.effects import TensorWatch, graph_nodes, injects_gradient
 from optimus_lightning.model.finding import FoundEncoder
 from optimus_lightning.model.joining import Omitted, Unavailable
@@ -31,7 +33,7 @@ from optimus_lightning.model.trees import (
 )
 from optimus_lightning.runtime.chain import run_links
 from optimus_lightning.runtime.messages import Retry, StageOutput
-from optimus_lightning.runtime.routing import Handler, collective_refusal, handled_by
+from optimus_lightning.runtime.routing import Handler, collective_refusal, handled_by, unwatched
 from optimus_lightning.runtime.shortcuts import title
 from optimus_lightning.runtime.skipped import NeedLayers, Skipped, layers_in
 from optimus_lightning.runtime.tools import Tools
@@ -95,6 +97,7 @@ class Stage(Handler):
         self._changes = True  # whether it changes the part's state, until that is known
         self._on_entry: Callable[[], None] = lambda: None
         self._entry: int | None = None
+        self._reading: TorchFunctionMode | None = None  # for the code around the layers, which every stage repeats
         self._reached, self._firsts, self._recomputing = -1, 0, False
 
     @property
@@ -105,7 +108,8 @@ class Stage(Handler):
     def forward(self, on_entry: Callable[[], None] = lambda: None) -> StageOutput:
         """``on_entry`` is called where the chunk's own work starts."""
         job, output, self._on_entry = self.job, self._output, on_entry
-        arguments, self._given = _copy(job.arguments)
+        host_values.adopt((copied := job.arguments.map(Tensor.clone)).tensors, job.twins)
+        arguments, self._given = copied.unpack()
         if not job.hooks <= self._state.known_hooks:
             raise OptimusError(
                 f"A hook inside {title(job.part)} was registered during the step or on some ranks only, but its layers "
@@ -182,7 +186,8 @@ class Stage(Handler):
                 raise NeedLayers(lacking)
             # A seed for each layer makes dropout masks differ between layers, and not depend on the cut.
             seeder.seed_torch(mix(self.job.seed, index, 0))
-            result = arguments.to(real) if self._recomputing else self._compute(index, real, arguments, hidden)
+            with unwatched(self._reading):
+                result = arguments.to(real) if self._recomputing else self._compute(index, real, arguments, hidden)
         seeder.seed_torch(mix(self.job.seed, index, 1))
         return result
 
@@ -190,9 +195,10 @@ class Stage(Handler):
         raise collective_refusal(name, f"inside {title(self.job.part)}")
 
     def _run(self, arguments: Arguments) -> None:
-        tools, job = self._tools, self.job
+        tools, job, reading = self._tools, self.job, host_values.reading() if self.job.twins else nullcontext()
+        self._reading = reading if isinstance(reading, TorchFunctionMode) else None
         try:
-            with handled_by(self), tools.modes.applied(job.mode), job.numerics.applied(tools.device):
+            with handled_by(self), tools.modes.applied(job.mode), job.numerics.applied(tools.device), reading:
                 tools.seeder.seed_all(job.seed)
                 if self._first:
                     self._on_entry()
@@ -250,7 +256,8 @@ class Stage(Handler):
             self._output.hidden, self._output.length = own_part(hidden, self._tp_group), hidden.shape[SEQUENCE]
         if not isinstance(self.job.entry, str):  # a chain's first argument has served
             structure, (_, *others) = self.job.arguments
-            self._output.job = self.job._replace(arguments=Packed(structure, [_NOTHING, *others]))
+            twins = tuple(twin for twin in self.job.twins if twin[0])
+            self._output.job = self.job._replace(arguments=Packed(structure, [_NOTHING, *others]), twins=twins)
         raise _Stop
 
     def _finish(self, result: Any) -> None:
@@ -258,11 +265,11 @@ class Stage(Handler):
         listing, entries = self._tools.spec.parts[self.job.part].listing, children(result) or {}
         features = isinstance(listing, FoundEncoder) and self.job.entry in listing.entries
         if features and "pooler_output" in entries and not self.job.tower:
-            omitted = {key: map_leaves(lambda _: Omitted(None), entries[key]) for key in _TOWER_OUTPUTS & {*entries}}
+            omitted = {key: map_leaves(_omitted, entries[key]) for key in _TOWER_OUTPUTS & {*entries}}
             result = rebuild(result, entries | omitted)
 
         def sendable(leaf: Any) -> Any:
-            return Omitted(leaf.layers) if isinstance(leaf, Skipped) else Unavailable() if is_cache(leaf) else leaf
+            return _omitted(leaf, leaf.layers) if isinstance(leaf, Skipped) else Unavailable() if is_cache(leaf) else leaf
 
         self._output.result = self._packed(map_leaves(sendable, result))
 
@@ -306,6 +313,10 @@ class Stage(Handler):
         if not self.job.tentative or isinstance(error, OptimusError | torch.OutOfMemoryError):
             return False
         return self._tp_group is None or "shape" in str(error) or "size" in str(error)
+
+
+def _omitted(leaf: Any, layers: frozenset[int] | None = None) -> Omitted:
+    return Omitted(layers, getattr(leaf, "shape", ()))
 
 
 def _copy(packed: Packed) -> Any:

@@ -11,16 +11,18 @@ from torch import Tensor
 from optimus_lightning import internals
 from optimus_lightning.distributed.coroutine import Coroutine
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.model.effects import adds_term, graph_nodes, injects_gradient
+from optimus_lightning.model import host_values
+from optimus_lightning.model.effects import adds_term, injects_gradient
 from optimus_lightning.model.flops import FlopCounter
 from optimus_lightning.model.modes import Context, Numerics
+from optimus_lightning.model.pretrained import without_packing
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.state import is_cache
 from optimus_lightning.model.trees import Arguments, Function, Packed, hidden_argument, map_tensors
 from optimus_lightning.runtime.call import Call, say_whole, why_whole
 from optimus_lightning.runtime.chain import Chain, Form, Link, probe
-from optimus_lightning.runtime.deferred import Registry, resolve
+from optimus_lightning.runtime.deferred import Deferred, Registry, resolve, whole_graph
 from optimus_lightning.runtime.dispatch import CallShape, Dispatch, backward_in_step
 from optimus_lightning.runtime.logits import Heads
 from optimus_lightning.runtime.loss import LossWatch, LossWeight, given_weight
@@ -46,7 +48,8 @@ class Step(Handler):
         self, tools: Tools, function: Callable[[], Any], batch: Any, seed: int, trains: bool, option: LossWeight = None
     ) -> None:
         self.tools, self.batch, self.trains, self._seed, self._option = tools, batch, trains, seed, option
-        self.guess = Guess.of(batch, tools.spec)
+        with host_values.reading():
+            self.guess = Guess.of(batch, tools.spec)
         self.waiting: Dispatch | str | None = None
         self.calls: list[CallShape] = []
         self.unanswered: list[Dispatch] = []
@@ -60,6 +63,7 @@ class Step(Handler):
         heads = Heads(tools.vocabularies, self.deferred) if tools.shortcuts.defers_logits else None
         self._watch: LossWatch | None = LossWatch(heads) if trains else None
         self._chain: Chain | None = None
+        self._packing: Mapping[str, Any] = {}  # the keywords of the Hugging Face model's latest call
         self._inlined = self._resumed_at = 0
         self._made = dict.fromkeys(tools.spec.parts, 0)
         self._shares_graph = self._staying = False
@@ -111,6 +115,8 @@ class Step(Handler):
 
     def entry(self, path: str, real: Function, arguments: Arguments) -> Any:
         tools, part = self.tools, self.tools.spec.entries[path].part
+        if part in tools.spec.encoders:
+            arguments = without_packing(arguments, self._packing)
         generating = not torch.is_grad_enabled() and any(map(is_cache, arguments.kwargs.values()))
         stays = part in tools.local and (part in (FIRST, LAST) or generating or _checkpointed())
         if self._inlined or self._staying or stays:
@@ -149,6 +155,7 @@ class Step(Handler):
             return result
 
     def model(self, real: Function, arguments: Arguments) -> Any:
+        self._packing = arguments.kwargs
         return arguments.to(real) if self._watch is None else self._watch.run_model(real, arguments)
 
     def collective(self, name: str) -> None:
@@ -158,7 +165,7 @@ class Step(Handler):
         self._thread.pause()
 
     def await_call(self, dispatch: Dispatch, arguments: Packed) -> None:
-        self.held |= any(map(injects_gradient, graph_nodes(list(arguments.tensors))))
+        self.held |= any(map(injects_gradient, whole_graph(list(arguments.tensors))))
         self.waiting = dispatch
         self._thread.pause()
         self._resumed_at = internals.next_sequence_number()
@@ -192,9 +199,10 @@ class Step(Handler):
                 stack.callback(internals.pop_dispatch_mode, internals.mode_key.get(mode))
             for context in (torch.inference_mode(inference), torch.set_grad_enabled(grad), handled_by(self)):
                 stack.enter_context(context)
+            stack.enter_context(host_values.reading())
             with self.counter or nullcontext(), self._watch or nullcontext():
                 output = function()
-            self._chain = None
+            self._chain, self._packing = None, {}
             while self.deferred:  # what the step has returned or stored must not lack its values
                 resolve(self.deferred.pop()())
             self.output = map_tensors(resolve, output)
@@ -216,11 +224,12 @@ class Step(Handler):
         if not callable(self._option):
             rows = next((len(call.sizes) for call in self.calls if call.part == LLM and call.divides), None)
             self.weight = watch.weight(loss, self.batch, rows or len(self.guess.lengths), self._option)
-        for node in graph_nodes([loss]):
+        for node in whole_graph([loss]):
             if (added := adds_term(node)) and self._option is None:  # the loss only looks like a mean
                 self.weight = None
             self.held |= added or injects_gradient(node)
             self._shares_graph |= internals.sequence_number(node)() < self._resumed_at
+            self._shares_graph |= isinstance(getattr(node, "variable", None), Deferred)
         self._loss, self._watch = loss, None
         self.output = {**self.output, "loss": loss.detach()} if isinstance(self.output, Mapping) else loss.detach()
 

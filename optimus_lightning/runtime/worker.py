@@ -14,18 +14,19 @@ from torch import Tensor
 from optimus_lightning.distributed.tensor.group import running
 from optimus_lightning.model.flops import FlopCounter
 from optimus_lightning.model.trees import Packed, pack
-from optimus_lightning.planner.costs import Footprint, Measurement
+from optimus_lightning.planner.costs import Footprint
 from optimus_lightning.runtime.counting import Count
 from optimus_lightning.runtime.linears import Postponed
 from optimus_lightning.runtime.messages import EMPTY, NO_GRADIENT, StageOutput, is_empty
 from optimus_lightning.runtime.overlap import Overlap
 from optimus_lightning.runtime.overlapped import OverlappedTask
-from optimus_lightning.runtime.profiler import Mark, Profiler, Stopwatch
+from optimus_lightning.runtime.profiler import Profiler, Stopwatch
 from optimus_lightning.runtime.recompute import Recompute
 from optimus_lightning.runtime.segments import Segments
 from optimus_lightning.runtime.stage import Stage, run_checks
+from optimus_lightning.runtime.timings import Timings
 from optimus_lightning.runtime.tools import Tools
-from optimus_lightning.schedule.actions import Kind, Op
+from optimus_lightning.schedule.actions import Kind
 from optimus_lightning.schedule.graph import Schedule
 from optimus_lightning.schedule.placement import STEP
 
@@ -57,13 +58,11 @@ class Worker:
     ) -> None:
         self._tools, self.segments, self.graph, self._schedule = tools, segments, segments.graph, schedule
         self._count, self._profiler, self._await_weights = count, profiler, partial(overlap.await_weights, profiler)
-        self._disturbed, self._split = _disturbed(schedule) if self.graph.tp_size > 1 else (), schedule.slices()
+        self.timings, self._split = Timings(self.graph, schedule, profiler), schedule.slices()
         self.footprints: list[tuple[Kind, Footprint]] = []
         self._queues: dict[int, deque[Postponed]] = {}
-        self._slices: dict[int, list[tuple[Mark, Mark]]] = {}
         self._pending: dict[int, _Pending] = {}
         self._overlapped: dict[int, OverlappedTask] = {}
-        self._timed: list[tuple[int, float, Stopwatch]] = []
         self._generators: tuple[Any, ...] | None = None  # the steps' random state, while tasks use the generators
 
     def begin(self, number: int, inputs: list[Packed]) -> None:
@@ -109,7 +108,7 @@ class Worker:
             start = self._profiler.mark()
             for _ in range(ceil(len(queue) / slices)):
                 queue.popleft().compute()
-            self._slices.setdefault(number, []).append(ends := (start, self._profiler.mark()))
+            self.timings.slices.setdefault(number, []).append(ends := (start, self._profiler.mark()))
             self._profiler.add(self.graph.tasks[number], *ends, backward_weight=True)
 
     def close(self) -> None:
@@ -118,17 +117,10 @@ class Worker:
             self._overlapped.popitem()[1].abandon()
         self._return_generators()
 
-    def take_measurements(self, rank: int) -> tuple[list[Measurement], tuple[float, float]]:
-        """Those of the tasks, and the seconds of collectives that overlapped tasks used and were offered."""
-        found, timed, self._timed = [], self._timed, []
-        for number, tokens, watch in timed:
-            (seconds, tp_comm_time), slices = watch.seconds(), self._slices.get(number)
-            weight_time = None if slices is None else sum(self._profiler.between(*ends) for ends in slices)
-            movable = self.graph.homes[number] is None and self.graph.tp_size == 1
-            seen = (None if number in self._disturbed else tp_comm_time, weight_time, rank if movable else None)
-            found.append(Measurement(watch.task.kind, tokens, seconds + (weight_time or 0.0), *seen))
-        overlapped = [watch for *_, watch in timed if isinstance(watch, OverlappedTask)]
-        return found, (sum(one.used for one in overlapped), sum(one.offered for one in overlapped))
+    def drop(self) -> None:
+        """After an error, free the activations. The messages that are still to come need memory."""
+        self._pending.clear()
+        self._queues.clear()
 
     def _lend_generators(self) -> None:
         self._generators = self._generators or self._tools.seeder.state()
@@ -146,7 +138,7 @@ class Worker:
             results, ran = (self.segments.backward if task.kind.backward else self.segments.forward)(task, inputs)
             watch.leave()
         if ran:
-            self._timed.append((number, task.tokens, watch))
+            self.timings.tasks.append((number, task.tokens, watch))
         return results
 
     def _compute(self, number: int, inputs: list[Packed], watch: Stopwatch) -> list[Packed]:
@@ -158,7 +150,7 @@ class Worker:
         if pending and pending.stage and pending.regular and not (backward and pending.dropped):
             self._tools.collectives[watch.task.kind] = watch.collectives
             if pending.typical:
-                self._timed.append((number, pending.stage.job.tokens, watch))
+                self.timings.tasks.append((number, pending.stage.job.tokens, watch))
         return [result]
 
     def _forward(self, number: int, message: Packed, watch: Stopwatch) -> tuple[_Pending, Packed]:
@@ -248,20 +240,6 @@ class Worker:
 
     def _is_last(self, kind: Kind) -> bool:
         return kind.chunk == len(self._tools.spec.chunks(self.graph.placement, kind.module)) - 1
-
-
-def _disturbed(schedule: Schedule) -> set[int]:
-    """The overlapped tasks, and those during which their stage has one. Neither shows its own waits for collectives."""
-    found: set[int] = set()
-    for order in schedule.orders:
-        begun: set[int] = set()
-        for op, task, *_ in order:
-            if op is Op.BEGIN:
-                begun.add(task.number)
-            elif op is Op.RUN and begun:
-                found.add(task.number)
-                begun.discard(task.number)
-    return found
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:

@@ -62,11 +62,20 @@ def add_send_recv(timed: Timed, simulation: Simulation) -> None:
 
 
 def add_reduce_grad(timed: Timed, simulation: Simulation) -> None:
-    """Sum the gradients once a stage's last LLM action has ended, beside whatever encoder work is left."""
-    for index in simulation.closing.values() if "dp" in simulation.graph.overlaps else ():
-        action, _, end = simulation.played[index]
-        for rank in timed.keys() & simulation.ranks[action.task.number]:
-            timed[rank].append(((end, index), Action(Op.REDUCE_GRAD, action.task)))
+    """Sum a stage's gradients when the last of its replicas starts its last LLM action, or else after that action.
+
+    A collective may block the host, so all its ranks have it at one place in the global order. It also joins other
+    balance groups, whose orders are their own, so all take the stages in one sequence: from the last to the first.
+    """
+    graph, latest = simulation.graph, None
+    if "dp" not in graph.overlaps or not simulation.closing:
+        return
+    moments = {stage: (simulation.played[index][1], index) for stage, index in simulation.closing.items()}
+    for stage in reversed(range(graph.pp)):
+        own = [moment for at, moment in moments.items() if at % graph.pp == stage]
+        latest = max([*own, latest or min(moments.values())])
+        for rank in (rank for rank in timed if graph.placement.grid.stage(rank) == stage):
+            timed[rank].append((latest, Action(Op.REDUCE_GRAD, simulation.played[latest[1]][0].task)))
 
 
 def delay_releases(actions: Iterable[Action]) -> Program:

@@ -2,7 +2,8 @@
 
 That transport has no tags and no buffers: a send blocks until its receiver reaches the matching receive. A message's
 payload may also stay with its sender until the task that uses it runs, so a release blocks until then. A task that
-several ranks share makes collectives, so it blocks until all of them have reached it.
+several ranks share makes collectives, so it blocks until all of them have reached it. So does the sum of a stage's
+gradients, which also waits for that of the next stage, as another balance group may.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ def validate(graph: Graph, programs: Sequence[Program]) -> None:
         _check_data_flow(graph, rank, program, ranks_of)
         _check_collectives(graph, rank, program)
         _check_weights(graph, rank, program)
-    _check_progress(programs, ranks_of)
+    _check_progress(graph, programs, ranks_of)
 
 
 def _check_tasks(graph: Graph, programs: Sequence[Program]) -> list[range]:
@@ -106,14 +107,24 @@ def _check_weights(graph: Graph, rank: int, program: Program) -> None:
         raise InvalidSchedule(f"rank {rank} never finishes the weight gradients of {graph.tasks[number]}")
 
 
-def _check_progress(programs: Sequence[Program], ranks_of: list[range]) -> None:
-    never_block = (Op.REDUCE_GRAD, Op.BACKWARD_WEIGHT)
-    pending = [[action for action in reversed(program) if action.op not in never_block] for program in programs]
+def _check_progress(graph: Graph, programs: Sequence[Program], ranks_of: list[range]) -> None:
+    pending = [[action for action in reversed(program) if action.op is not Op.BACKWARD_WEIGHT] for program in programs]
+    stages, unsummed = [graph.placement.grid.stage(rank) for rank in range(graph.size)], list(range(graph.pp))
     ran: set[int] = set()
+
+    def sums(stage: int) -> bool:
+        ranks = [actions for actions, at in zip(pending, stages, strict=True) if at == stage]
+        if unsummed[-1:] != [stage] or not all(actions and actions[-1].op is Op.REDUCE_GRAD for actions in ranks):
+            return False
+        for actions in (*ranks, unsummed):
+            actions.pop()
+        return True
 
     def passes(rank: int) -> bool:
         """Take a rank's next action, together with the other ranks in it, if all have got there."""
         op, task, _, message = action = pending[rank][-1]
+        if op is Op.REDUCE_GRAD:
+            return sums(stages[rank])
         together = dict.fromkeys(ranks_of[task.number], action) if message is None else {rank: action}
         if message is not None and op is Op.SEND:
             together[message.target] = action._replace(op=Op.RECV)

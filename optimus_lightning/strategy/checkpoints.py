@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from optimus_lightning.checkpoint.folder import remove
 from optimus_lightning.checkpoint.provenance import describe_models, processor_files
-from optimus_lightning.checkpoint.saving import OURS, Save, collect
+from optimus_lightning.checkpoint.saving import OURS, Join, Save
 from optimus_lightning.distributed.consensus import gather_objects, together
-from optimus_lightning.distributed.groups import host_world
+from optimus_lightning.distributed.groups import group_of, host_world
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.internals import keystr, tree_leaves_with_path
 from optimus_lightning.model.parts import part_of
@@ -26,12 +26,6 @@ from optimus_lightning.strategy.position import Position
 _MOST_SAVES = 2  # a top-k checkpoint and last.ckpt; each holds a copy of the rank's share
 
 
-@lru_cache(maxsize=4)
-def _own_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.ProcessGroup:
-    """The thread's collectives come in no fixed order with those of training, so they share no group."""
-    return dist.new_group(backend="gloo", timeout=timeout)
-
-
 class _Background:
     """Writes checkpoints in a thread, in order, while training goes on.
 
@@ -39,7 +33,8 @@ class _Background:
     """
 
     def __init__(self, timeout: timedelta | None) -> None:
-        self._group = _own_group(dist.group.WORLD, timeout)
+        # The thread's collectives come in no fixed order with those of training, so they share no group.
+        self._group = group_of(tuple(range(dist.get_world_size())), "gloo", timeout, "saving")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="optimus-save")
         self._saves: deque[tuple[int, Future[None]]] = deque()
         self._others: list[Future[None]] = []
@@ -164,14 +159,14 @@ def _save_if_whole(model: Any, *args: Any, **kwargs: Any) -> Any:
     return type(model).save_pretrained(model, *args, **kwargs)
 
 
-def spread_state_dict(module: nn.Module, group: dist.ProcessGroup) -> dict[str, Any]:
+def spread_state_dict(module: nn.Module, group: dist.ProcessGroup, join: Join) -> dict[str, Any]:
     """All keys, with meta tensors for other ranks' weights, and one tensor for all names of a tied weight."""
     parameters = dict(module.named_parameters())
     split = {name: (part_of(p), p) for name, p in parameters.items() if part_of(p).split}
     if not all(gather_objects(bool(split) or any(p.is_meta for p in parameters.values()), group)):
         wholes = {name: RemoteParameter.meta(parameters[name]) for name in split}  # a rank has the whole model
     else:
-        wholes = collect(split, group)
+        wholes = join(split, group)
     for name, whole in wholes.items():
         swap(parameters[name], whole)
     try:

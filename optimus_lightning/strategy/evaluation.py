@@ -8,6 +8,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from optimus_lightning import internals
 from optimus_lightning.distributed.lending import Lender
+from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.step import Step
@@ -17,8 +18,9 @@ from optimus_lightning.strategy.logs import Logs
 class Evaluation:
     """Runs evaluation steps on the lent model or the pipeline. It is ``awaited`` while other ranks count on it."""
 
-    def __init__(self, engine: Engine, lender: Lender, trainer: pl.Trainer, logs: Logs, pipelined: bool) -> None:
-        self._engine, self._lender, self._trainer, self._pipelined = engine, lender, trainer, pipelined
+    def __init__(self, engine: Engine, lender: Lender, trainer: pl.Trainer, logs: Logs, manner: str) -> None:
+        self._engine, self._lender, self._trainer, self._manner = engine, lender, trainer, manner
+        self._pipelined = manner == "pipelined" or (manner == "auto" and not engine.choice.gathers)
         self._serving = False  # whether a pipelined evaluation is under way on some rank
         self._logs, self._rounds = logs, 0
         self.awaited = trainer.state.fn != "fit"
@@ -28,6 +30,11 @@ class Evaluation:
         with self._lender.unobserved():
             self._engine.gradients.await_weights()
             self._engine.model_weights.share_buffers()
+        if not (self._pipelined or self._lender.fits(self._engine.tools.device)):
+            if self._manner == "gathered":
+                cause = "evaluation='gathered' needs the whole model on every device, but one lacks the memory."
+                raise OptimusError(f"{cause} Use evaluation='pipelined'.")
+            self._pipelined = True
         if self._pipelined:
             self._serving, self._rounds = True, 0
         else:

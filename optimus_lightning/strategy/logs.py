@@ -10,7 +10,7 @@ from torchmetrics import Metric
 
 from optimus_lightning import internals
 from optimus_lightning.model.patching import Route, patched
-from optimus_lightning.model.trees import Function
+from optimus_lightning.model.trees import Function, map_tensors
 from optimus_lightning.runtime.deferred import resolve
 from optimus_lightning.runtime.routing import current_handler
 from optimus_lightning.runtime.step import Step
@@ -29,9 +29,9 @@ class Entry(NamedTuple):
 
     def for_others(self) -> "Entry":
         """As the ranks that share this batch log it. It counts once in a sum."""
-        value = self.value.cpu() if isinstance(self.value, Tensor) else self.value
+        value, options = map_tensors(Tensor.cpu, (self.value, self.options))  # or they would land on this rank's GPU
         sums = self.options.get("sync_dist") and _reduction(self.options) == "sum"
-        return self._replace(value=value * 0 if sums and not self.metric else value)
+        return self._replace(value=value * 0 if sums and not self.metric else value, options=options)
 
 
 def merged(sub_batches: Sequence[tuple[float, list[Entry]]]) -> list[Entry]:

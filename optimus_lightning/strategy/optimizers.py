@@ -10,13 +10,14 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from optimus_lightning import internals
-from optimus_lightning.checkpoint.saving import collect
+from optimus_lightning.checkpoint.saving import Join
 from optimus_lightning.checkpoint.tensors import NAMES
 from optimus_lightning.distributed.consensus import gather_objects
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import Part, assemble
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.trees import tensors_in
+from optimus_lightning.strategy.precision import restore_widths
 
 _PER_PARAMETER = ("params", "param_names")
 
@@ -59,10 +60,10 @@ class LocalOptimizer:
         finally:
             self._prune()
 
-    def state_dict(self, names: Mapping[int, str], group: ProcessGroup) -> dict[str, Any]:
+    def state_dict(self, names: Mapping[int, str], group: ProcessGroup, join: Join) -> dict[str, Any]:
         """The whole optimizer's groups, with the state of this rank's parameters. All ranks must call it.
 
-        State that lies on several ranks is whole on one of them, and on the meta device on the others.
+        ``join`` gives what stands in it for state that lies on several ranks.
         """
         with self.unpruned() as parameters:
             saved: dict[str, Any] = self._own_state_dict() | {NAMES: _names(parameters, names)}
@@ -79,7 +80,7 @@ class LocalOptimizer:
                 f"Cannot save: the optimizer's {found[0][1]!r} for {saved[NAMES][found[0][0]]} is not shaped like that "
                 "weight, so its tensor-parallel shares cannot be joined. Use an optimizer such as AdamW, or tp=1."
             )
-        for (index, key), value in collect(held, group).items():
+        for (index, key), value in join(held, group).items():
             state[index][key] = value
         return saved
 
@@ -131,6 +132,8 @@ class LocalOptimizer:
         with self.unpruned() as parameters:
             entries = {i: own_state(entry, self.parts.get(parameters[i])) for i, entry in state["state"].items()}
             self.optimizer.load_state_dict(state | {"state": {i: entry for i, entry in entries.items() if entry}})
+            for index in filter(entries.get, entries):
+                restore_widths(self.optimizer.state[parameters[index]], entries[index], parameters[index])
 
 
 def _refuse_partial_state(optimizer: Optimizer) -> None:

@@ -36,6 +36,8 @@ def why_plain(trainer: Any, has_layout: bool) -> tuple[str, str] | None:
     modules = list(module.modules())
     if internals.compiler_context(module) is not None:
         return "the module is compiled as a whole", "Compile each of its layers instead."
+    if str(trainer.precision).startswith("transformer-engine"):  # its layers reduce their scales over all ranks
+        return "the Trainer's precision is fp8", "Use precision='bf16-mixed'."
     try:
         has_layout or ModelSpec(module)
     except OptimusError as error:

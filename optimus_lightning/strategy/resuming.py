@@ -9,6 +9,7 @@ from copy import copy
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -105,6 +106,7 @@ class Resumer:
                 foreign = remote | {name for name, own in parts.items() if own.own_shape == (0,)}
                 part["optimizer_states"] = [_without(one, foreign) for one in checkpoint.get("optimizer_states", ())]
             part = self._read_own(part, parts)
+            _take_quantisation(self._module, part["state_dict"])
         with together(self._group), RemoteParameter.tolerated():
             if weights:
                 part["state_dict"].update(elsewhere)
@@ -183,6 +185,16 @@ class KeepPlace(pl.Callback):
 def _without(optimizer: Mapping[str, Any], remote: set[str]) -> dict[str, Any]:
     names = optimizer.get(NAMES, {})
     return {**optimizer, "state": {i: entry for i, entry in optimizer["state"].items() if names.get(i) not in remote}}
+
+
+def _take_quantisation(module: nn.Module, saved: dict[str, Any]) -> None:
+    """bitsandbytes saves a 4-bit weight's scales and cannot load them. They never train, so the model has the same."""
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        state = vars(parameter).get("quant_state")
+        for key, own in state.as_dict(packed=True).items() if state is not None else ():
+            if not torch.equal(saved.pop(f"{name}.{key}", own).cpu(), own.cpu()):
+                cause = f"The checkpoint's {name} is quantised otherwise than the model's. Nothing was loaded."
+                raise OptimusError(f"{cause} Build the model from the same weights, with the same settings.")
 
 
 def _check_groups(saved: int, ours: int) -> None:

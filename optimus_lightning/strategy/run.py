@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optimus_lightning import internals
+from optimus_lightning.checkpoint.saving import Join, collect, in_fragments
 from optimus_lightning.distributed.consensus import gather_objects, together
 from optimus_lightning.distributed.groups import host_world, retire_all
 from optimus_lightning.distributed.lending import Lender, copied
 from optimus_lightning.distributed.loading import has_unloaded
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.model import host_values
 from optimus_lightning.model.patching import patched
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.trees import Function
@@ -26,12 +28,13 @@ from optimus_lightning.runtime.logits import GRADIENT_READERS
 from optimus_lightning.runtime.profiler import Mark, Profiler
 from optimus_lightning.runtime.setup import build_engine
 from optimus_lightning.schedule.simulator import Simulation
-from optimus_lightning.strategy import checkpoints, hooks, plain
+from optimus_lightning.strategy import checkpoints, hooks, plain, precision
 from optimus_lightning.strategy.evaluation import Evaluation
 from optimus_lightning.strategy.logs import Logs
 from optimus_lightning.strategy.optimizers import LocalOptimizer
 from optimus_lightning.strategy.packages import Averagers
 from optimus_lightning.strategy.resuming import parameter_names
+from optimus_lightning.strategy.sampling import sample_sizes
 from optimus_lightning.strategy.settings import Settings
 from optimus_lightning.strategy.signals import Signals
 from optimus_lightning.strategy.training import Training
@@ -69,12 +72,15 @@ def start_run(trainer: Any, settings: Settings, signals: Signals | None, stack: 
         return Run(trainer, settings, signals, reason, as_ddp)
     with together(group):
         strategy.accelerator.setup(trainer)
-        strategy.precision_plugin.convert_module(module)
+        precision.convert(module, strategy.precision_plugin)
     if settings.weights is not None and not unloaded and not strategy._described:
         rank_zero_warn(f"weights={settings.weights!r} is not read, as no parameter waits on the meta device.")
     machine = (strategy.root_device, settings.timeout, strategy.num_processes, str(trainer.precision), bool(signals))
     sources = settings.weights if unloaded else None
-    engine = build_engine(module, settings.layout, settings.request, settings.microbatch_size, sources, *machine)
+    sample = partial(sample_sizes, trainer) if signals is not None else None
+    engine = build_engine(
+        module, settings.layout, settings.request, settings.microbatch_size, sources, *machine, sample
+    )
     whole = not (needing or engine.model_weights.cut_weights)
     if whole and signals is not None and (reason := plain.why_calls_should_stay(module)):
         return Run(trainer, settings, signals, reason, as_ddp)
@@ -110,6 +116,7 @@ class Run:
         self._settings, self._signals = settings, signals
         self._group, self.seed = host_world(settings.timeout), 0
         self.stages: dict[str, Any] = {"cut": 0}
+        self._join: Join = in_fragments
         # A save after a later validation still needs those of the fit.
         self.optimizers = [] if signals is not None else trainer.strategy._fitted_optimizers
 
@@ -144,11 +151,11 @@ class Run:
         return copied(self._module.state_dict()) if self._trainer.is_global_zero else {}
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoints.spread_state_dict(self._module, self._group)
+        return checkpoints.spread_state_dict(self._module, self._group, self._join)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         local = next((each for each in self.optimizers if each.optimizer is optimizer), LocalOptimizer(optimizer, {}))
-        return local.state_dict(parameter_names(self._module), self._group)
+        return local.state_dict(parameter_names(self._module), self._group, self._join)
 
     def save(self, save: SaveWith, checkpoint: dict[str, Any]) -> None:
         save({"seed": self.seed}, {})
@@ -160,6 +167,7 @@ class EngineRun(Run):
     Attributes:
         profiler: It times the step under way. None restarts it at the next batch.
         finished: The optimizer step that the latest batch has ended, if it has.
+        keeps_twins: Whether the host keeps a batch's integers. A hook's edit through ``.data`` would not show in them.
     """
 
     evaluation: Evaluation
@@ -175,9 +183,11 @@ class EngineRun(Run):
         checksum = zlib.crc32(repr(cut).encode())
         self.stages = {"cut": checksum, "ranks": len(groups.replica_ranks), "plan": choice.arguments()}
         self._hooks = frozenset().union(*gather_objects({name for name, _ in hooks.user_hooks(trainer)}, self._group))
+        self._join = collect if "on_save_checkpoint" in self._hooks else in_fragments
+        editing = hooks.names_used(hook for name, hook in hooks.user_hooks(trainer) if name == "on_train_batch_start")
+        self.keeps_twins = engine.tools.device.type in host_values.DEVICES and not any("data" in n for n in editing)
         self._lender = Lender(engine.model_weights, engine.gradients, trainer.strategy.num_processes)
-        pipelined = settings.evaluation == "pipelined" or (settings.evaluation == "auto" and not choice.gathers)
-        self.evaluation = Evaluation(engine, self._lender, trainer, logs := Logs(self._module), pipelined)
+        self.evaluation = Evaluation(engine, self._lender, trainer, logs := Logs(self._module), settings.evaluation)
         self.profiler: Profiler | None = None
         self.finished: FinishedStep | None = None
         self.training: Training | None = None

@@ -16,18 +16,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optimus_lightning import internals
-from optimus_lightning.distributed.consensus import together
-from optimus_lightning.distributed.groups import host_world
+from optimus_lightning.distributed.consensus import add_advice, together
+from optimus_lightning.distributed.groups import host_world, timeout_for
 from optimus_lightning.distributed.loading import Sources
 from optimus_lightning.distributed.watchdog import Watchdog
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.model import host_values
 from optimus_lightning.model.layout import Layout
 from optimus_lightning.model.patching import patched
 from optimus_lightning.planner.choice import Request
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.runtime.engine import Engine
 from optimus_lightning.runtime.loss import LossWeight
-from optimus_lightning.strategy import packages, refusals
+from optimus_lightning.strategy import packages, precision, refusals
 from optimus_lightning.strategy.checkpoints import Saver
 from optimus_lightning.strategy.cluster import check_launch
 from optimus_lightning.strategy.lookahead import keep_window_ready
@@ -167,11 +168,14 @@ class OptimusStrategy(DDPStrategy):
 
     def setup_distributed(self) -> None:
         check_launch(self, self._settings.request.llm)
-        super().setup_distributed()
+        timeout = timeout_for(internals.backend_name(self)(), internals.timeout(self))
+        with patched([(self, internals.timeout.name, timeout)]):
+            super().setup_distributed()
 
     def setup(self, trainer: pl.Trainer) -> None:
         self._signals = Signals(trainer) if trainer.state.fn == "fit" else None
         run = self._started = start_run(trainer, self._settings, self._signals, self._until_teardown, super().setup)
+        self._until_teardown.enter_context(patched(precision.clipping(self.precision_plugin)))
         self._fitted_optimizers = run.optimizers
         if run.description != self._described:
             self._described = run.description
@@ -220,6 +224,7 @@ class OptimusStrategy(DDPStrategy):
             self._saver.finish()
             rank_zero_info(f"Stopped after step {self._trainer.global_step}. Saved {path or 'for requeueing'}.")
             return
+        add_advice(exception)
         if self._started is not None:
             self._started.abandon()
         if self._watchdog is not None:
@@ -251,6 +256,12 @@ class OptimusStrategy(DDPStrategy):
             refusals.check_replica_samplers(self._trainer, self._engine.groups.grid.dp)
         with together(host_world(internals.timeout(self))):
             self._position.start(self._trainer)
+
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self._started, EngineRun) and self._started.keeps_twins and self._trainer.training:
+            host_values.remember(batch)
+        with host_values.reading():
+            return super().batch_to_device(batch, *args, **kwargs)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if isinstance(self._run, EngineRun):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from optimus_lightning.distributed.consensus import Attempt, combine
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.model import host_values
 from optimus_lightning.model.seeding import mix
 from optimus_lightning.model.sizes import Guess
 from optimus_lightning.model.state import apply_changes
@@ -159,7 +160,8 @@ class Training:
         data, option, split = batch.data, self._settings.loss_weight, self._settings.split
         # The loader may refill a batch's tensors, for the next batch or when it is read ahead.
         if (self._overlapping and not last) or self._engine.scheduler.searches:
-            data = deepcopy(data)
+            with host_values.reading():
+                data = deepcopy(data)
         sub_batches = [data] if split is None else split(data)
         if not isinstance(sub_batches, list | tuple | Iterator):
             raise OptimusError(f"Layout(split=) must return a list of sub-batches, not {sub_batches!r:.80}.")

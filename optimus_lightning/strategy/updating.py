@@ -17,8 +17,10 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.patching import Patch
 from optimus_lightning.model.state import LIBRARIES, package_of
 from optimus_lightning.runtime.engine import Engine
+from optimus_lightning.runtime.scaling import LossScale
 from optimus_lightning.strategy import hooks, refusals
 from optimus_lightning.strategy.optimizers import LocalOptimizer
+from optimus_lightning.strategy.precision import HALVES, master_weights
 from optimus_lightning.strategy.probing import Reach, probe
 
 
@@ -33,10 +35,18 @@ class Update:
         self._is_cut, weights = bool(engine.model_weights.cut_weights), engine.model_weights.weights
         parts = {weight.parameter: weight.part for weight in weights if weight.part.split}
         remote = {weight.parameter for weight in weights if engine.groups.stage not in weight.stages}
+        types = {parameter.dtype for each in trainer.optimizers for parameter in _parameters(each)}
+        halves = not types.isdisjoint(HALVES)
         with together(engine.groups.host_world):
-            reaches = [probe(each, engine.tools.device) for each in trainer.optimizers] if shard or self._is_cut else []
+            probed = trainer.optimizers if shard or self._is_cut or halves else ()
+            reaches = [probe(each, engine.tools.device) for each in probed]
             for optimizer, reach in zip(trainer.optimizers, reaches, strict=False):
                 self._check(optimizer, reach, split=bool(parts))
+        # An optimizer that runs the step again, as LBFGS does, would run it on the masters.
+        masters = halves and Reach.MODEL not in reaches and package_of(self._plugin.optimizer_step) in LIBRARIES
+        self._mastered, self._gradients.rounded = trainer.optimizers if masters else [], not masters
+        if masters and torch.float16 in types and self._scaler is None:
+            engine.scaling = LossScale(engine.tools.shortcuts.say)
         shard = shard and all(reach == Reach.VALUE for reach in reaches) and self._is_unwatched(trainer)
         if all(gather_objects(shard, engine.groups.host_world)):
             parts |= self._gradients.shard({p for each in trainer.optimizers for p in _parameters(each)})
@@ -82,6 +92,7 @@ class Update:
         with self.visible(hooks.UPDATE, gradients=True):
             real(*args)
         self._during_update.enter_context(self._gradients.narrowed())
+        self._during_update.enter_context(master_weights(self._mastered))
         if self._is_cut:
             self._during_update.enter_context(refusals.local_clipping())
 

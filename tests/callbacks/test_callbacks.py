@@ -36,7 +36,10 @@ def independent_count(frozen, samples):
             loss = module.model(**families.collate([sample])).loss
             if loss.requires_grad:
                 loss.backward()
-        total += counter.get_total_flops()
+        decoder = counter.get_flop_counts()["LlavaForConditionalGeneration.model.language_model"]
+        rotary = counter.get_flop_counts().get("LlavaForConditionalGeneration.model.language_model.rotary_emb", {})
+        attention = decoder[torch.ops.aten.bmm] - rotary.get(torch.ops.aten.bmm, 0)
+        total += counter.get_total_flops() - attention / 2  # it is causal
     return total
 
 

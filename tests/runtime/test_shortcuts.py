@@ -157,6 +157,17 @@ class FunctionOnLogits(Llava):
         return toy.Toy.loss(self, logits[:, :-1], {"labels": batch["labels"][:, 1:]})
 
 
-@cases(FunctionBetweenLayers, FunctionOnLogits)
+class FunctionOnAnInnerState(Llava):
+    says = (UNTRIMMED,)
+
+    def training_step(self, batch, batch_idx):
+        output = self.model(**batch, output_hidden_states=True)
+        return output.loss + REVERSE(output.hidden_states[1]).square().mean()
+
+
+REVERSE = Reversal.apply
+
+
+@cases(FunctionBetweenLayers, FunctionOnLogits, FunctionOnAnInnerState)
 def test_a_custom_function_on_a_placeholder_gets_its_gradient(ranks, case):
     ranks(2).run(check, case=case)
