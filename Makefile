@@ -9,18 +9,21 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 QUICK := tests/test_internals.py tests/schedule tests/runtime/test_losses.py tests/runtime/test_stand_ins.py \
 	tests/planner/test_choosing.py tests/model/test_finding.py tests/checkpoint/test_damage.py tests/data/test_media.py
 
-.PHONY: run test quick
+TESTS_quick = $(QUICK)
+TESTS_test := -m 'not slow'
+
+.PHONY: run test test-all quick
 
 run: .venv/.installed
 	$(BIN)/optimus train experiment=wide_llava_digits
 
 # Under PYTHONDONTWRITEBYTECODE, each process would compile the checkout again. mypy alone would leave a core idle.
-test quick: .venv/.installed-dev
+test test-all quick: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q optimus_lightning optimus_launcher.py tests
-	$(BIN)/mypy > .venv/mypy.log 2>&1 & $(PYTEST) $(if $(filter quick,$@),$(QUICK)); tests=$$?; wait $$!; types=$$?; \
+	$(BIN)/mypy > .venv/mypy.log 2>&1 & $(PYTEST) $(TESTS_$@); tests=$$?; wait $$!; types=$$?; \
 		cat .venv/mypy.log; exit $$((tests || types))
 
 .venv/pyvenv.cfg:

@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ from commands import LAUNCH_VARIABLES
 from hypothesis import Phase, settings
 from support.ranks import Ranks
 
-from optimus_lightning.cli import main
+SLOW = tuple(Path(__file__).with_name("slow.txt").read_text().splitlines())
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate]
@@ -36,6 +37,7 @@ def ranks():
 @pytest.fixture
 def optimus(tmp_path, monkeypatch, capsys):
     """Run a command line that ends before any rank starts, and return its exit status and output."""
+    from optimus_lightning.cli import main  # the `gpu` tests need no Hydra
 
     def call(*arguments):
         monkeypatch.chdir(tmp_path)
@@ -49,6 +51,11 @@ def optimus(tmp_path, monkeypatch, capsys):
         return (1, output + code) if isinstance(code, str) else (code, output)
 
     return call
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(SLOW):
+        item.add_marker("slow")
 
 
 def pytest_collection_finish():

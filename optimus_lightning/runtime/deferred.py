@@ -1,8 +1,8 @@
 """Tensors that a step holds before their values have been fetched. Using one suspends the step until they are."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-import functools
 from math import prod
 from typing import Any, ClassVar
 

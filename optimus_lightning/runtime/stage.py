@@ -269,7 +269,9 @@ class Stage(Handler):
             result = rebuild(result, entries | omitted)
 
         def sendable(leaf: Any) -> Any:
-            return _omitted(leaf, leaf.layers) if isinstance(leaf, Skipped) else Unavailable() if is_cache(leaf) else leaf
+            return (
+                _omitted(leaf, leaf.layers) if isinstance(leaf, Skipped) else Unavailable() if is_cache(leaf) else leaf
+            )
 
         self._output.result = self._packed(map_leaves(sendable, result))
 
