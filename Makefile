@@ -12,7 +12,7 @@ QUICK := tests/test_internals.py tests/schedule tests/runtime/test_losses.py tes
 TESTS_quick = $(QUICK)
 TESTS_test := -m 'not slow'
 
-.PHONY: run test test-all quick
+.PHONY: run test test-all quick gpu versions
 
 run: .venv/.installed
 	$(BIN)/optimus train experiment=wide_llava_digits
@@ -25,6 +25,13 @@ test test-all quick: .venv/.installed-dev
 	$(BIN)/python -m compileall -q optimus_lightning optimus_launcher.py tests
 	$(BIN)/mypy > .venv/mypy.log 2>&1 & $(PYTEST) $(TESTS_$@); tests=$$?; wait $$!; types=$$?; \
 		cat .venv/mypy.log; exit $$((tests || types))
+
+# It installs nothing, as a machine with GPUs has its own build of torch, and often no network.
+gpu:
+	PYTHONPATH=. $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) recipes/gpu_report.py
+
+versions:
+	$(PYTHON) recipes/versions.py
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

@@ -63,5 +63,5 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or os.environ.get("GPU_TESTS_ON_CPU")):
         pytest.skip("needs a CUDA device")

@@ -36,10 +36,8 @@ def independent_count(frozen, samples):
             loss = module.model(**families.collate([sample])).loss
             if loss.requires_grad:
                 loss.backward()
-        decoder = counter.get_flop_counts()["LlavaForConditionalGeneration.model.language_model"]
-        rotary = counter.get_flop_counts().get("LlavaForConditionalGeneration.model.language_model.rotary_emb", {})
-        attention = decoder[torch.ops.aten.bmm] - rotary.get(torch.ops.aten.bmm, 0)
-        total += counter.get_total_flops() - attention / 2  # it is causal
+        passes, layers, width = 1 + 2 * loss.requires_grad, 4, 24
+        total += counter.get_total_flops() - passes * layers * 2 * width * len(sample["ids"]) ** 2  # causal: half
     return total
 
 

@@ -20,6 +20,8 @@ from support.server import CONTEXT
 def _serve(rank, world, folder, port, backend, timeout, pipe):
     gc.freeze()  # A full collection would walk the imports' 600,000 objects, and copy their pages.
     os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0")
+    if backend == "nccl" and torch.cuda.device_count() < world:  # or NCCL would refuse two ranks on one GPU
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
     os.chdir(folder)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
