@@ -59,7 +59,7 @@ def test_a_run_moves_from_ddp_and_back(ranks, saved, tmp_path):
     ranks(2).run(under_ddp, epochs=2, resume=export_checkpoint(saved, tmp_path / "whole.ckpt", format="lightning"))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_released_format_resumes(ranks, version):
     path = FIXTURES / f"format-{version}.ckpt"
     header = json.loads((path / "manifest.json").read_text()) if path.is_dir() else torch.load(path, weights_only=True)

@@ -47,7 +47,7 @@ DAMAGE = {
     "no manifest": ("manifest.json", Path.unlink, r"a\.ckpt: it has no manifest\.json"),
     "half a manifest": ("manifest.json", halve, r"manifest\.json: it is damaged"),
     "newer": ("manifest.json", from_the_future, r"a\.ckpt has checkpoint format 99"),
-    "no format": ("manifest.json", edited(optimus_format=None), r"a\.ckpt: it is damaged.*is None instead of 2"),
+    "no format": ("manifest.json", edited(optimus_format=None), r"a\.ckpt: it is damaged.*is None instead of 3"),
     "shards elsewhere": ("manifest.json", edited(shards="../b"), r"manifest\.json: it is damaged.*'\.\./b' is not"),
     "no shard": ("*/__3_0.distcp", Path.unlink, r"__3_0\.distcp: it is missing"),
     "half a shard": ("*/__3_0.distcp", halve, r"__3_0\.distcp: it has \d+ bytes instead of"),
