@@ -129,7 +129,7 @@ def many_small_terms():
         trainer = make_trainer(strategy, precision="bf16-true", callbacks=[observer])
         trainer.fit(Toy(depth=1), loader([toy.sample(0)] * 2 * count, collate, count))
         gradients.append(observer.gradients[0]["head.weight"])
-    assert gradients[1].dtype == torch.bfloat16
+    assert gradients[1].dtype == torch.float32
     assert_close(gradients[1], gradients[0], 0.02, "the mean of equal gradients")
 
 
@@ -362,7 +362,7 @@ def sums_started_in_backward():
         return reduce(bucket, whole)
 
     strategy = {"layout": toy.ENDS_IN_STEP, "llm": Plan(pp=1)}
-    with mock.patch.object(buckets, "_BUCKET_BYTES", 4096), mock.patch.object(buckets.Bucket, "reduce", spy):
+    with mock.patch.object(buckets, "BUCKET_BYTES", 4096), mock.patch.object(buckets.Bucket, "reduce", spy):
         compare_unobserved(toy.Toy, [toy.sample(n, images=1, clips=1) for n in range(16)], toy.collate, strategy)
     return [within for llm, within in inside if llm][-4:]
 

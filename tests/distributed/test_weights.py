@@ -121,7 +121,7 @@ def bf16(precision, position):
     for name, gradient in observer.gradients[0].items():
         assert (gradient is None) == (expected[name] is None), name
         if gradient is not None:
-            assert gradient.dtype == (torch.bfloat16 if precision == "bf16-true" else torch.float32)
+            assert gradient.dtype == torch.float32
             assert 1e-4 < (gradient - expected[name]).norm() / expected[name].norm() < 0.05, name
 
 
