@@ -96,22 +96,22 @@ def test_optimizer_state_and_activations_count():
     def stages(**arguments):
         return chosen(QWEN_7B, 8, precision="bf16-true", **arguments).placement.grid.pp
 
-    assert stages() == 1 < stages(shard_optimizer=False)
-    assert stages(gib=70, memory_limit=2**30) == 1 < stages(gib=70)
+    assert stages(gib=94) == 1 < stages(gib=94, shard_optimizer=False)
+    assert stages(memory_limit=2**30) == 1 < stages()
 
 
 @pytest.mark.parametrize(("gathering", "pp"), [((2, 4, 8), 4), ((2,), 2), ((8,), 4)])
 def test_a_pipeline_that_gathers_wins_if_it_is_about_as_fast(monkeypatch, gathering, pp):
     """Four stages are the fastest here. Two take 3% longer, and eight 18%."""
     monkeypatch.setattr(choosing, "_gathers", lambda job, trial: trial.choice.placement.grid.pp in gathering)
-    assert chosen(QWEN_7B, 8, gib=62, precision="bf16-true", llm=Plan()).placement.grid.pp == pp
+    assert chosen(QWEN_7B, 8, gib=76, precision="bf16-true", llm=Plan()).placement.grid.pp == pp
 
 
 def test_a_faster_pipeline_is_named_only_across_nodes():
-    slow = chosen(QWEN_7B, 8, per_node=1, precision="bf16-true")
+    slow = chosen(QWEN_7B, 8, per_node=1, gib=94, precision="bf16-true")
     assert slow.placement.grid == Grid(1, 8)
     assert re.search(r"GiB\), although llm=Plan\(pp=\d\) simulates \d\.\dx as fast", slow.reason)
-    assert chosen(QWEN_7B, 8, precision="bf16-true").reason.endswith("GiB)")
+    assert chosen(QWEN_7B, 8, gib=94, precision="bf16-true").reason.endswith("GiB)")
     assert chosen(QWEN_7B, 8, per_node=1, lora=True).reason.endswith("GiB)")
 
 

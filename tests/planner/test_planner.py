@@ -127,7 +127,7 @@ def test_every_rank_pays_for_the_embedding_the_head_and_the_logits():
         return ranked(job, llm=Plan(pp=4, interleave=1), free_tp=False, microbatch_size=1).best.trial
 
     bare, large = trial(0), trial(100_000)
-    state, logits = 2 * 4096 * 100_000 * (2 + 4 + 2 * 2 / 4), 3 * 2048 * 100_000 * 4
+    state, logits = 2 * 4096 * 100_000 * (2 + 4 + 3 * 4 / 4), 3 * 2048 * 100_000 * 4
     for without, needed in zip(bare.estimate.resident, large.estimate.resident, strict=True):
         assert state < needed - without <= state + logits
     simulation = large.simulations[0]
@@ -148,8 +148,8 @@ def test_a_tight_device_gets_a_memory_limit():
 def test_when_nothing_fits_each_named_change_does():
     with pytest.raises(OptimusError, match=r"Nothing fits: \d+\.\d GiB a device are missing") as error:
         ranked(make_job(memory_gib=8))
-    assert "devices=8" in str(error.value) and "freeze the LLM" in str(error.value)
-    assert ranked(make_job(memory_gib=8, devices=8)).best
+    assert "devices=16" in str(error.value) and "freeze the LLM" in str(error.value)
+    assert ranked(make_job(memory_gib=8, devices=16)).best
     assert ranked(make_job(replace(LLM, frozen=True), memory_gib=8)).best
 
 
