@@ -37,6 +37,11 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def in_autograd_function() -> bool:
+    """Its forward switches forward-mode gradients off, which ``no_grad`` leaves on."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 # Tensor subclasses and modes.
 without_subclasses, without_torch_function = torch._C.DisableTorchFunctionSubclass, torch._C.DisableTorchFunction
 make_subclass, make_wrapper_subclass = torch.Tensor._make_subclass, torch.Tensor._make_wrapper_subclass

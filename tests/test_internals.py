@@ -34,6 +34,17 @@ def test_a_private_attribute_is_where_we_look_for_it(attribute):
     ), f"{attribute.owner} has lost {attribute.name}. Update optimus_lightning/internals.py."
 
 
+def test_an_autograd_function_is_told_from_other_code_without_gradients():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx):
+            return internals.in_autograd_function()
+
+    assert Asks.apply()
+    for mode in (torch.no_grad, torch.inference_mode):
+        assert not mode()(internals.in_autograd_function)()
+
+
 def test_modes_can_be_read_pushed_and_switched_off():
     seen = []
 

@@ -94,9 +94,10 @@ class Deferred(Tensor):
             if name in first._known:
                 with internals.without_subclasses():
                     return func(*args, **kwargs)
-            with host_values.reading():  # torch has left all modes on its way here
-                if (result := first.follow(name, func, args[1:], kwargs)) is not None:
-                    return result
+            if not internals.in_autograd_function():  # whose result must be a real tensor, to get its node
+                with host_values.reading():  # torch has left all modes on its way here
+                    if (result := first.follow(name, func, args[1:], kwargs)) is not None:
+                        return result
             first.before_use(name)
         args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs))
         return func(*args, **kwargs)
