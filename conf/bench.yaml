@@ -56,7 +56,7 @@ hydra:
                       For the ablations also optimus_coarse, optimus_pp, optimus_dp, llm_only,
                       dip_segments, dip_unordered, dip_recomputed and disttrain_unordered.
                       With llava: bare (the string alone), auto, ddp, expert_ddp, fsdp2 and llm_only
-        counts        images per sample: uniform, skewed, or (by default) a list of both
+        counts        images per sample: uniform, skewed, videos, or a list (by default the first two)
         microbatches  samples in the global batch; by default 2 per rank when paced, 16 with llava, else 4
         accumulate    batches in which a rank loads its samples of a step; by default 1, and with llava 4
         steps         timed steps that a contender takes in its turn (2)

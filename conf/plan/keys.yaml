@@ -9,7 +9,7 @@ mix: null
 profile: null
 measure: null
 schedules: [auto, optimus, dip, disttrain, phases, balanced, first_stage]
-llm: {pp: null, tp: null, dp: null, interleave: null}
+llm: {pp: null, tp: null, ep: null, dp: null, interleave: null}
 encoders: {pp: null, tp: null}
 microbatch_size: null
 unfixed: []

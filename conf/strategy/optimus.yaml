@@ -4,6 +4,7 @@ llm:
   _target_: optimus_lightning.Plan
   pp: null
   tp: 1
+  ep: 1
   dp: null
   layers: null
   interleave: null

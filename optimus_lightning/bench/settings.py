@@ -15,6 +15,7 @@ from optimus_lightning.schedule.presets import PRESETS, balanced, optimus
 
 MODES = ("paced", "real", "gpu")
 COUNTS = ("uniform", "skewed")
+VIDEOS = "videos"  # among images and text. They are raced only when they are named
 TORCH_PIPELINES = ("torch_1f1b", "torch_interleaved", "torch_zbv")
 BASELINE = balanced.PRESET.name
 SCHEDULES = ("first_stage", "balanced", "phases", "optimus", "disttrain", "dip", "auto")  # raced by default
@@ -164,7 +165,7 @@ def choose_settings(*, tp_link: object = None, dp_link: object = None, **options
     settings.product_ms, settings.slowdown = settings.product_ms or PRODUCT_MS, settings.slowdown or 1.0
     contenders = WORKLOADS[settings.workload] if settings.contenders is None else settings.contenders
     settings.contenders = _names("contenders", contenders, (*dict.fromkeys((*CONTENDERS, *OURS, BARE, EXPERT)),))
-    settings.counts = _names("counts", settings.counts, COUNTS)
+    settings.counts = _names("counts", settings.counts, COUNTS if chats else (*COUNTS, VIDEOS))
     if all(reasons := [settings.skip_reason(name) for name in settings.contenders]):
         raise SettingsError(
             f"None of contenders={list(settings.contenders)} can run ({reasons[0]}): add one of our presets."

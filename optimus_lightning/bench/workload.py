@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optimus_lightning.bench.settings import Settings
+from optimus_lightning.bench.settings import VIDEOS, Settings
 
 Batch = dict[str, Tensor]
 
@@ -17,6 +17,7 @@ UNIFORM_COUNT = 2
 SKEWED_COUNTS = (0, 1, 2, 4, 8)
 SKEWED_WEIGHTS = (0.25, 0.30, 0.20, 0.15, 0.10)
 MAX_IMAGES = max(SKEWED_COUNTS)
+MOST_FRAMES, VIDEO_SHARE = 32, 0.25
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,9 @@ def draw_counts(kind: str, steps: int, samples: int, generator: np.random.Genera
     rows: list[np.ndarray] = []
     while len(rows) < steps:
         row = generator.choice(SKEWED_COUNTS, size=samples, p=SKEWED_WEIGHTS)
+        if kind == VIDEOS:  # a frame is an item, as an image is
+            videos = generator.random(samples) < VIDEO_SHARE
+            row = np.where(videos, generator.integers(1, MOST_FRAMES + 1, samples), row)
         if row.any():
             rows.append(row)
     return np.stack(rows)
@@ -111,12 +115,15 @@ class Workload:
     def __init__(self, settings: Settings, kind: str, counts: Sequence[Sequence[int]] | None = None) -> None:
         self.settings = settings
         self.kind = kind
-        self.dimensions = Dimensions.of(settings)
+        self.dimensions, self._most = Dimensions.of(settings), MAX_IMAGES
+        if kind == VIDEOS:  # their features must fit a row
+            pooled = replace(self.dimensions, tokens_per_image=self.dimensions.tokens_per_image // 4)
+            self.dimensions, self._most = pooled, MOST_FRAMES
         drawn = draw_counts(kind, settings.total_steps, settings.microbatches, np.random.default_rng(settings.seed))
         self.counts = drawn if counts is None else np.array(counts)
         generator = torch.Generator().manual_seed(settings.seed)
         # Samples take their images from one pool, so that a long race needs no more memory than a short one.
-        pool = torch.randn(4 * MAX_IMAGES, self.dimensions.patches, self.dimensions.patch_size, generator=generator)
+        pool = torch.randn(4 * self._most, self.dimensions.patches, self.dimensions.patch_size, generator=generator)
         self.samples = [self._sample(int(count), pool, generator) for count in self.counts.flat]
 
     def without_images(self) -> "Workload":
@@ -137,7 +144,7 @@ class Workload:
         size = self.dimensions
         input_ids = torch.randint(IMAGE_TOKEN + 1, size.vocabulary, (1, size.tokens), generator=generator)
         input_ids[:, : count * size.tokens_per_image] = IMAGE_TOKEN
-        first = int(torch.randint(len(pool) - MAX_IMAGES, (), generator=generator))
+        first = int(torch.randint(len(pool) - self._most, (), generator=generator))
         return {
             "input_ids": input_ids,
             # Every position is supervised, so a mean of means is the exact mean. The task is easy, so the loss moves

@@ -35,11 +35,13 @@ _TRAINER = ("trainer.devices", "trainer.num_nodes", "trainer.precision", "traine
 class _Sizes:
     pp: int | None = None
     tp: int | None = None
+    ep: int | None = None
     dp: int | None = None
     interleave: int | None = None
 
     def plan(self) -> Plan:
-        return Plan(pp=self.pp, tp=1 if self.tp is None else self.tp, dp=self.dp, interleave=self.interleave)
+        tp, ep = (1 if size is None else size for size in (self.tp, self.ep))
+        return Plan(pp=self.pp, tp=tp, ep=ep, dp=self.dp, interleave=self.interleave)
 
 
 def main() -> None:
@@ -98,7 +100,7 @@ def _fixed(cfg: DictConfig, job: Job) -> dict[str, Fixed]:
         own = llm if PRESETS[name].interleaves else replace(llm, interleave=None)
         given = [key for key in job.shapes if key != LLM and encoders != _Sizes() and not PRESETS[name].chained]
         plans = dict.fromkeys(given, encoders.plan())
-        fixed = Fixed(llm=own.plan(), free_tp=llm.tp is None, encoders=plans, microbatch_size=size)
+        fixed = Fixed(llm=own.plan(), free_tp=llm.tp is None and llm.ep is None, encoders=plans, microbatch_size=size)
         found[name] = Fixed() if name in unfixed else fixed
     if not found:
         raise OptimusError(f"schedules= is empty. Name some of {', '.join(PRESETS)}.")

@@ -58,6 +58,13 @@ class Communicator:
         """Sum in place."""
         return self._waiter(all_reduce(tensor, group=self._group, async_op=True), 2 * tensor.nbytes, lambda: tensor)
 
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Wait:
+        """Send so many rows to each member, and return those that arrive."""
+        staged, device = self._staged(rows.contiguous()), rows.device
+        arriving = staged.new_empty(sum(received), *rows.shape[1:])
+        work = all_to_all_single(arriving, staged, received, sent, self._group, async_op=True)
+        return self._waiter(work, rows.nbytes, lambda: arriving.to(device))
+
     def warm_up(self, size: int, device: torch.device) -> None:
         """Make each kind of collective, on a few values and on about ``size`` bytes."""
         for columns in () if self._gloo else (1, 1 + size // 4 // self.size):

@@ -46,7 +46,8 @@ def group_of(ranks: tuple[int, ...], backend: str, timeout: timedelta | None, pu
                 # communicator on the ranks outside them, which only NCCL can do.
                 stack.callback(setattr, world, "bound_device_id", world.bound_device_id)
                 world.bound_device_id = None
-            _made[key] = dist.new_group(list(ranks), timeout=timeout_for(backend, timeout), backend=backend)
+            made: Any = dist.new_group(list(ranks), timeout=timeout_for(backend, timeout), backend=backend)
+            _made[key] = made
             _ids.add(id(_made[key]))
     return _made[key]
 

@@ -1,8 +1,10 @@
 """The ways in which a call might be divided, judged from its own arguments. Each is checked before it is trusted."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from optimus_lightning.model.host_values import is_at_hand, upload
 from optimus_lightning.model.trees import Arguments, leaves, map_tensors, pack
 
 _MASK, _POSITIONS, _BOUNDARIES = "attention_mask", "position_ids", "cu_seq"
+_ATTENDED = "cross_attention_states"
 _LEAST_COLUMNS = 2  # a model takes one column for a step of generation
 
 
@@ -33,6 +36,7 @@ class Division:
     """A call as units with ``sizes`` in tokens, of a ``kind`` that shares one check. This base class stays whole."""
 
     trim: Trim | None = None
+    units = "items"
 
     def __init__(self, arguments: Arguments, sizes: Sequence[float], kind: Hashable = "whole") -> None:
         self.arguments, self.sizes, self.kind, self.divides = arguments, sizes, kind, kind != "whole"
@@ -40,6 +44,10 @@ class Division:
     def take(self, start: int, stop: int) -> Arguments:
         """The arguments for a range of the units."""
         return self.arguments
+
+    def pieces(self, start: int, stop: int) -> list[int] | None:
+        """If units are parts of items, the item that each of a microbatch's own items is a piece of."""
+        return None
 
     def whole(self) -> "Division":
         return Division(self.arguments, [sum(self.sizes)])
@@ -65,6 +73,7 @@ class _Axes(NamedTuple):
     columns: tuple[int, ...] = ()
     marks: Tensor | None = None
     boundaries: bool = False
+    in_blocks: bool = False  # whether each row has several entries along the first dimension
 
 
 class Rows(Division):
@@ -91,6 +100,8 @@ class Rows(Division):
             if axes.marks is not None:
                 ends = [0, *accumulate(axes.marks.sum(dim=1).tolist())]
                 return torch.cat([tensor[ends[row] : ends[row + 1]] for row in rows])
+            if axes.in_blocks:
+                return tensor.unflatten(0, (self.rows, -1))[upload(rows, tensor.device)].flatten(0, 1)
             if axes.boundaries:
                 ends, low, high = tensor.tolist(), start * self.columns, stop * self.columns
                 return tensor[bisect_right(ends, low) - 1 : bisect_left(ends, high) + 1] - low
@@ -109,6 +120,8 @@ class Rows(Division):
         shape, rows, columns = tuple(tensor.shape), self.rows, self.columns
         if name.startswith(_BOUNDARIES) and len(shape) == 1:  # of packed documents, counted through all rows
             return _Axes(boundaries=set(range(0, rows * columns + 1, columns)) <= set(tensor.tolist()))
+        if name == _ATTENDED and len(shape) == 3 and shape[0] % rows == 0:
+            return _Axes(in_blocks=True)
         if len(shape) == 2 and tensor.is_floating_point() and name != _MASK:
             marks = next((mask for mask in self._masks if int(mask.sum()) == len(tensor)), None)
             if marks is not None:
@@ -117,6 +130,8 @@ class Rows(Division):
         if len(shape) < 2 and shape != (rows,):
             return _Axes(None, (0,) * (shape == (columns,)))
         square = len(shape) == 4 and shape[2:] == (columns, columns)
+        if len(shape) == 4 and shape[:3] == (rows, 1, columns) and (not square or name.startswith("cross")):
+            return _Axes(0, (2,))
         along = (2, 3) if square else (first + 1,) * (shape[first + 1 : first + 2] == (columns,))
         return _Axes(first if shape[first : first + 1] == (rows,) else None, along)
 
@@ -164,19 +179,45 @@ def _manner(arguments: Arguments) -> tuple[bool, bool]:
 
 
 class Items(Division):
-    """An encoder call by items. Arguments with an entry for each item are cut, and so is one with rows of patches."""
+    """An encoder call by items. Arguments with an entry for each item are cut, and so are the patches along ``dim``."""
 
-    def __init__(self, arguments: Arguments, main: Tensor, lengths: Sequence[int], elements_per_token: int) -> None:
-        self._main, self._ends = main, [0, *accumulate(lengths)]
+    def __init__(
+        self, arguments: Arguments, main: Tensor, lengths: Sequence[int], per_token: int, dim: int = 0
+    ) -> None:
+        self._main, self._ends, self._dim = main, [0, *accumulate(lengths)], dim
         named = arguments.named().items()
         self._keys = tuple(key for key, value in named if value is main or _has_length(value, len(lengths)))
-        sizes = [length * main.shape[1:].numel() / elements_per_token for length in lengths]
-        super().__init__(arguments, sizes, ("items", self._keys, len(lengths) == len(main)))
+        sizes = [length * main.numel() / main.shape[dim] / per_token for length in lengths]
+        super().__init__(arguments, sizes, ("items", self._keys, dim, len(lengths) == len(main)))
 
     def take(self, start: int, stop: int) -> Arguments:
-        named, own = self.arguments.named(), slice(self._ends[start], self._ends[stop])
-        cuts = {key: named[key][own if named[key] is self._main else slice(start, stop)] for key in self._keys}
-        return self.arguments.replace(cuts)
+        named, main = self.arguments.named(), self._main
+        own = main.narrow(self._dim, self._ends[start], self._ends[stop] - self._ends[start])
+        return self.arguments.replace(
+            {key: own if named[key] is main else named[key][start:stop] for key in self._keys}
+        )
+
+
+class Frames(Division):
+    """An encoder call of videos, with rows of patches and a ``grid`` of frames, height and width, by its frames."""
+
+    units = "frames"
+
+    def __init__(self, arguments: Arguments, main: Tensor, grid: Tensor, per_token: int) -> None:
+        self._main, self._grid, self._sizes = main, grid, grid.tolist()
+        self._videos = [video for video, (frames, *_) in enumerate(self._sizes) for _ in range(frames)]
+        lengths = [prod(self._sizes[video][1:]) for video in self._videos]
+        self._ends = [0, *accumulate(lengths)]
+        super().__init__(arguments, [length * main.shape[1:].numel() / per_token for length in lengths], "frames")
+
+    def pieces(self, start: int, stop: int) -> list[int]:
+        return list(dict.fromkeys(self._videos[start:stop]))
+
+    def take(self, start: int, stop: int) -> Arguments:
+        sizes = [[frames, *self._sizes[video][1:]] for video, frames in Counter(self._videos[start:stop]).items()]
+        grid = upload(torch.tensor(sizes, dtype=self._grid.dtype, device="cpu"), self._grid.device)
+        cuts = {id(self._main): self._main[self._ends[start] : self._ends[stop]], id(self._grid): grid}
+        return map_tensors(lambda tensor: cuts.get(id(tensor), tensor), self.arguments)
 
 
 class Tiles(Division):
@@ -184,6 +225,8 @@ class Tiles(Division):
 
     Every microbatch keeps all samples, so a result with an entry for each sample still has them all.
     """
+
+    units = "tiles"
 
     def __init__(self, arguments: Arguments, main: Tensor, elements_per_token: int) -> None:
         self._real = main.flatten(2).ne(0).any(dim=2).nonzero()
@@ -224,12 +267,18 @@ def _by_items(arguments: Arguments, tensors: list[Tensor], elements_per_token: i
         yield Division(arguments, [sum(map(Tensor.numel, tensors)) / elements_per_token])
         return
     others = [tensor for tensor in given if tensor is not main and len(tensor) == len(main)]
-    if main.ndim == 5 and all(tensor.shape[:2] == main.shape[:2] and tensor.ndim > 2 for tensor in others):  # noqa: SIM102
-        if (tiles := Tiles(arguments, main, elements_per_token)).sizes:
-            yield tiles
+    by_slot = all(t.shape[:2] == main.shape[:2] and (t.ndim > 2 or t.dtype == torch.bool) for t in others)
+    if main.ndim == 5 and by_slot and (tiles := Tiles(arguments, main, elements_per_token)).sizes:
+        yield tiles
     for grid in (tensor for tensor in given if tensor.ndim == 2 and not tensor.is_floating_point()):
-        if main.ndim == 2 and grid.shape[1] <= 3 and sum(lengths := grid.prod(dim=1).tolist()) == len(main):
+        lengths = grid.prod(dim=1).tolist() if grid.shape[1] <= 3 else []
+        if lengths and main.ndim in (2, 4) and sum(lengths) == len(main):
+            if grid.shape[1] == 3 and len(given) == 2 and int(grid[:, 0].max()) > 1:
+                yield Frames(arguments, main, grid, elements_per_token)
             yield Items(arguments, main, lengths, elements_per_token)
+            return
+        if lengths and main.ndim == 4 and len(main) == 1 and sum(lengths) * main.shape[2] == main.shape[3]:
+            yield Items(arguments, main, [n * main.shape[2] for n in lengths], elements_per_token, 3)  # side by side
             return
     yield Items(arguments, main, [1] * len(main), elements_per_token)
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.model.layer_plans import HEADS, has_plan
 from optimus_lightning.model.layout import Encoder, Layout
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.pretrained import is_pretrained
@@ -23,8 +24,6 @@ _FEATURES = re.compile(r"get_\w+_features")  # how Hugging Face models name the 
 _AUDIO = re.compile("audio|speech|whisper|wav|sound", re.IGNORECASE)
 _COLUMNS = dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1", "linear_fc1"), 1) | {"qkv": 3}
 _ROWS = ("o_proj", "out_proj", "proj", "down_proj", "fc2", "linear_fc2")
-_HEADS = ("num_heads", "num_key_value_heads")
-_STYLES = ("colwise", "rowwise", "replicated_with_grad_allreduce")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +51,8 @@ def find_layout(root: nn.Module, given: Layout | None) -> Layout:
             "encoders={'vision': Encoder(module='path.to.encoder')}))."
         )
     decoders = [path for path in stacks if _takes_tokens(root.get_submodule(_parent(path)))]
+    # Beside the language model, the model around it may have a list of projectors.
+    decoders = [p for p in decoders if not any(_within(_parent(other), _parent(p)) for other in decoders)]
     decoder = max(decoders or stacks, key=lambda path: _likelihood(root, path))
     others = [path for path in decoders if path != decoder]
     towers: dict[str, str] = {}
@@ -61,8 +62,8 @@ def find_layout(root: nn.Module, given: Layout | None) -> Layout:
         if tower != path and not any(_within(other, tower) for other in others):
             towers.setdefault(tower, path)
     config = getattr(root.get_submodule(_parent(decoder)), "config", None)
-    found = {"layers": decoder, "encoders": _encoders(root, towers), **projections(stacks[decoder], config)}
-    return replace(given or Layout(), **found)
+    by_names = {} if has_plan(config) or (given and given.column) else projections(stacks[decoder])
+    return replace(given or Layout(), layers=decoder, encoders=_encoders(root, towers), **by_names)
 
 
 def has_layers(module: nn.Module) -> bool:
@@ -153,10 +154,8 @@ def _within(path: str, outer: str) -> bool:
     return path.startswith(f"{outer}.")
 
 
-def projections(layers: Any, config: Any = None) -> dict[str, Any]:
+def projections(layers: Any) -> dict[str, Any]:
     """``column``, ``row`` and ``heads`` for a layout. None of them, if the layers hold a matrix of another kind."""
-    if any(style not in _STYLES for style in (getattr(config, "base_model_tp_plan", None) or {}).values()):
-        return {}
     found = [_in_layer(layer) for layer in layers]
     return found[0] if all(entry == found[0] for entry in found) else {}
 
@@ -168,5 +167,5 @@ def _in_layer(layer: nn.Module) -> dict[str, Any]:
     covered = tuple(f"{path}." for path in (*column, *row))
     if not row or any(p.ndim > 1 and not path.startswith(covered) for path, p in layer.named_parameters()):
         return {}
-    heads = [f"{path}.{name}" for path, child in layer.named_children() for name in _HEADS if name in vars(child)]
+    heads = [f"{path}.{name}" for path, child in layer.named_children() for name in HEADS if name in vars(child)]
     return {"column": column, "row": row, "heads": heads} if column else {}

@@ -76,6 +76,8 @@ def kernel_flops(func: Any, args: Any, kwargs: Any, result: Any, causal: bool = 
     packet = getattr(func, "overloadpacket", func)
     name = packet.__name__
     flash = "flash_attn" in func.namespace and name.endswith(("forward", "backward", "fwd", "bwd"))
+    if "grouped_mm" in name:  # each row meets one expert's matrix
+        return 2 * prod(args[0].shape if args[1].ndim == 3 else args[0].shape[-2:]) * args[1].shape[-1]
     if not (flash or name.startswith(("_scaled_dot_product", "flex_attention"))):
         formula = flop_registry.get(packet) if packet is not func else None
         return 0 if formula is None else formula(*args, **kwargs, out_val=result)

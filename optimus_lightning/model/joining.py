@@ -1,6 +1,7 @@
 """Joins the results of a divided call. How is learned from one that also ran whole, which is the division's check."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from optimus_lightning.model.trees import children, leaves, rebuild
 
 Path = tuple[Any, ...]
 Missing = dict[int, Tensor]  # by the id of each trimmed tensor, a mask of the rows' columns that it lacks
-_SAME, _PAD, _CHAIN = "same", "pad", "chain"
+Pieces = Sequence[list[int]]  # for each microbatch, the videos of which it has frames
+_SAME, _PAD, _CHAIN, _BY_VIDEO = "same", "pad", "chain", "by video"
 
 
 class JoinError(Exception):
@@ -45,13 +47,15 @@ class Recipe:
 
     def __init__(self) -> None:
         self._ways: dict[Path, int | str] = {}
+        self._pieces: Pieces = ()  # of the call that is being joined
 
     @classmethod
-    def learn(cls, whole: Any, results: Sequence[Any], trim: Trim | None, tolerance: float) -> "Recipe":
+    def learn(cls, whole: Any, results: Sequence[Any], trim: Trim | None, pieces: Pieces, tolerance: float) -> "Recipe":
         """Raises unless the values agree."""
         recipe = cls()
+        recipe._pieces = pieces
         recipe._learn(whole, results, (), trim)
-        result, missing = recipe.join(results, trim)
+        result, missing = recipe.join(results, trim, pieces)
         joined, expected = list(leaves(result)), list(leaves(whole))
         if len(joined) != len(expected):
             raise JoinError
@@ -60,9 +64,10 @@ class Recipe:
                 raise JoinError
         return recipe
 
-    def join(self, results: Sequence[Any], trim: Trim | None) -> tuple[Any, Missing]:
+    def join(self, results: Sequence[Any], trim: Trim | None, pieces: Pieces) -> tuple[Any, Missing]:
         """A tensor that was trimmed has zeros for the rest."""
         missing: Missing = {}
+        self._pieces = pieces
         return self._join(results, (), trim, missing), missing
 
     def _learn(self, whole: Any, results: Sequence[Any], path: Path, trim: Trim | None) -> None:
@@ -71,6 +76,8 @@ class Recipe:
         if isinstance(whole, Tensor):
             if self._ways.setdefault(path, way := _way(whole, results, trim)) != way:
                 raise JoinError
+        elif _has_pieces(results, self._pieces) and len(whole) == self._pieces[-1][-1] + 1:
+            self._ways[path] = _BY_VIDEO
         elif isinstance(whole, tuple | list) and any(len(result) != len(whole) for result in results):
             self._ways[path] = _CHAIN
         else:
@@ -85,6 +92,8 @@ class Recipe:
             return _join_tensors(results, way, trim, missing)
         if isinstance(first, Omitted):
             return _join_omitted(results, trim)
+        if way == _BY_VIDEO:
+            return _join_videos(results, self._pieces)
         if way == _CHAIN:
             parts = [part for result in results for part in result]
             return type(first)(parts[place] for place in _places(len(parts), trim) or range(len(parts)))
@@ -130,6 +139,23 @@ def _join_tensors(results: Sequence[Tensor], way: int | str | None, trim: Trim |
     if way != _SAME or not all(torch.equal(result, results[0]) for result in results):
         raise JoinError
     return results[0]
+
+
+def _has_pieces(results: Sequence[Any], pieces: Pieces) -> bool:
+    """Whether each result lists a tensor for each of its videos."""
+    if not pieces or not isinstance(results[0], tuple | list):
+        return False
+    pairs = zip(results, pieces, strict=True)
+    return all(len(result) == len(own) and all(isinstance(one, Tensor) for one in result) for result, own in pairs)
+
+
+def _join_videos(results: Sequence[Any], pieces: Pieces) -> Any:
+    if not _has_pieces(results, pieces):
+        raise JoinError
+    videos: dict[int, list[Tensor]] = {}
+    for video, tensor in zip(chain(*pieces), chain(*results), strict=True):
+        videos.setdefault(video, []).append(tensor)
+    return type(results[0])(_join_tensors(own, 0, None, {}) for own in videos.values())
 
 
 def _join_omitted(results: Sequence[Omitted], trim: Trim | None) -> Omitted:

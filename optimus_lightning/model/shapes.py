@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import torch
 from torch import nn
 
+from optimus_lightning.model.experts import Experts, find_experts
 from optimus_lightning.model.finding import FoundEncoder
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.model.splitting import Splitting
-from optimus_lightning.planner.workload import LayerSize, ModuleShape, Work
+from optimus_lightning.planner.workload import LayerSize, Mixture, ModuleShape, Work
 from optimus_lightning.schedule.placement import FIRST, LAST, LLM
 
 _ATTENDING = 4  # a layer with fewer matrices cannot hold both attention and an MLP
@@ -79,20 +80,27 @@ def _shape(
     """A layer computes weight gradients only if it trains, and input gradients only if something before it does."""
     assert splitting is not None
     works, layer_sizes = [], []
+    found = [experts for layer in layers for experts in find_experts(layer)]
+    routed = {p: experts for experts in found for p in experts.modules[0].parameters()}
     for index, layer in enumerate(layers):
         own, last = list(layer.parameters()), index == len(layers) - 1
         forward = backward = 0.0
         for parameters in (own, head) if last else (own,):
-            matrices = [(2.0 * prod(_size(p)), p.requires_grad) for p in parameters if p.ndim > 1]
+            matrices = [(_flops(p, routed.get(p)), p.requires_grad) for p in parameters if p.ndim > 1]
             upstream = upstream or any(parameter.requires_grad for parameter in parameters)
             forward += sum(flops for flops, _ in matrices)
             backward += sum(flops * (upstream + trained) for flops, trained in matrices)
         works.append(Work(forward, backward))
         # A transformer layer keeps about as many values as go into and come out of its matrices.
-        kept = sum(sum(_size(p)[-2:]) for p in own if p.ndim > 1) * upstream
+        kept = sum(sum(_size(p)[-2:]) * (routed[p].active if p in routed else 1) for p in own if p.ndim > 1) * upstream
         layer_sizes.append(_layer_size([*(() if index else stem), *own, *(head if last else ())], kept))
     sizes = [_size(p) for p in layers[0].parameters() if p.ndim > 1]
     width = sizes[0][-1] if sizes else 0
+    mixture = None
+    if splitting.experts:
+        of_flops = sum(_flops(*each) for each in routed.items()) / sum(work.forward for work in works)
+        of_parameters = sum(prod(_size(p)) for p in routed) / sum(size.parameters for size in layer_sizes)
+        mixture = Mixture(gcd(*(one.shares for one in found)), found[0].active, of_flops, min(1.0, of_parameters))
     return ModuleShape(
         tuple(works),
         tuple((what, count) for count, what in splitting.divided.items()),
@@ -101,7 +109,13 @@ def _shape(
         width=width,
         attention=4.0 * width * (len(sizes) >= _ATTENDING),
         collectives=2 * len(splitting.rows) // len(layers),
+        mixture=mixture,
     )
+
+
+def _flops(matrix: nn.Parameter, experts: Experts | None) -> float:
+    """For one token, which passes only its own experts."""
+    return 2.0 * prod(_size(matrix)) * (1.0 if experts is None else experts.active / experts.number)
 
 
 def _layer_size(parameters: Parameters, kept: float) -> LayerSize:

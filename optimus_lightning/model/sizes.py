@@ -14,9 +14,14 @@ from optimus_lightning.model.trees import Arguments, children, leaves
 from optimus_lightning.planner.mix import Size
 
 _TOKEN_KEYS = ("input_ids", "labels", "attention_mask")
+_IMAGE_GRIDS = ("image_grid_thw", "image_sizes", "target_sizes")
+VIDEOS = ".videos"  # after an encoder's name: its items in a call of their own, which are frames where those divide
 # The keys under which Hugging Face processors return what each kind of encoder gets.
-_PIXEL_KEYS = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes")
-_MEDIA_KEYS = {"vision": _PIXEL_KEYS, "audio": ("input_features",)}
+_MEDIA_KEYS = {
+    "vision": ("pixel_values", "pixel_values_images", "pixel_attention_mask", *_IMAGE_GRIDS),
+    "vision" + VIDEOS: ("pixel_values_videos", "video_grid_thw", "target_sizes_videos"),
+    "audio": ("input_features", "input_values", "audio_values"),
+}
 
 
 class Guess(NamedTuple):
@@ -43,6 +48,8 @@ class Guess(NamedTuple):
         lengths = torch.count_nonzero(mask, dim=1).tolist() if plain else [columns] * rows  # type: ignore[arg-type]
         items = {name: _items(fields, spec, name) for name in (*spec.encoders, *spec.generators)} if spec else {}
         known = {name: sizes for name, sizes in items.items() if sizes is not None}
+        if spec and "vision" in known and (frames := _items(fields, spec, "vision", VIDEOS)):
+            known["vision" + VIDEOS] = frames
         return cls(columns, lengths, known, tuple(tensor.shape for tensor in tensors))
 
     @classmethod
@@ -54,10 +61,11 @@ class Guess(NamedTuple):
         return cls(max(row.tokens for row in rows), [row.tokens for row in rows], items)
 
 
-def _items(fields: dict[Any, Any], spec: ModelSpec, name: str) -> Sequence[float] | None:
+def _items(fields: dict[Any, Any], spec: ModelSpec, name: str, kind: str = "") -> Sequence[float] | None:
     part = spec.parts[name]
     assert part.listing is not None
-    keys = part.listing.inputs or (_MEDIA_KEYS.get(name, ()) if spec.talkers and "input_ids" in fields else ())
+    usual = _MEDIA_KEYS.get(name + kind, ()) if spec.talkers and "input_ids" in fields else ()
+    keys = usual if kind else part.listing.inputs or usual
     if not keys:
         return None
     inputs = {str(key): fields[key] for key in keys if isinstance(fields.get(key), Tensor) and fields[key].numel()}
@@ -71,6 +79,8 @@ def sizes_in(batch: Any, spec: ModelSpec) -> Iterator[Size]:
     by_row = {name: _by_row(sizes, _shares(fields, spec, name, rows)) for name, sizes in guess.items.items()}
     for row, length in enumerate(guess.lengths):
         own = {name: by_row[name][row] if name in by_row else [length] for name in (*spec.encoders, *spec.generators)}
+        if frames := by_row.get("vision" + VIDEOS):
+            own["vision"] = [*own["vision"], *frames[row]]
         own = {name: sizes for name, sizes in own.items() if sizes}
         each = {name: sum(sizes) / len(sizes) for name, sizes in own.items()}
         yield Size(max(1, length), {name: len(sizes) for name, sizes in own.items()}, each)
@@ -78,11 +88,11 @@ def sizes_in(batch: Any, spec: ModelSpec) -> Iterator[Size]:
 
 def _shares(fields: dict[Any, Any], spec: ModelSpec, name: str, rows: int) -> list[float]:
     """How much of an encoder's input belongs to each row: by ``counts``, or by the tokens that stand for media."""
-    listing = spec.parts[name].listing
+    listing = None if name.endswith(VIDEOS) else spec.parts[name].listing
     if listing is not None and listing.counts in fields:
         return torch.as_tensor(fields[listing.counts]).tolist()
     config = spec.talkers[-1].config if spec.talkers else None
-    token = getattr(config, "audio_token_id" if name == "audio" else "image_token_id", None)
+    token = getattr(config, f"{'video' if listing is None else 'audio' if name == 'audio' else 'image'}_token_id", None)
     if token is None or "input_ids" not in fields:
         return [1.0] * rows
     return (fields["input_ids"] == token).reshape(rows, -1).sum(dim=1).tolist()

@@ -10,6 +10,7 @@ from torch import nn
 from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.finding import FoundEncoder, find_layout
+from optimus_lightning.model.layer_plans import LayerPlan, has_plan, plan_layer
 from optimus_lightning.model.layout import Encoder, Layout
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.model.pretrained import is_pretrained
@@ -87,7 +88,7 @@ class ModelSpec:
             if not all(isinstance(module, nn.Module) for module in modules):
                 raise OptimusError(f"Layout({name})={paths!r} must name modules.")
             self.parts[name] = PartSpec([], modules, all_modules(modules))
-        splitting = _splitting(layers, layout)
+        splitting = _splitting(layers, layout, getattr(around[-1], "config", None) if around else None)
         splitting.add_vocabulary(self.parts[FIRST].placed, self.parts[LAST].placed)
         scope = layers
         if around and self._is_decoder(around[-1], layers):
@@ -177,5 +178,8 @@ def _layers(root: nn.Module, path: str, option: str) -> list[nn.Module]:
     return layers
 
 
-def _splitting(layers: list[nn.Module], listing: Encoder | Layout) -> Splitting:
-    return Splitting(layers, listing.layers, listing.column, listing.row, listing.heads)  # type: ignore[arg-type]
+def _splitting(layers: list[nn.Module], listing: Any, config: Any = None) -> Splitting:
+    """What the layout lists goes before a model's own plan."""
+    if has_plan(config) and not listing.column:
+        return Splitting(layers, listing.layers, [plan_layer(layer, config) for layer in layers])
+    return Splitting(layers, listing.layers, [LayerPlan(listing.column, listing.row, listing.heads)] * len(layers))

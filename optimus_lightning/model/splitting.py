@@ -1,6 +1,6 @@
-"""Which weights of a module tensor parallelism splits, and the sizes that they allow."""
+"""Which weights of a module tensor and expert parallelism split, and the sizes that they allow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import nn
 
 from optimus_lightning import internals
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.model.layer_plans import LayerPlan
 from optimus_lightning.model.parts import Split, part_of
 
 Slot = tuple[nn.Module, str]
@@ -29,8 +30,13 @@ def _is_lookup(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding) and plain and module.max_norm is None
 
 
+def _count_heads(features: int, size: int, attention: nn.Module) -> int:
+    """Latent attention has heads of several sizes, but stores their number."""
+    return features // size if features % size == 0 else getattr(attention, "num_heads", 1)
+
+
 class Splitting:
-    """``column``, ``row`` and ``heads`` are paths within each layer, as :class:`Layout` takes them.
+    """What the ``plans`` of a module's layers come to.
 
     Attributes:
         columns, rows: The listed modules of all layers.
@@ -38,18 +44,13 @@ class Splitting:
         biased: The linear maps in rows whose bias only one TP rank may add.
         heads: The attributes that count heads.
         embeddings, outputs: The modules that are split by vocabulary.
+        whole_features: The columns and rows that have all features outside their product.
+        experts: By the module that a layer calls.
         splits: How each parameter is split.
         divided, unsplittable: As in :class:`ModuleShape`.
     """
 
-    def __init__(
-        self,
-        layers: Sequence[nn.Module],
-        path: str | None,
-        column: Mapping[str, int],
-        row: Sequence[str],
-        heads: Sequence[str],
-    ) -> None:
+    def __init__(self, layers: Sequence[nn.Module], path: str | None, plans: Sequence[LayerPlan]) -> None:
         self.layers, self._path = layers, path
         self.columns: list[nn.Module] = []
         self.rows: list[nn.Module] = []
@@ -61,21 +62,34 @@ class Splitting:
         self.splits: dict[Slot, Split] = {}
         self.divided: dict[int, str] = {}
         self.unsplittable: str | None = None
-        if not column:
+        self.whole_features: set[nn.Module] = set()
+        self.experts = {one.modules[0]: one for plan in plans for one in plan.experts}
+        if not any(plan.column for plan in plans):
             self.unsplittable = (
-                f"the layout names no column= and row= modules for {path or 'it'}. A recognised model gets them only "
-                "if its layers hold nothing but attention and MLP projections of a known kind."
+                f"the layout names no column= and row= modules for {path or 'it'}. A recognised model gets them from "
+                "its tp_plan, or if its layers hold nothing but attention and MLP projections of a known kind."
             )
-        for index, layer in enumerate(layers if column else ()):
+        for index, (layer, plan) in enumerate(zip(layers, plans, strict=True)):
             if internals.compiled_call(layer) is not None or hasattr(layer, internals.uncompiled_module.name):
-                self.unsplittable = f"{path}.{index} is compiled, and a compiled layer cannot be split."
+                self.unsplittable, self.experts = (
+                    f"{path}.{index} is compiled, and a compiled layer cannot be split.",
+                    {},
+                )
                 break
-            for name, fused in column.items():
-                self._add_column(index, name, fused)
-            for name in row:
-                self._add_row(index, name)
-            for name in heads:
-                self._add_heads(index, name)
+            self._add_layer(index, plan)
+
+    def _add_layer(self, index: int, plan: LayerPlan) -> None:
+        if plan.unknown is not None:
+            style, name = plan.unknown
+            self.unsplittable = f"the model's tp_plan gives {self._path}.{index}.{name} the unknown style {style!r}."
+        self.whole_features |= {self._find(index, name, "column")[0] for name in plan.whole_features}
+        self.regions |= {self._find(index, name, "column")[0]: None for name in plan.regions}
+        for name, fused in plan.column.items():
+            self._add_column(index, name, fused)
+        for name in plan.row:
+            self._add_row(index, name)
+        for name in plan.heads:
+            self._add_heads(index, name)
 
     def add_vocabulary(self, first: Sequence[nn.Module], last: Sequence[nn.Module]) -> None:
         self.embeddings = [module for module in first if _is_lookup(module)]  # type: ignore[misc]
@@ -84,7 +98,16 @@ class Splitting:
             self._split(module, Split(0))
 
     def settle(self, root: nn.Module, tp_size: int) -> None:
-        """Leave whole a vocabulary that is too small, or whose weight some other module reads too."""
+        """Leave whole a vocabulary that is too small, or whose weight some other module reads too.
+
+        Experts are always divided. If the rest of their layers cannot be, each rank computes all of that.
+        """
+        if self.experts and (self.unsplittable or any(count % tp_size for count in self.divided)):
+            self.columns, self.rows, self.biased, self.heads = [], [], [], []
+            self.splits = {
+                slot: how for slot, how in self.splits.items() if slot[0] in (*self.embeddings, *self.outputs)
+            }
+        self.splits |= {slot: how for experts in self.experts.values() for slot, how in experts.splits()}
         slots: dict[int, list[Slot]] = {}
         for module in root.modules():
             for name, parameter in internals.parameters(module).items():
@@ -134,8 +157,10 @@ class Splitting:
             if linear.out_features % fused:
                 raise OptimusError(f"column={{{name!r}: {fused}}} does not divide its {linear.out_features} outputs.")
             self._split(linear, Split(0, fused))
-            if isinstance(size := getattr(parent, "head_dim", None), int):
-                self.divided.setdefault(linear.out_features // fused // size, f"heads of {self._path}.{index}.{name}")
+            if isinstance(size := getattr(parent, "head_dim", None), int) and module not in self.whole_features:
+                self.divided.setdefault(
+                    _count_heads(linear.out_features // fused, size, parent), f"heads of {self._path}.{index}.{name}"
+                )
 
     def _add_row(self, index: int, name: str) -> None:
         module, _ = self._find(index, name, "row")

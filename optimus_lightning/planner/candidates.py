@@ -10,7 +10,7 @@ from typing import NamedTuple
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.choice import Choice
 from optimus_lightning.planner.cuts import MOST_SEGMENTS, partition, place
-from optimus_lightning.planner.grids import legal_plans, legal_tp_sizes, llm_grids
+from optimus_lightning.planner.grids import legal_plans, legal_tp_sizes, llm_grids, with_stage_size
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.layer_costs import LayerCosts, WeightCosts
 from optimus_lightning.planner.plan import Plan
@@ -45,7 +45,7 @@ def grids(job: Job, fixed: Fixed, schedule: str) -> list[Grid]:
     searched = fixed.free_tp and not any(shape.follows for shape in job.shapes.values())
     for tp in tp_sizes if searched else ():
         with suppress(OptimusError):
-            found += llm_grids(replace(fixed.llm, tp=tp), job.devices, shape)
+            found += llm_grids(with_stage_size(fixed.llm, tp, shape.mixture is not None), job.devices, shape)
     found = found or llm_grids(fixed.llm, job.devices, shape)
     deep = [grid for grid in found if grid.pp > 1]
     return deep if deep and (fixed.at_setup or PRESETS[schedule].needs_pipeline) else found

@@ -6,6 +6,7 @@ from math import ceil, inf
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.costs import CostModel
+from optimus_lightning.planner.grids import with_stage_size
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.workload import ModuleShape
 from optimus_lightning.schedule.graph import OVERLAPS
@@ -47,6 +48,8 @@ class Request:
         for option, plan in plans.items():
             if not isinstance(plan, Plan):
                 raise OptimusError(f"{option}= takes a Plan, such as Plan(pp=2), not {plan!r}.")
+            if plan.ep > 1 and option != "llm":
+                raise OptimusError(f"{option}={plan}: only the LLM's experts are divided. Leave ep out.")
 
     @property
     def preset(self) -> Preset:
@@ -123,7 +126,8 @@ class Choice:
         grid, counts = placement.grid, self._counts(LLM)
         rounds = len(counts) // grid.pp
         interleave = rounds if rounds > 1 and not placement.v_shape else None
-        llm = Plan(pp=grid.pp, tp=grid.tp, dp=grid.dp, layers=counts, interleave=interleave, v_shape=placement.v_shape)
+        llm = Plan(pp=grid.pp, dp=grid.dp, layers=counts, interleave=interleave, v_shape=placement.v_shape)
+        llm = with_stage_size(llm, grid.tp, placement.experts)
         for name in (*placement.encoders, *placement.generators):
             counts, tp_size, span = self._counts(name), placement.tp_size(name), placement.chunks[name][0].span
             if self.preset.encoders in (Encoders.CHAIN, Encoders.SEGMENTS):

@@ -11,7 +11,7 @@ from optimus_lightning.planner.choice import Choice, Request
 from optimus_lightning.planner.closed_form import estimate_roughly
 from optimus_lightning.planner.cluster import GIB, Cluster
 from optimus_lightning.planner.costs import Device
-from optimus_lightning.planner.grids import llm_grids
+from optimus_lightning.planner.grids import llm_grids, with_stage_size
 from optimus_lightning.planner.job import Fixed, Job, nominal_mix
 from optimus_lightning.planner.mix import Mix, Size
 from optimus_lightning.planner.plan import Plan
@@ -66,7 +66,11 @@ def choose(
     if flat := _without_pipeline(_largest_batch(job, batches), fixed, request):
         choice, needed = flat
         tp = choice.placement.grid.tp
-        subject = "the whole model" if tp == 1 else f"a share of the model at tp={tp}"
+        subject = (
+            "the whole model"
+            if tp == 1
+            else f"a share of the model at {'ep' if choice.placement.experts else 'tp'}={tp}"
+        )
         if needed <= usable:
             if fixed.llm.pp is None:
                 reason = f"{subject} fits on each device ({needed / GIB:.1f} of {usable / GIB:.1f} GiB)"
@@ -128,8 +132,9 @@ def _faster_pipeline(job: Job, fixed: Fixed, request: Request, choice: Choice) -
     trials = search(job, replace(fixed, whole_encoders=True), request.schedule, _EFFORT).trials
     if not trials or (gain := flat.seconds / (best := _best(trials, request.schedule)).seconds) <= _WORTH_SAYING:
         return ""
-    grid = best.choice.placement.grid
-    return f", although llm={Plan(pp=grid.pp, tp=grid.tp)} simulates {gain:.1f}x as fast across these nodes"
+    placement = best.choice.placement
+    plan = with_stage_size(Plan(pp=placement.grid.pp), placement.grid.tp, placement.experts)
+    return f", although llm={plan} simulates {gain:.1f}x as fast across these nodes"
 
 
 def _fastest(job: Job, fixed: Fixed, request: Request) -> Trial:

@@ -36,7 +36,8 @@ def place(schedule: str, grid: Grid, interleave: int, shapes: Shapes, plans: Map
     balance_replicas = max(size for size in divisors(grid.dp) if size <= _BALANCED_REPLICAS) if preset.balances else 1
     tp_sizes = {name: tp_size for name, tp_size in tp_sizes.items() if tp_size > 1}
     ordered = {name: chunks[name] for name in shapes}
-    return Placement(grid, interleave, ordered, tp_sizes, plans[LLM].v_shape, generators, balance_replicas)
+    experts = shapes[LLM].mixture is not None
+    return Placement(grid, interleave, ordered, tp_sizes, plans[LLM].v_shape, generators, balance_replicas, experts)
 
 
 def _along_the_llm(

@@ -1,5 +1,7 @@
 """The parallel sizes of the LLM and of each encoder, and which pairs of them are legal."""
 
+from dataclasses import replace
+
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.plan import Plan
 from optimus_lightning.planner.workload import ModuleShape
@@ -16,18 +18,26 @@ def divisors(number: int) -> list[int]:
 
 def llm_grids(plan: Plan, world: int, shape: ModuleShape) -> list[Grid]:
     """The grids that the plan allows, the deepest first."""
-    if world % plan.tp:
+    size, name = plan.stage_size, "ep" if plan.ep > 1 else "tp"
+    if world % size:
         raise OptimusError(
-            f"llm={plan} does not fit {world} devices: pp x tp x dp must equal {world}. "
-            f"Use a tp from {divisors(world)}, or change Trainer(devices=)."
+            f"llm={plan} does not fit {world} devices: pp x {name} x dp must equal {world}. "
+            f"Use a {name} from {divisors(world)}, or change Trainer(devices=)."
         )
-    if cause := shape.why_not_split(plan.tp):
-        raise OptimusError(f"llm={plan}: {cause} Valid sizes: tp in {legal_tp_sizes(shape, world)}.")
-    stages = world // plan.tp
+    if plan.ep > 1 and shape.mixture is None:
+        raise OptimusError(
+            f"llm={plan}: the decoder has no fused experts of Transformers to divide, or its layers are compiled. "
+            "Leave ep out."
+        )
+    if cause := shape.why_not_split(size):
+        raise OptimusError(f"llm={plan}: {cause} Valid sizes: {name} in {legal_tp_sizes(shape, world)}.")
+    if cause := shape.why_not_by_heads(plan.tp):
+        raise OptimusError(f"llm={plan}: {cause} With ep={size} in place of tp, only the experts are divided.")
+    stages = world // size
     fitting = [pp for pp in divisors(stages) if plan.pp in (None, pp) and plan.dp in (None, stages // pp)]
     if not fitting:
         raise OptimusError(
-            f"llm={plan} does not fit {world} devices: pp x {'tp x ' * (plan.tp > 1)}dp must equal {world}. "
+            f"llm={plan} does not fit {world} devices: pp x {f'{name} x ' * (size > 1)}dp must equal {world}. "
             f"Use a pp from {divisors(stages)}, or change Trainer(devices=)."
         )
     if plan.layers is not None:
@@ -38,7 +48,11 @@ def llm_grids(plan: Plan, world: int, shape: ModuleShape) -> list[Grid]:
         possible = fitting[-1:]
     else:
         possible = [pp for pp in fitting if pp * (plan.rounds or 1) <= len(shape.layers)] or fitting[:1]
-    return [Grid(pp, stages // pp, plan.tp) for pp in reversed(possible)]
+    return [Grid(pp, stages // pp, size) for pp in reversed(possible)]
+
+
+def with_stage_size(plan: Plan, size: int, mixture: bool) -> Plan:
+    return replace(plan, tp=1, ep=size) if mixture else replace(plan, tp=size)
 
 
 def legal_plans(grid: Grid, shape: ModuleShape) -> list[Plan]:

@@ -52,7 +52,9 @@ class LayerCosts:
         self.job, self.tp_size, self.shape, self.rates = job, tp_size, job.shapes[module], job.profile.modules[module]
         stop = len(self.shape.layers) if stop is None else stop
         forward, backward, *size, backwards, self._keeping = (sums[stop] - sums[start] for sums in job.sums[module])
-        self.flops, self.size, self.layers = Work(forward, backward), LayerSize(*size), (stop - start, backwards)
+        (work, weights), (parameters, trained, kept) = self.shape.repeated(tp_size), size
+        self.flops, self.layers = Work(forward * work, backward * work), (stop - start, backwards)
+        self.size = LayerSize(parameters * weights, trained * weights, kept * work)
         self.overhead = self.rates.forward.task + self.rates.backward.task + 2 * job.cluster.message_microseconds / 1e6
 
     def seconds(self, backward: bool, tokens: float) -> float:
@@ -70,8 +72,10 @@ class LayerCosts:
     def tp_comm_time(self, backward: bool, tokens: float) -> float:
         """The seconds of a pass's tensor-parallel collectives."""
         each = self.job.cluster.gather_seconds(self.hidden(tokens), self.tp_size)
-        passes = 1 + (backward and self.job.recompute)
-        return each * self.shape.collectives * passes * (self._keeping if backward else self.layers[0])
+        passes, mixture = 1 + (backward and self.job.recompute), self.shape.mixture
+        # An all-to-all carries a rank's own tokens, once for each of their experts.
+        collectives = self.shape.collectives + (2 * mixture.active / self.tp_size if mixture else 0)
+        return each * collectives * passes * (self._keeping if backward else self.layers[0])
 
     def round_trip(self, tokens: float) -> float:
         """The seconds of a forward and its backward."""

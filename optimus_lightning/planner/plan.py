@@ -18,6 +18,8 @@ class Plan:
     Args:
         pp: The number of pipeline stages.
         tp: The tensor-parallel size.
+        ep: The expert-parallel size of a mixture's LLM. So many ranks of each stage divide its experts, and the tokens
+            of each microbatch. They also split its attention as under ``tp``, if they divide its heads.
         dp: The number of data-parallel replicas of the pipeline. By default, they take the remaining devices.
         layers: The number of layers in each virtual stage. Virtual stage ``i`` runs on stage ``i % pp``.
         interleave: Virtual stages per stage. More of them shrink the bubbles and add transfers.
@@ -26,6 +28,7 @@ class Plan:
 
     pp: int | None = None
     tp: int = 1
+    ep: int = 1
     dp: int | None = None
     layers: Sequence[int] | None = None
     interleave: int | None = None
@@ -33,6 +36,11 @@ class Plan:
 
     def __post_init__(self) -> None:
         check_count("Plan(tp=)", self.tp)
+        check_count("Plan(ep=)", self.ep)
+        if 1 < self.tp != self.ep > 1:
+            raise OptimusError(
+                f"Plan(tp={self.tp}, ep={self.ep}): both use the same ranks of a stage. Make them equal."
+            )
         for name in ("pp", "dp", "interleave"):
             if getattr(self, name) is not None:
                 check_count(f"Plan({name}=)", getattr(self, name))
@@ -47,6 +55,11 @@ class Plan:
         object.__setattr__(self, "layers", tuple(self.layers))
         for count in self.layers:
             check_count("Each count in Plan(layers=)", count, least=0)
+
+    @property
+    def stage_size(self) -> int:
+        """The ranks of one stage."""
+        return max(self.tp, self.ep)
 
     @property
     def rounds(self) -> int | None:

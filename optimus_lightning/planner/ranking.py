@@ -90,10 +90,14 @@ def rank(
         raise OptimusError(no_fit(job, fixed, found, rejected))
     used = {trial.choice.placement.grid for trial in trials}
     grids = {grid: why for each in reversed(found.values()) for grid, why in each.rejected.items() if grid not in used}
-    rejected |= {f"pp={grid.pp} tp={grid.tp} dp={grid.dp}": why for grid, why in grids.items()}
+    rejected |= {f"pp={grid.pp} {_within_stage(job)}={grid.tp} dp={grid.dp}": why for grid, why in grids.items()}
     order = list(fixed)  # of equals, the one that was named first
     rows.sort(key=lambda row: (row.seconds, order.index(row.schedule) if row.trial else -1))
     return Ranking(job, rows, rejected, sum(each.listed for each in found.values()), len(trials))
+
+
+def _within_stage(job: Job) -> str:
+    return "tp" if job.shapes[LLM].mixture is None else "ep"
 
 
 def _adopted(job: Job, found: Mapping[str, SearchResult], preset: Preset) -> list[Trial]:
@@ -117,7 +121,8 @@ def describe(trial: Trial) -> str:
     """A trial's plan, in the few words of a table's cell."""
     (llm, plans), encoders = trial.choice.plans(), trial.choice.preset.encoders
     rounds = " V" if llm.v_shape else f" x{llm.interleave}" if llm.interleave else ""
-    words = [f"pp={llm.pp}{rounds} tp={llm.tp} dp={llm.dp}"]
+    within = f"ep={llm.ep}" if trial.choice.placement.experts else f"tp={llm.tp}"
+    words = [f"pp={llm.pp}{rounds} {within} dp={llm.dp}"]
     words += [f"{name} pp={plan.pp} tp={plan.tp}" for name, plan in plans.items() if plan.pp]
     words += [f"LLM from stage {trial.choice.placement.chunks[LLM][0].virtual_stage}"] * (encoders is Encoders.UNITS)
     words += [f"{(llm.layers or (0,))[0]} LLM layers first"] * (encoders is Encoders.FIRST_STAGE)

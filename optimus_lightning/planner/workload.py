@@ -25,6 +25,15 @@ class LayerSize(NamedTuple):
     kept: float = 0.0
 
 
+class Mixture(NamedTuple):
+    """A module's experts: their ``number`` in a layer, how many are ``active`` for a token, and their shares."""
+
+    number: int
+    active: int
+    of_flops: float
+    of_parameters: float
+
+
 @dataclass(frozen=True)
 class ModuleShape:
     """A module as a chain of layers. The first and last include whatever the layout puts before and after them.
@@ -41,6 +50,7 @@ class ModuleShape:
         vocabulary: The logits of one token.
         attention: A layer's forward FLOPs for each pair of tokens. ``layers`` leaves them out.
         collectives: Those of one pass of one layer under tensor parallelism.
+        mixture: Its experts, if it has any that ranks can divide. ``layers`` counts only the active ones.
     """
 
     layers: tuple[Work, ...]
@@ -54,8 +64,21 @@ class ModuleShape:
     vocabulary: int = 0
     attention: float = 0.0
     collectives: int = 4
+    mixture: Mixture | None = None
 
-    def why_not_split(self, tp_size: int) -> str | None:
+    def why_not_split(self, size: int) -> str | None:
+        """Why so many ranks cannot share its tasks. For a mixture it is enough that they divide its experts."""
+        if self.mixture is None:
+            return self.why_not_by_heads(size)
+        return f"{size} ranks do not divide the {self.mixture.number} experts." if self.mixture.number % size else None
+
+    def repeated(self, size: int) -> tuple[float, float]:
+        """By how much its FLOPs and its parameters grow on so many ranks, which repeat what they cannot divide."""
+        if self.mixture is None or not self.why_not_by_heads(size):
+            return 1.0, 1.0
+        return size - (size - 1) * self.mixture.of_flops, size - (size - 1) * self.mixture.of_parameters
+
+    def why_not_by_heads(self, tp_size: int) -> str | None:
         if tp_size > 1 and self.unsplittable:
             return self.unsplittable
         uneven = ((what, count) for what, count in self.divided if count % tp_size)

@@ -154,7 +154,7 @@ class Call:
         if dispatch.trim is not None:
             self._shortcuts.say("Padding is not trimmed, as the decoder's result would change.")
         else:
-            what = "rows" if self._part == LLM else "items"
+            what = "rows" if self._part == LLM else dispatch.units
             self._shortcuts.say(f"Calls of {title(self._part)} are not divided by {what}, as the result would change.")
 
     def _result(self, dispatch: Dispatch, outputs: list[StageOutput]) -> Any:
@@ -163,9 +163,9 @@ class Call:
         if dispatch.verdict is None:
             if not dispatch.is_whole:
                 whole, *parts = (check.result.unpack() for check in outputs[0].checks if check.result is not None)
-                recipe = Recipe.learn(whole, parts, dispatch.trim, self._tolerance())
-            self._shortcuts.approve((dispatch.kind, dispatch.count > 1), recipe, dispatch.lengths)
-        result, missing = (results[0], {}) if recipe is None else recipe.join(results, dispatch.trim)
+                recipe = Recipe.learn(whole, parts, dispatch.trim, dispatch.pieces, self._tolerance())
+            self._shortcuts.approve(dispatch.checked, recipe, dispatch.lengths)
+        result, missing = (results[0], {}) if recipe is None else recipe.join(results, dispatch.trim, dispatch.pieces)
         if self._first and outputs[0].left is not None:
             self._shortcuts.left += 1
             apply_changes(outputs[0].left.unpack(), self._state.containers() | argument_containers(self._arguments))

@@ -11,6 +11,7 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.model import host_values
 from optimus_lightning.model.dividing import Division
 from optimus_lightning.model.seeding import mix
+from optimus_lightning.model.sizes import VIDEOS
 from optimus_lightning.model.state import Changes
 from optimus_lightning.model.trees import Packed, pack
 from optimus_lightning.runtime.deferred import Deferred
@@ -27,6 +28,12 @@ class CallShape(NamedTuple):
     divides: bool
     sizes: Sequence[float]  # the tokens of each row or item
     lengths: Sequence[int] | None = None  # those of each row without its padding, the longest first, if that is trimmed
+    of_videos: bool = False
+
+    @property
+    def inputs(self) -> str:
+        """Its key among the ``items`` of a batch's ``Guess``."""
+        return self.part + VIDEOS * self.of_videos
 
     def bounds(self, shortcuts: Shortcuts, count: int | None = None) -> list[tuple[int, int]]:
         """The ranges of its microbatches. There are ``count`` at most, unless the user has set their size."""
@@ -98,8 +105,11 @@ class Dispatch:
 
     def __init__(self, job: Job, division: Division, given: Changes, kind: Hashable, shortcuts: Shortcuts) -> None:
         self._job, self._division, self._given, self._shortcuts = job, division, given, shortcuts
-        trim = division.trim
-        self.shape = CallShape(job.part, job.numerics.grad, division.divides, division.sizes, trim and trim.lengths)
+        trim, of_videos = division.trim, str(job.entry).endswith("get_video_features")
+        sizes = division.sizes, trim and trim.lengths
+        self.shape = CallShape(job.part, job.numerics.grad, division.divides, *sizes, of_videos)
+        self.pieces: list[list[int]] = []
+        self.units = division.units
         self.kind, self.trim, self.count, self.lengths = kind, trim, 0, (0, 0)
         self.verdict: Verdict | None = None
         self.answers: Sequence[Packed] = ()
@@ -111,12 +121,18 @@ class Dispatch:
     def is_whole(self) -> bool:
         return self.count == 1 and self.trim is None
 
+    @property
+    def checked(self) -> Hashable:
+        """What a check of this attempt shows. Only one that cuts a video shows that its frames are independent."""
+        return self.kind, self.count > 1, any(ours[-1] == theirs[0] for ours, theirs in pairwise(self.pieces))
+
     def send(self, bounds: list[tuple[int, int]]) -> list[Packed]:
         """A message for each microbatch."""
         job, division, self.count = self._job, self._division, len(bounds)
         if self.trim is not None:
             self.lengths = self.trim.columns, self.trim.lengths[bounds[-1][0]]
-        self.verdict = self._shortcuts.verdict((self.kind, self.count > 1), self.lengths)
+        self.pieces = [own for ends in bounds if (own := division.pieces(*ends))]
+        self.verdict = self._shortcuts.verdict(self.checked, self.lengths)
         job = job._replace(inspect=self.verdict is None, tentative=self.verdict is None and not self.is_whole)
         outputs = []
         for start, stop in bounds:

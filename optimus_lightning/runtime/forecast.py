@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from optimus_lightning.model.sizes import Guess
+from optimus_lightning.model.sizes import VIDEOS, Guess
 from optimus_lightning.planner.costs import CostModel
 from optimus_lightning.runtime.dispatch import CallShape
 from optimus_lightning.runtime.scheduler import Scheduler
@@ -45,13 +45,14 @@ class Forecast:
     def batch(self, guess: Guess, made: Sequence[CallShape] = (), waiting: CallShape | None = None) -> BatchSize:
         """The calls from the ``waiting`` one on, of a step that has ``made`` some before."""
         known, shortcuts = [*made, *filter(None, [waiting])], self._tools.shortcuts
-        alike = self._by_media.get(_media(guess), self._past)
+        media = _media(guess)
+        alike = self._by_media.get(media) or [one for one in self._past if _media(one.guess) >= media]
         past = max(alike, key=lambda one: len(one.calls), default=None) or self._usual(guess)
         following = iter(past.calls)
-        if not all(any(call.part == other.part for other in following) for call in known):
+        if not all(any(call.inputs == other.inputs for other in following) for call in known):
             past = self._usual(guess)  # this step is unlike the last ones
-            parts = [call.part for call in past.calls]
-            reached = max((parts.index(call.part) for call in known if call.part in parts), default=-1)
+            parts = [call.inputs for call in past.calls]
+            reached = max((parts.index(call.inputs) for call in known if call.inputs in parts), default=-1)
             following = iter(past.calls[reached + 1 :])
         calls = [*filter(None, [waiting]), *filter(None, (self._resized(c, past.guess, guess) for c in following))]
         decoder = next((call for call in (*calls, *made) if call.part == LLM), None)
@@ -75,12 +76,14 @@ class Forecast:
         first, last = ([name] * len(spec.parts[name].placed) * (name not in local) for name in (FIRST, LAST))
         parts, divided = (*first, *spec.encoders, LLM, *last, *spec.generators), (LLM, *spec.encoders)
         calls = [CallShape(part, self._trains, part in divided, guess.items.get(part, rows)) for part in parts]
+        if frames := guess.items.get("vision" + VIDEOS):
+            calls.insert(parts.index("vision") + 1, CallShape("vision", self._trains, True, frames, of_videos=True))
         return _Past(guess, [call for call in calls if call.sizes])
 
     def _resized(self, call: CallShape, then: Guess, now: Guess) -> CallShape | None:
         """A past call, as it would be for this batch."""
         if call.part in now.items:
-            before, sizes = sum(then.items.get(call.part, ())), now.items[call.part]
+            before, sizes = sum(then.items.get(call.inputs, ())), now.items.get(call.inputs)
             if not sizes:
                 return None if before else call._replace(sizes=[0.0])
             scale = sum(call.sizes) / before if before else 1.0

@@ -226,7 +226,8 @@ class Rounds:
 
     def _read_times(self, worker: Worker) -> tuple[list[Measurement], list[float]]:
         """Those of the rounds that the device has finished."""
-        unread, tasks, filling = self._forecast.unread, [], [0.0, 0.0]
+        tasks: list[Measurement] = []
+        unread, filling = self._forecast.unread, [0.0, 0.0]
         unread.append(worker.timings.close())
         while unread and unread[0].ready:
             found, more = unread.popleft().read(self._engine.groups.balance_rank)

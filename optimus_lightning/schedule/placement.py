@@ -60,6 +60,7 @@ class Placement:
         v_shape: Whether every second interleave round runs back up the stages.
         generators: The modules that follow the LLM.
         balance_replicas: How many neighbouring replicas share their microbatches.
+        experts: Whether the LLM is a mixture, whose experts the ``tp`` ranks of a stage divide.
     """
 
     grid: Grid
@@ -69,6 +70,7 @@ class Placement:
     v_shape: bool = False
     generators: tuple[str, ...] = ()
     balance_replicas: int = 1
+    experts: bool = False
 
     @property
     def virtual_stages(self) -> int:

@@ -116,8 +116,9 @@ def _check_progress(graph: Graph, programs: Sequence[Program], ranks_of: list[ra
         ranks = [actions for actions, at in zip(pending, stages, strict=True) if at == stage]
         if unsummed[-1:] != [stage] or not all(actions and actions[-1].op is Op.REDUCE_GRAD for actions in ranks):
             return False
-        for actions in (*ranks, unsummed):
+        for actions in ranks:
             actions.pop()
+        unsummed.pop()
         return True
 
     def passes(rank: int) -> bool:

@@ -24,7 +24,7 @@ def check_launch(strategy: ParallelStrategy, plan: Plan | None = None) -> None:
         _check_world(environment, devices, nodes)
     world = devices * nodes
     if plan is not None:
-        given = (plan.pp or 1) * (plan.dp or 1) * plan.tp
+        given = (plan.pp or 1) * (plan.dp or 1) * plan.stage_size
         if world % given or (plan.pp and plan.dp and given != world):
             raise OptimusError(
                 f"llm={plan} does not fit {world} devices (devices={devices} x num_nodes={nodes}): it needs "

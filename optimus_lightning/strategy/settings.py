@@ -61,7 +61,7 @@ class Settings:
         encoders = request.encoders.values() if isinstance(request.encoders, Mapping) else [request.encoders]
 
         def cuts(plan: Plan | None) -> bool:
-            sizes = plan is not None and ((plan.pp or 1) * plan.tp > 1 or plan.dp not in (None, world))
+            sizes = plan is not None and ((plan.pp or 1) * plan.stage_size > 1 or plan.dp not in (None, world))
             return sizes or bool(plan and plan.layers)
 
         given = {

@@ -254,10 +254,6 @@ def llava():
     return families.Wrapper(families.model("llava"))
 
 
-def experts():
-    return families.Wrapper(families.model("qwen3_vl_moe", num_key_value_heads=2))
-
-
 def refused(build, strategy, pattern):
     with pytest.raises(OptimusError, match=pattern):
         make_trainer(strategy).fit(build(), loader(toy.mixed_samples(8), collate, 2))
@@ -269,7 +265,7 @@ def refused(build, strategy, pattern):
         (llava, {"llm": Plan(tp=2)}, r"1 heads of .*layers\.0\.self_attn\.k_proj\. Valid sizes: tp in \[1\]"),
         (Toy, FLAT | {"llm": Plan(tp=4)}, r"the 2 heads in layers\.0\.heads\. Valid sizes: tp in \[1, 2\]"),
         (Toy, FLAT | {"llm": Plan(tp=3)}, r"Use a tp from \[1, 2, 4\]"),
-        (experts, {"llm": Plan(tp=2)}, "names no column= and row= modules"),
+        (Toy, FLAT | {"layout": replace(LAYOUT, column=(), row=(), heads=())}, "names no column= and row= modules"),
         (Toy, BOTH | {"encoders": Plan(pp=4)}, r"Legal plans: Plan\(pp=1, dp=4\), .* Plan\(pp=2, tp=2, dp=1\)\.$"),
         (Toy, BOTH | {"encoders": Plan(tp=2, dp=4)}, "must equal 4. Legal plans"),
         (Toy, BOTH | {"llm": Plan(pp=4), "encoders": Plan(pp=4)}, "'audio'.*at most 2 parts"),

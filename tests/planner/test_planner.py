@@ -136,6 +136,17 @@ def test_every_rank_pays_for_the_embedding_the_head_and_the_logits():
     assert simulation.graph.cost[losses[0]] == pytest.approx(2 * 4096 * 100_000 * 2048 / 500e12, rel=0.01)
 
 
+def test_a_mixture_costs_its_active_experts_and_is_divided_by_ep():
+    dense = replace(LLM, mlp=2048)
+    sparse = replace(dense, mlp=1024, experts=128, active_experts=2)
+    assert make_job(sparse).shapes["llm"].layers == make_job(dense).shapes["llm"].layers
+    one, four = (
+        ranked(make_job(sparse, memory_gib=900), llm=Plan(pp=1, ep=ep), free_tp=False).best.trial for ep in (1, 4)
+    )
+    assert four.choice.plans()[0].ep == 4 and "ep=4" in four.choice.arguments()
+    assert four.peak_bytes < 0.7 * one.peak_bytes
+
+
 def test_a_tight_device_gets_a_memory_limit():
     fixed = {"llm": Plan(pp=4), "free_tp": False, "microbatch_size": 1}
     ample = ranked(make_job(), **fixed).best

@@ -64,7 +64,7 @@ def _other_config(family, text):
         | tiled,
         "qwen2_vl": {"text_config": text | _MROPE, **_QWEN_TOKENS}
         | {"vision_config": _QWEN_VIT | {"embed_dim": 16, "hidden_size": 24}},
-        "qwen3_vl_moe": {"text_config": text | _MROPE | experts, **_QWEN_TOKENS}
+        "qwen3_vl_moe": {"text_config": experts | text | _MROPE, **_QWEN_TOKENS}
         | {"vision_config": _QWEN_VIT | {"deepstack_visual_indexes": [1, 2], "num_position_embeddings": 16}},
         "paligemma": {"text_config": text | {"model_type": "gemma", "head_dim": 12}, "image_token_index": IMAGE}
         | {"vision_config": _VIT | {"vision_use_head": False}, "projection_dim": 24, "hidden_size": 24},

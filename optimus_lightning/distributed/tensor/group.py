@@ -78,6 +78,14 @@ class TensorGroup:
             flights.append((_Depart.apply(partial, flight), flight))
         return torch.cat([_Arrive.apply(*flight) for flight in flights], dim)
 
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """An all-to-all of so many rows to and from each TP rank."""
+
+        def there(out: list[int], back: list[int]) -> Callable[[Tensor], Tensor]:
+            return lambda tensor: runner().collective(lambda: self.communicator.all_to_all(tensor, out, back))
+
+        return _Pair.apply(rows, there(sent, received), there(received, sent))
+
     def sum(self, partial: Tensor) -> Tensor:
         return _Pair.apply(partial, self._sum, self._sum)
 

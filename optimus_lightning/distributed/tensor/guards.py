@@ -53,7 +53,7 @@ def check_layer(
     split: Callable[[Arguments], Any],
     unsplit: Callable[[Arguments], Any],
 ) -> None:
-    """Compare a split layer with the whole one."""
+    """Compare a split layer with the whole one. Its experts stay divided, as they may be too large to gather."""
     try:
         packed = pack(call)
     except (pickle.PicklingError, TypeError, AttributeError):
@@ -61,7 +61,8 @@ def check_layer(
     modules = set(layer.modules())
     with without_dispatch_modes(), torch.no_grad(), patched((module, "training", False) for module in modules):
         packed = packed.map(lambda tensor: whole(tensor.detach()))
-        slots = [(module, name, how) for (module, name), how in splitting.splits.items() if module in modules]
+        dense = modules.difference(*(module.modules() for module in splitting.experts if module in modules))
+        slots = [(module, name, how) for (module, name), how in splitting.splits.items() if module in dense]
         weights = [(module, name, _whole_weight(getattr(module, name), how, tp_group)) for module, name, how in slots]
         counts = [(owner, name) for owner, name in splitting.heads if owner in modules]
         heads = [(owner, name, getattr(owner, name) * tp_group.tp_size) for owner, name in counts]

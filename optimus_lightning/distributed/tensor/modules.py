@@ -1,6 +1,7 @@
 """What the layers, columns, rows and vocabulary of a split module do during a step."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optimus_lightning import internals
+from optimus_lightning.distributed.tensor.experts import RouterOutputs, dispatch, on_all_tokens
 from optimus_lightning.distributed.tensor.group import TensorGroup, runner
 from optimus_lightning.distributed.tensor.guards import check_layer, in_step
 from optimus_lightning.distributed.weights import ModelWeights
@@ -51,8 +53,12 @@ class SplitModule:
         self._heads = [(owner, name) for owner, name in splitting.heads if owner in held]
         self._inside = {part for region in splitting.regions for part in region.modules() if part is not region}
         self._numbers = {part: number for layer in splitting.layers for number, part in enumerate(layer.modules())}
+        self._kinds = {layer: tuple(map(type, layer.children())) for layer in splitting.layers}
+        self._experts_in = {module: experts.number for module, experts in splitting.experts.items()}
         self._now = _Layer()
-        self._checked = False
+        self._checked: set[Any] = set()  # the kinds of layer
+        shared = (experts for module, experts in splitting.experts.items() if module in held)
+        self._heads += [(module, "num_experts") for experts in shared for module in experts.modules]
 
     def head_counts(self) -> list[Patch]:
         return [(owner, name, getattr(owner, name) // self.tp_group.tp_size) for owner, name in self._heads]
@@ -64,6 +70,7 @@ class SplitModule:
             (splitting.columns, self._column),
             (splitting.rows, self._row),
             (splitting.regions, self._region),
+            (splitting.experts, self._experts),
             (splitting.embeddings, self._embedding),
             (splitting.outputs, self._output),
             (splitting.layers, self._layer),
@@ -74,11 +81,13 @@ class SplitModule:
         _, hidden = hidden_argument(real, call)
         if hidden.is_meta:  # only the result's shape is wanted
             return self._unsplit(real, call)
-        if not self._checked and hidden.numel():
-            self._checked, seed = True, torch.initial_seed()
+        if (kind := self._kinds[layer]) not in self._checked and hidden.numel():
+            self._checked.add(kind)
+            seed, routers = torch.initial_seed(), RouterOutputs()
             split, unsplit = functools.partial(self._split, real), functools.partial(self._unsplit, real)
             check_layer(layer, self.splitting, self.tp_group, call, split, unsplit)
             self._seeder.seed_torch(seed)
+            routers.forget()
         result = self._split(real, call)
         return _map_first(result, whole) if layer is self.splitting.layers[-1] else result
 
@@ -90,10 +99,14 @@ class SplitModule:
         hidden, now = hidden_argument(real, call)[1], self._now
         length, part = hidden.shape[SEQUENCE], own_part(hidden, self.tp_group)
         args, kwargs = _replace(call, hidden, part)
+        if (extra := _layer_input(real, call)) is not None:
+            args, kwargs = _replace(Arguments(args, kwargs), extra, own_part(extra, self.tp_group))
         context = {"length": length, "seed": torch.initial_seed(), "gathered": None}
         with runner().divided(), patched((now, *entry) for entry in context.items()):
             self._reseed(None, alike=False)
+            routers = RouterOutputs()
             result = real(*args, **kwargs)
+            routers.gather(self.tp_group, part, length)
 
         def as_shard(output: Tensor) -> Tensor:
             if output.shape[:-1] != part.shape[:-1]:
@@ -125,7 +138,7 @@ class SplitModule:
         self._reseed(module, alike=False)
         return _map_first(result, lambda output: own_part(output, self.tp_group))
 
-    def _column(self, module: nn.Module, real: Function, call: Arguments) -> Any:
+    def _column(self, module: Any, real: Function, call: Arguments) -> Any:
         now, (key, given) = self._now, hidden_argument(real, call)
         if now.unsplit or module in self._inside:
             inputs = whole(given)
@@ -139,6 +152,8 @@ class SplitModule:
         with _unwatched():
             result = real(*args, **kwargs)
         self._reseed(module, alike=False)
+        if module in self.splitting.whole_features and not now.unsplit:
+            return self.tp_group.gather(result, VOCABULARY, module.out_features)
         return result
 
     def _row(self, module: nn.Module, real: Function, call: Arguments) -> Any:
@@ -152,11 +167,17 @@ class SplitModule:
         if self._now.unsplit:
             return product(given)
         self._now.gathered, length = None, given.shape[SEQUENCE]
+        if module in self.splitting.whole_features:
+            given = given[..., slice(*bounds(given.shape[-1], self.tp_group.tp_rank, self.tp_group.tp_size))]
         if 1 < self._rounds <= length // self.tp_group.tp_size:
             part = self.tp_group.scatter_product(product, given, SEQUENCE, self._rounds)
         else:
             part = self.tp_group.scatter(product(given), SEQUENCE)
         return Shard.of(part, self.tp_group, length) if module in self._inside else part
+
+    def _experts(self, module: nn.Module, real: Function, call: Arguments) -> Tensor:
+        run = on_all_tokens if self._now.unsplit else dispatch
+        return run(real, self.tp_group, self._experts_in[module], *call.named().values())
 
     def _bias_once(self, linear: nn.Linear, real: Function, call: Arguments) -> Tensor:
         """Add the bias on one TP rank. The others add a zero, so that all backwards make the same collectives."""
@@ -198,6 +219,12 @@ class TensorParallel:
 
     def routes(self) -> Iterator[Route]:
         return (route for module in self._modules for route in module.routes())
+
+
+def _layer_input(real: Function, call: Arguments) -> Tensor | None:
+    """What Gemma adds to each layer's tokens beside the hidden state."""
+    names = inspect.signature(real).parameters if len(call.args) > 1 else ()
+    return (dict(zip(names, call.args, strict=False)) | call.kwargs).get("per_layer_input")
 
 
 def _replace(call: Arguments, old: Tensor, new: Tensor) -> Arguments:

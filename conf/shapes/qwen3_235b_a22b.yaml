@@ -1,0 +1,10 @@
+layers: 94
+width: 4096
+heads: 64
+kv_heads: 4
+head_size: 128
+mlp: 1536
+gated: true
+experts: 128
+active_experts: 8
+vocabulary: 151936

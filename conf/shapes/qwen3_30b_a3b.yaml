@@ -1,0 +1,10 @@
+layers: 48
+width: 2048
+heads: 32
+kv_heads: 4
+head_size: 128
+mlp: 768
+gated: true
+experts: 128
+active_experts: 8
+vocabulary: 151936
