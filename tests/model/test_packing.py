@@ -90,6 +90,18 @@ def test_packed_rows_match_one_process(ranks):
     ranks(2).run(train_packed)
 
 
+@pytest.mark.slow
+def test_packed_rows_on_two_pipelines(ranks):
+    ranks(4).run(packed_on_two_pipelines)
+
+
+def packed_on_two_pipelines():
+    for family in families.FAMILIES:
+        styles = ["four axes"] * family.startswith("qwen")
+        build = partial(wrapped, Uncached, family)
+        compare(build, rows_of(family)[:8], lambda part, styles=styles: packed(part, *styles), PP2, 2)
+
+
 def train_flattened():
     """One process packs both ranks' documents into one row, which agrees only if they are kept apart."""
     for family in ("llava", "qwen3_vl", "idefics3"):
