@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.choice import Choice
-from optimus_lightning.planner.cuts import MOST_SEGMENTS, partition, place
+from optimus_lightning.planner.cuts import most_segments, partition, place
 from optimus_lightning.planner.grids import legal_plans, legal_tp_sizes, llm_grids, with_stage_size
 from optimus_lightning.planner.job import Fixed, Job
 from optimus_lightning.planner.layer_costs import LayerCosts, WeightCosts
@@ -67,8 +67,7 @@ def _llm_plans(job: Job, fixed: Fixed, schedule: str, grid: Grid) -> Iterator[tu
         yield plan.rounds or len(plan.layers or ()) // grid.pp, plan
         return
     if preset.encoders is Encoders.SEGMENTS:
-        most = min(_SETUP_SEGMENTS if fixed.at_setup else MOST_SEGMENTS, layers // grid.pp, _segments(job))
-        most = most if grid.pp > 1 else 1
+        most = min(most_segments(layers, grid.pp), _segments(job), _SETUP_SEGMENTS if fixed.at_setup else layers)
         yield from ((rounds, replace(plan, interleave=rounds)) for rounds in range(max(1, most), 0, -1))
         return
     # Interleaving keeps more activations than 1F1B. A V does not, and with split backwards it has hardly a bubble.

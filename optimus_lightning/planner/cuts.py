@@ -17,7 +17,7 @@ Shapes = Mapping[str, ModuleShape]
 Chunks = dict[str, tuple[Chunk, ...]]
 
 _BALANCED_REPLICAS = 4  # replicas, at most. Each rank plays the whole schedule of its balance group
-MOST_SEGMENTS = 4  # of a module. More cost more in transfers than they gain
+_MOST_SEGMENTS = 4  # of a module. More cost more in transfers than they gain
 
 
 def place(schedule: str, grid: Grid, interleave: int, shapes: Shapes, plans: Mapping[str, Plan]) -> Placement:
@@ -61,6 +61,10 @@ def _along_the_llm(
     return chunks
 
 
+def most_segments(layers: int, stages: int) -> int:
+    return min(_MOST_SEGMENTS, layers // stages) if stages > 1 else 1
+
+
 def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple[Chunks, int]:
     """DIP's partitioning: each module gets whole interleave rounds, as many as make them about equally long.
 
@@ -76,7 +80,7 @@ def _in_segments(grid: Grid, shapes: Shapes, plans: Mapping[str, Plan]) -> tuple
                 f"schedule='dip' gives each module whole rounds down the {stages} stages, which contradicts "
                 f"{option(name)}={plan}. Leave v_shape= out, and give layers= a multiple of {stages} counts."
             )
-        most = min(MOST_SEGMENTS, layers // stages) if stages > 1 else 1
+        most = most_segments(layers, stages)
         count = len(plan.layers or ()) // stages or plan.interleave or max(1, int(min(most, work[name] / least)))
         virtual_stages = count * stages
         used = virtual_stages if name == LLM or plan.interleave else min(virtual_stages, layers)
