@@ -14,7 +14,7 @@ import multiprocessing
 import sys
 import tempfile
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -36,10 +36,11 @@ from optimus_lightning.cli import CONF_DIR
 from optimus_lightning.cli.subject import build_job
 from optimus_lightning.distributed import loading
 from optimus_lightning.distributed.consensus import gather_objects
+from optimus_lightning.distributed.tensor import guards
 from optimus_lightning.planner.costs import GPU, CostModel
 from optimus_lightning.planner.mix import Mix, Size
 from optimus_lightning.planner.trial import play
-from optimus_lightning.runtime import setup
+from optimus_lightning.runtime import setup, stage
 
 IMAGE, START, END, TEXT = 151655, 151652, 151653, 1000
 GRID, PATCH_VALUES = [1, 64, 64], 1176  # an image of 896 pixels
@@ -103,6 +104,7 @@ def run(rank: int, cfg: DictConfig, module: Any, world: int, folder: str) -> Non
         for context in (
             mock.patch.multiple(setup, _typical_device=lambda *_: GPU, _device_memory=lambda *_: 80 << 30),
             mock.patch.object(CostModel, "update", lambda *_: None),
+            *(mock.patch.object(checks, "without_dispatch_modes", nullcontext) for checks in (guards, stage)),
             mock.patch.object(loading, "_readers", readers),
             mock.patch.object(saving.shards, "write", lambda *_, write=saving.shards.write: write({}, *_[1:])),
             mock.patch.object(strategy, "on_train_start", after(strategy.on_train_start, "set-up")),
