@@ -10,14 +10,16 @@ hydra:
       usage: optimus check data.path=FILE [key=value ...]
              optimus check [group=option ...] [key=value ...]
 
-      With data.path, decode every row as training would, and list the bad ones by file and row. Plot the lengths
-      and images per sample, and save their mix for `optimus plan`. The exit status is 1 if any row is bad.
+      With data.path, decode every row as training would, and list the bad ones by file and row. Show a sample
+      with its trained tokens marked, plot the lengths and media per sample, and save their mix for `optimus plan`.
+      The exit status is 1 if any row is bad.
 
         optimus check data.path=photos/                 with the processor of SmolVLM-256M-Instruct
         optimus check data.path=my.jsonl model.name=NAME data.max_length=4096
 
-      It loads no weights. It reads model.name and these keys of data: path, val_path, weights, media_root,
-      allow_urls, encoding, image_size, max_length, too_long and workers (by default one for each core).
+      It loads no weights. It reads model.name and these keys of data: path, val_path, weights, columns, media_root,
+      allow_urls, encoding, image_size, max_length, too_long, last_turn_only, boxes, video_fps, video_frames and
+      workers (by default one for each core).
 
       Otherwise, run one optimizer step under the strategy and in one process, and compare their gradients.
       The exit status is 1 if they differ by more than rounding explains.

@@ -21,7 +21,7 @@ hydra:
         optimus train      model.name=NAME data.path=my.jsonl data.producers=10.0.0.5:29600
 
       Give it the training run's keys. It reads seed, model.name and data.*, and refuses a trainer whose batches
-      would differ. Its own keys:
-        address   host:port to listen on; 127.0.0.1:29600 by default. It checks no one's identity, so use
-                  a network that you trust.
+      would differ. Connections are encrypted, and need the key that its first start writes to data.producer_key.
+      Copy that file to the other nodes. Its own keys:
+        address   host:port to listen on; 127.0.0.1:29600 by default
         workers   processes that make batches; by default one for each core

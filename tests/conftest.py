@@ -1,12 +1,16 @@
+import atexit
 import gc
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from commands import LAUNCH_VARIABLES
+from huggingface_hub import constants as hub
 from hypothesis import Phase, settings
 from support.ranks import Ranks
 
@@ -16,6 +20,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate]
 )
 settings.load_profile("seeded")
+
+# The readers' cache: for this process, which has read the variable already, and for those that it starts.
+os.environ["HF_ASSETS_CACHE"] = hub.HF_ASSETS_CACHE = tempfile.mkdtemp()
+atexit.register(shutil.rmtree, hub.HF_ASSETS_CACHE, ignore_errors=True)
 
 # On a busy machine, threads that spin while they wait for each other make a tiny model ten times slower.
 torch.set_num_threads(1)

@@ -12,25 +12,29 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from optimus_lightning.data import Sample, read_manifest
-from optimus_lightning.data.batches import Settings, check_options, checked_weights
 from optimus_lightning.data.inspection import Inspector, Tally
 from optimus_lightning.data.loader import usable_cores
 from optimus_lightning.data.module import ChatDataModule
 from optimus_lightning.data.processors import load_processor
+from optimus_lightning.data.settings import Settings, check_options, checked_weights
 from optimus_lightning.data.sources import listed
+from optimus_lightning.data.survey import notes
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.mix import Mix
 from optimus_lightning.report.spread import plot_spread, quantile
 from optimus_lightning.report.sweep_table import one_line
 from optimus_lightning.zoo.smolvlm import PRETRAINED
 
+_PANELS = {"audio": "clips", "video": "videos"}  # that are drawn only for data that has such media
+
 
 def check_data(given: Mapping[str, Any], folder: Path) -> bool:
     """Whether no row is bad, and some can be trained on. ``given`` are the arguments of ``ChatDataModule``."""
     options = _with_defaults(given)
+    settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})
     paths, val_paths = listed(options["path"]), [] if options["val_path"] is None else listed(options["val_path"])
     weights = None if options["weights"] is None else checked_weights(options["weights"], len(paths))
-    reading = {key: options[key] for key in ("media_root", "allow_urls", "encoding")}
+    reading = {key: options[key] for key in ("media_root", "allow_urls", "encoding", "columns")}
     sources = [read_manifest(path, bad_rows="defer", **reading) for path in (*paths, *val_paths)]
     model = options["processor"] or PRETRAINED
     try:
@@ -42,24 +46,28 @@ def check_data(given: Mapping[str, Any], folder: Path) -> bool:
         _say(f"{error} So only the rows and their media are checked, and no mix is saved.")
 
     limit, workers = options["max_length"], options["workers"]
-    inspector = Inspector(processor, limit, options["too_long"] == "skip")
+    inspector = Inspector(processor, settings)
     tally = _inspect(inspector, sources, (usable_cores() if usable_cores() > 1 else 0) if workers is None else workers)
     _say(f"Checked {sum(map(len, sources)):,} rows: {tally.lengths.total():,} good, {tally.bad:,} bad.")
     if tally.bad:
         _say("Mend the bad rows, or train with data.bad_rows=skip.")
     if not tally.lengths:
         return False
+    for number, path in enumerate((*paths, *val_paths)):
+        for line in (*tally.shown.get(number, ()), *notes(str(path), tally.traits[number])):
+            _say(line)
+    if tally.first_stray:
+        _say(f"The first tag without its media is in {tally.first_stray}.")
 
     unit = "characters" if processor is None else "tokens"
-    panels = {unit: tally.lengths, "images": tally.images} | ({"clips": tally.clips} if max(tally.clips) else {})
+    panels = {unit: tally.lengths, "images": tally.items["image"]}
+    panels |= {name: tally.items[kind] for kind, name in _PANELS.items() if max(tally.items[kind])}
     if processor is not None:
         _say(f"Tokens are those of {model}.")
     for name, counts in panels.items():
         _say(f"{name.capitalize()} per sample: {min(counts):,} to {max(counts):,}, median {quantile(counts, 0.5):,}.")
     if tally.truncated or tally.left_out:
         _say(f"Too long for data.max_length={limit}: {tally.truncated:,} truncated, {tally.left_out:,} left out.")
-    if tally.strays:
-        _say(f"Prompts with a media tag but no media, which stays text: {tally.strays:,}, first {tally.first_stray}.")
     sizes = tally.sizes(weights or [None] * len(paths))
     try:
         plot_spread(folder / "sizes.png", panels, None if processor is None else limit)
@@ -85,9 +93,7 @@ def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     options = bound.arguments
     if options["path"] is None:
         raise OptimusError("Name the data with data.path=FILE.")
-    settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})
-    has_val_path = options["val_path"] is not None
-    check_options(settings, options["workers"], options["val_size"], has_val_path, options["allow_urls"])
+    check_options(options["workers"], options["val_size"], options["val_path"] is not None)
     return options
 
 

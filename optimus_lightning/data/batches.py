@@ -1,42 +1,30 @@
 """Makes any batch of any rank from its number alone, so it is the same whichever process makes it."""
 
 import heapq
-import math
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from optimus_lightning.data.encoding import Encoded, SampleEncoder, fill_rows, packed, padded
+from optimus_lightning.data.sample import Sample
+from optimus_lightning.data.settings import Settings
 from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.data.sources import Sources, draw_epoch
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.mix import Size
-from optimus_lightning.planner.plan import check_count
 from optimus_lightning.report.sweep_table import one_line
 
 COUNTS = ("samples", "bad", "too_long", "truncated", "dropped_items")
+SKIPPING = "(data.bad_rows=skip leaves such rows out.)"
+_TOO_LONG = "It is too long for max_length={}, or has a clip that outlasts the audio encoder's window."
 _BALANCED = 1024  # About the most samples that a rank sizes for one step. Beyond that, ranks balance in groups.
 _PROBED = 64
 _NOTHING = Size(1)
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What decides the batches, besides the rows and the processor. :class:`ChatDataModule` explains each."""
-
-    batch_size: int
-    max_length: int | None
-    too_long: str
-    bad_rows: str
-    packing: bool
-    balance: bool
-    weights: list[float] | None
-    seed: int
 
 
 class Order(NamedTuple):
@@ -77,7 +65,7 @@ class Batches:
         self, sources: Sources, pools: Sequence[np.ndarray], sizer: Sizer, settings: Settings, shuffle: bool
     ) -> None:
         self.settings, self._sources, self.pools, self._sizer, self._shuffle = settings, sources, pools, sizer, shuffle
-        self._encode = SampleEncoder(sizer.processor, sizer.template, settings.max_length)
+        self.encode = SampleEncoder(sizer)
         self._epoch: tuple[int, np.ndarray] | None = None
         self._sizes: dict[int, Size] = {}
 
@@ -93,23 +81,23 @@ class Batches:
         for row in rows:
             try:
                 sample = self._sources[row]
-                encoded = self._encode(sample)
+                encoded = self.encode(sample)
             except OptimusError as problem:
                 if self.settings.bad_rows == "raise":
-                    error = f"{problem} To leave such rows out, set bad_rows=skip in the data's settings."
+                    error = f"{problem} {SKIPPING}"
                     break
                 counts["bad"] += 1
                 problems.append(str(problem))
                 continue
             if not encoded.length or (encoded.cut and self.settings.too_long == "skip"):
                 counts["too_long"] += 1
-                problems.append(one_line(f"{sample.origin}: It is too long (max_length={self.settings.max_length})."))
+                problems.append(one_line(f"{sample.origin}: {_TOO_LONG.format(self.settings.max_length)}"))
                 continue
             samples.append(encoded)
-            dropped = (len(sample.images) + len(sample.audios) - len(encoded.media)) * encoded.cut
+            dropped = (sum(map(len, sample.media.values())) - len(encoded.media)) * encoded.cut
             counts.update(samples=1, truncated=int(encoded.cut), dropped_items=dropped)
         coming = self.foresee(order) if order.foresees else None
-        return Made(self._collate(samples or [self._encode.blank()]), dict(counts), problems, error, coming, drift)
+        return Made(self._collate(samples or [self.encode.blank()]), dict(counts), problems, error, coming, drift)
 
     def deal(self, order: Order) -> list[list[int]]:
         """The rows of each of this rank's batches, in the step that has the ordered one."""
@@ -140,16 +128,17 @@ class Batches:
         filled = [fill_rows([size.tokens for size in sizes], self.settings.max_length or 0) for sizes in batches]
         return [[_total([sizes[i] for i in row]) for row in rows] for sizes, rows in zip(batches, filled, strict=True)]
 
-    def check(self) -> None:
-        """Refuse data of which nothing seems usable, which skipping would turn into a run that learns nothing."""
+    def first_usable(self) -> tuple[Sample, Encoded]:
+        """Data that seems to have none is refused, as skipping would turn it into a run that learns nothing."""
         problems = []
         for row in self._rows(0)[:_PROBED].tolist():
             try:
                 sample = self._sources[row]
-                encoded = self._encode(sample)
+                encoded = self.encode(sample)
                 if encoded.length and not (encoded.cut and self.settings.too_long == "skip"):
-                    return
-                problems.append(f"{sample.origin}: It is too long. Raise max_length, or lower image_size.")
+                    return sample, encoded
+                advice = "Raise max_length, lower image_size, or split the clip."
+                problems.append(f"{sample.origin}: {_TOO_LONG.format(self.settings.max_length)} {advice}")
             except OptimusError as error:
                 problems.append(str(error))
         raise OptimusError(one_line(f"None of the first {len(problems)} training samples is usable. {problems[0]}"))
@@ -199,35 +188,3 @@ def _total(sizes: Sequence[Size]) -> Size:
     items = sum((Counter(size.items) for size in sizes), Counter[str]())
     each = {name: sum(size.encoder_tokens(name) for size in sizes) / count for name, count in items.items()}
     return Size(sum(size.tokens for size in sizes), dict(items), each)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
-
-
-def checked_weights(weights: Any, sources: int) -> list[float]:
-    if not isinstance(weights, Sequence) or len(weights) != sources or not all(map(_is_number, weights)):
-        raise OptimusError(f"weights needs a number of at least 0 for each of {sources} sources, not {weights!r}.")
-    if not any(weights):
-        raise OptimusError("weights must not all be 0.")
-    return [float(weight) for weight in weights]
-
-
-def check_options(
-    settings: Settings, workers: int | None, val_size: float | None, has_val: bool, allow_urls: bool
-) -> None:
-    check_count("batch_size", settings.batch_size)
-    check_count("seed", settings.seed, 0)
-    check_count("workers", 0 if workers is None else workers, 0)
-    check_count("max_length", 2 if settings.max_length is None else settings.max_length, 2)
-    values = asdict(settings) | {"allow_urls": allow_urls}
-    choices = {"too_long": ("truncate", "skip"), "bad_rows": ("raise", "skip")}
-    for name, allowed in (choices | dict.fromkeys(("packing", "balance", "allow_urls"), (True, False))).items():
-        if values[name] not in allowed:
-            raise OptimusError(f"{name} takes {allowed[0]!r} or {allowed[1]!r}, not {values[name]!r}.")
-    if settings.packing and settings.max_length is None:
-        raise OptimusError("packing needs a max_length, which is the length of a row.")
-    if val_size is not None and (not _is_number(val_size) or (val_size >= 1 and not isinstance(val_size, int))):
-        raise OptimusError(f"val_size takes a number of rows or a share below 1, not {val_size!r}.")
-    if val_size is not None and has_val:
-        raise OptimusError("Give val_path or val_size, not both.")

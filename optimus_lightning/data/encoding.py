@@ -1,25 +1,30 @@
 """Turns one sample into the model's inputs, within a length limit, and lays those out as a batch, padded or packed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from math import ceil
+from math import ceil, inf
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from optimus_lightning.data.boxes import with_boxes
 from optimus_lightning.data.media import load_audio, load_image
-from optimus_lightning.data.processors import is_gridded
+from optimus_lightning.data.processors import is_gridded, padded_size
 from optimus_lightning.data.rows import naming
 from optimus_lightning.data.sample import Sample
-from optimus_lightning.data.templates import Template
+from optimus_lightning.data.sizes import Sizer
+from optimus_lightning.data.video import load_video, video_metadata
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.runtime.loss import IGNORED_LABEL
 
 # The processors of models that are known to keep a row's documents apart by their positions.
 PACKABLE = ("Idefics3", "SmolVLM", "Llava", "Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen2Audio")
 _TYPES = ("token_type_ids", "mm_token_type_ids")
+_AS_GIVEN = {"do_sample_frames": False, "input_data_format": "channels_first"}  # for a video's frames
 
 
 class Encoded(NamedTuple):
@@ -28,7 +33,7 @@ class Encoded(NamedTuple):
     Attributes:
         tokens: ``input_ids``, ``labels`` and any token types, each in one dimension.
         media: The processor's other outputs for each item, in order.
-        cut: Whether the sample was too long, and so lost its end or that of a clip.
+        cut: Whether the sample was too long, or had a clip that was, and so lost its end.
     """
 
     tokens: dict[str, Tensor]
@@ -43,25 +48,25 @@ class Encoded(NamedTuple):
 class SampleEncoder:
     """Encodes samples. Items are processed singly, so their tokens and features are kept or dropped together."""
 
-    def __init__(self, processor: Any, template: Template, max_length: int | None) -> None:
-        self._processor, self._template, self._max_length = processor, template, max_length or float("inf")
+    def __init__(self, sizer: Sizer) -> None:
+        self._sizer, self._processor, self._settings = sizer, (processor := sizer.processor), sizer.settings
         self._types = [key for key in processor(text="a", return_tensors="pt") if key in _TYPES]
 
     def __call__(self, sample: Sample) -> Encoded:
         """The sample up to its last supervised token that fits, or an empty one if none does."""
         with naming(sample.origin):
-            sources = {"image": iter(sample.images), "audio": iter(sample.audios)}
+            found = self._sizer.template.tokenise(with_boxes(sample, self._processor, self._settings.boxes))
+            sources, places = {kind: iter(media) for kind, media in sample.media.items()}, iter(found.items)
             columns: dict[str, list[int]] = {key: [] for key in ("input_ids", "labels", *self._types)}
             media: list[dict[str, Tensor]] = []
             length, items, cut = 0, 0, False
-            for token, learnt in zip(*self._template.tokenise(sample), strict=True):
+            for token, learnt in zip(found.ids, found.supervised, strict=True):
                 new = {"input_ids": [token], "labels": [token if learnt and columns["labels"] else IGNORED_LABEL]}
-                if kind := self._template.kinds.get(token):
-                    new, features, clipped = self._item(kind, sources[kind])
+                if token in self._sizer.template.placeholders:
+                    kind, text = next(places)
+                    new, features, cut = self._item(kind, text, next(sources[kind]))
                     media.append(features)
-                    cut |= clipped
-                if len(columns["input_ids"]) + len(new["input_ids"]) > self._max_length:
-                    cut = True
+                if cut := cut or len(columns["input_ids"]) + len(new["input_ids"]) > (self._settings.max_length or inf):
                     break
                 for key, column in columns.items():
                     column += new.get(key) or [IGNORED_LABEL if key == "labels" else 0] * len(new["input_ids"])
@@ -75,17 +80,22 @@ class SampleEncoder:
         values = {"input_ids": self._processor.tokenizer.eos_token_id, "labels": IGNORED_LABEL}
         return Encoded({key: torch.full((2,), values.get(key, 0)) for key in (*values, *self._types)}, [])
 
-    def _item(self, kind: str, sources: Iterator[Any]) -> tuple[dict[str, list[int]], dict[str, Tensor], bool]:
-        """The next image's or clip's tokens and features, and whether it outlasts the audio encoder's window."""
+    def _item(self, kind: str, text: str, source: Any) -> tuple[dict[str, list[int]], dict[str, Tensor], bool]:
+        """An item's tokens and features, and whether it is a clip that outlasts the audio encoder's window."""
         inputs: dict[str, Any]
+        clipped, sampling = False, (self._settings.video_fps, self._settings.video_frames)
         if kind == "image":
-            inputs, clipped = {"images": [load_image(next(sources))]}, False
+            image = load_image(source)
+            inputs = {"images": [Image.new("RGB", padded_size(self._processor, image.size), "white")]}
+            inputs["images"][0].paste(image)
+        elif kind == "audio":
+            clip = load_audio(source, rate := self._processor.feature_extractor.sampling_rate)
+            inputs, clipped = {"audio": [clip], "sampling_rate": rate}, self._sizer.outlasts(len(clip) / rate)
+        elif self._settings.packing and is_gridded(self._processor):
+            raise OptimusError("This model's videos cannot be packed. Set data.packing=false.")
         else:
-            extractor = self._processor.feature_extractor
-            clip = load_audio(next(sources), extractor.sampling_rate)
-            inputs = {"audio": [clip], "sampling_rate": extractor.sampling_rate}
-            clipped = len(clip) > getattr(extractor, "n_samples", len(clip))
-        text = self._template.placeholders[kind]
+            frames = np.stack(load_video(source, *sampling)).transpose(0, 3, 1, 2)
+            inputs = {"videos": [frames], "video_metadata": [video_metadata(source, *sampling)], **_AS_GIVEN}
         features = dict(self._processor(text=text, add_special_tokens=False, return_tensors="pt", **inputs))
         features.pop("attention_mask", None)
         if "pixel_attention_mask" in features:  # As int64, it is two thirds the size of the pixels.
@@ -94,6 +104,13 @@ class SampleEncoder:
         if kind == "audio" and len(tokens["input_ids"]) < 2:  # Qwen2-Audio takes a lone token for a placeholder.
             raise OptimusError("One of its clips is too short for the model.")
         return tokens, features, clipped
+
+
+def prompt_of(sample: Encoded) -> tuple[Encoded, Tensor]:
+    """The sample up to its last answer, and that answer's tokens."""
+    start = int((sample.tokens["labels"] == IGNORED_LABEL).nonzero()[-1]) + 1
+    prompt = {key: values[:start] for key, values in sample.tokens.items()}
+    return Encoded(prompt, sample.media), sample.tokens["input_ids"][start:]
 
 
 def padded(samples: Sequence[Encoded], processor: Any) -> dict[str, Any]:

@@ -1,188 +1,155 @@
 """A rank's side of ``optimus preprocess``: orders its batches ahead, and orders again whatever does not come.
 
-Only threads touch the network, so the rank itself waits no longer than the timeout.
+Only ZeroMQ's thread touches the network, so the rank itself waits no longer than the timeout.
 """
 
 import json
-import math
-import socket
-import threading
 import time
-import uuid
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from datetime import timedelta
-from functools import partial
+from collections.abc import Generator, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
-import torch.distributed as dist
+import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from optimus_lightning.data import wire
 from optimus_lightning.data.batches import Batches, Made, Order
+from optimus_lightning.data.settings import is_number
 from optimus_lightning.data.sources import digest
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.plan import check_count
 from optimus_lightning.report.sweep_table import one_line
 
-_RETRY = 10.0  # seconds between attempts to reach a producer that was lost
 _LATECOMERS = 2.0  # seconds that the other producers get, once one has answered
-
-
-class _Task(threading.Thread):
-    """Runs ``work`` on a daemon thread, and keeps its result or error. ``work`` gets an event that asks it to stop."""
-
-    def __init__(self, work: Callable[[threading.Event], Any]) -> None:
-        super().__init__(daemon=True)
-        self._work, self.cancelled, self.begun = work, threading.Event(), time.monotonic()
-        self.result: Any = None
-        self.error: Exception | None = None
-        self.start()
-
-    def run(self) -> None:
-        try:
-            self.result = self._work(self.cancelled)
-        except Exception as error:
-            self.error = error
+_POLL = 0.05  # seconds
+_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
 class _Line:
-    """The connections to one producer. It is ``up`` from a successful greeting to the first failure."""
+    """A connection to a producer. ZeroMQ dials until it answers. It is ``up`` once their settings agree."""
 
-    def __init__(self, address: str, timeout: float) -> None:
-        self.address, self._place, self._timeout = address, wire.address_of(address), timeout
-        self.up = False
-        self.greeting: _Task | None = None
-        self._idle: list[dist.TCPStore] = []
-
-    def greet(self, identity: dict[str, Any], _: threading.Event) -> None:
-        self._idle = []
-        store = self._connect()
-        theirs = json.loads(store.get(wire.SETTINGS))
-        for key, value in (wire.VERSION | identity).items():
-            if theirs.get(key) != value:
-                raise OptimusError(
-                    one_line(f"The producer at {self.address} has {key}={theirs.get(key)}, but this trainer has ")
-                    + f"{key}={value}. Start both with the same model.name, seed and data settings."
-                )
-        self._idle.append(store)
-        self.up = True
-
-    def fetch(self, identity: str, order: Order, cancelled: threading.Event) -> Made | None:
-        idle, name = self._idle, uuid.uuid4().hex
-        wanted, answer = f"wanted/{name}", f"answer/{name}"
+    def __init__(self, address: str, keys: tuple[bytes, bytes]) -> None:
+        self.address, self.up = address, False
+        self.ordered: dict[Order, Any] = {}  # with the answer, once it has come
+        self.socket = line = zmq.Context.instance().socket(zmq.DEALER)
+        line.curve_serverkey, line.curve_publickey, line.curve_secretkey = keys[0], *keys
+        line.linger, line.ipv6 = 0, address.startswith("[")
+        self._monitor = line.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSED)
         try:
-            store = idle.pop()
-        except IndexError:
-            store = self._connect()
-        store.add(wanted, 1)
-        store.queue_push(wire.ORDERS, json.dumps({"name": name, "identity": identity, "order": order}))
-        while not store.check([answer]):
-            if cancelled.wait(wire.POLL) or not store.check([wanted]):
-                store.delete_key(wanted)
-                return None
+            line.connect(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            self.close()
+            raise OptimusError(f"{address!r} is not a producer's address: {error.strerror}.") from None
+        line.send(b"settings")
 
-        def read(part: int) -> bytes:
-            store.add(wanted, 1)
-            return store.get(f"{answer}/{part}")
+    def read(self, identity: dict[str, Any]) -> None:
+        """Take what has come. A producer that does not match raises an OptimusError, and a lost one ConnectionError."""
+        if self._monitor.poll(0):
+            if recv_monitor_message(self._monitor)["event"] & _REFUSED:
+                cause = f"What listens at {self.address} is no producer with this trainer's key."
+                raise OptimusError(f"{cause} Copy the producer's key file to this node, or set data.producer_key.")
+            raise ConnectionError("the connection has ended")
+        while self.socket.poll(0):
+            first, data = self.socket.recv_multipart(copy=False)
+            if "refusal" in (header := json.loads(first.bytes)):
+                raise ConnectionError(header["refusal"])
+            for key, value in (wire.VERSION | identity).items() if "settings" in header else ():
+                if (theirs := header["settings"].get(key)) != value:
+                    cause = f"The producer at {self.address} has {key}={theirs}, but this trainer has {key}={value}."
+                    raise OptimusError(
+                        one_line(f"{cause} Start both with the same model.name, seed and data settings.")
+                    )
+            self.up = True
+            if "order" in header and (order := Order(*header["order"])) in self.ordered:
+                self.ordered[order] = header, data.buffer
 
-        header = json.loads(store.get(answer))
-        made = None if "refusal" in header else wire.decode(header, read)
-        store.delete_key(wanted)
-        idle.append(store)
-        if made is None:
-            raise RuntimeError(header["refusal"])
-        return made
-
-    def _connect(self) -> dist.TCPStore:
-        socket.create_connection(self._place, self._timeout).close()  # A store would keep trying, and log each try.
-        return dist.TCPStore(*self._place, timeout=timedelta(seconds=self._timeout))
+    def close(self) -> None:
+        self.socket.disable_monitor()
+        self._monitor.close()
+        self.socket.close()
 
 
 class Feed:
-    def __init__(self, producers: str | Sequence[str], prefetch: int, timeout: float) -> None:
+    def __init__(self, producers: str | Sequence[str], key_file: Any, prefetch: int, timeout: float) -> None:
         check_count("prefetch", prefetch)
-        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        if not (is_number(timeout) and timeout):
             raise OptimusError(f"producer_timeout must be a positive number of seconds, not {timeout!r}.")
-        addresses = producers if isinstance(producers, list | tuple) else [producers]
-        self._lines = [_Line(str(address), timeout) for address in addresses]
-        self._prefetch, self._timeout, self._met = prefetch, timeout, False
+        self._addresses = list(map(str, producers if isinstance(producers, list | tuple) else [producers]))
+        for address in self._addresses:
+            wire.address_of(address)
+        self._key_file, self._prefetch, self._timeout = key_file, prefetch, timeout
+        self._lines: list[_Line] = []
 
     def meet(self, identity: dict[str, Any]) -> None:
-        """Wait for a producer to answer. One whose settings differ is an error."""
-        deadline = time.monotonic() + self._timeout
-        for line in self._lines:
-            line.up, line.greeting = False, None
-        while not all(line.up for line in self._lines) and time.monotonic() < deadline:
-            if refusals := self._greet(identity, pause=0.2):
+        """Wait for a producer to answer. One whose key or settings differ is an error."""
+        self.close()
+        self._keys, deadline = wire.key_pair(self._key_file), time.monotonic() + self._timeout
+        self._lines = [_Line(address, self._keys) for address in self._addresses]
+        while (silent := [line.address for line in self._lines if not line.up]) and time.monotonic() < deadline:
+            if refusals := self._listen(identity, _POLL):
+                self.close()
                 raise refusals[0]
             if any(line.up for line in self._lines):
                 deadline = min(deadline, time.monotonic() + _LATECOMERS)
-            time.sleep(wire.POLL)
-        silent = ", ".join(line.address for line in self._lines if not line.up)
-        if not any(line.up for line in self._lines):
+        if len(silent) == len(self._lines):
+            self.close()
             raise OptimusError(
-                f"No producer answered at {silent} within producer_timeout={self._timeout} seconds. Start "
+                f"No producer answered at {', '.join(silent)} within producer_timeout={self._timeout} seconds. Start "
                 "`optimus preprocess` there with an address= that this node can reach, or leave producers out."
             )
         if silent:
-            warnings.warn(f"No producer answers at {silent} yet. Training starts with the others.", stacklevel=1)
-        self._met = True
+            warnings.warn(f"No producer answers at {', '.join(silent)} yet. The others start.", stacklevel=1)
 
     def supply(self, identity: dict[str, Any], local: Batches, orders: Iterable[Order]) -> Generator[Made, None, None]:
         """The ordered batches, fetched ahead from the producers. While none is up, ``local`` makes them."""
-        if not self._met:
+        if not self._lines:
             self.meet(identity)
-        orders, name = iter(orders), digest(identity)
-        queue: deque[Order] = deque()
-        placed: dict[Order, tuple[_Line, _Task]] = {}
-        try:
-            while True:
-                ahead = max(self._prefetch, queue[0].accumulate if queue else 0)
-                queue.extend(islice(orders, ahead + 1 - len(queue)))
-                if not queue:
-                    return
-                for refusal in self._greet(identity, _RETRY):
-                    warnings.warn(str(refusal), stacklevel=1)
-                lines = [line for line in self._lines if line.up]
-                for order in queue:
-                    if order in placed and not placed[order][0].up:
-                        placed.pop(order)[1].cancelled.set()
-                    if order not in placed and lines:
-                        line = lines[(order.number + order.rank) % len(lines)]
-                        placed[order] = line, _Task(partial(line.fetch, name, order))
-                made = self._await(*placed.pop(queue[0])) if queue[0] in placed else local[queue[0]]
-                if made is not None:
-                    queue.popleft()
-                    yield made
-        finally:
-            for _, task in placed.values():
-                task.cancelled.set()
-            deadline = time.monotonic() + 1
-            for _, task in placed.values():
-                task.join(max(0.0, deadline - time.monotonic()))
+        orders, name, queue, since = iter(orders), digest(identity), deque[Order](), time.monotonic()
+        for line in self._lines:
+            line.ordered.clear()
+        while True:
+            queue.extend(islice(orders, max(self._prefetch, queue[0].accumulate if queue else 0) + 1 - len(queue)))
+            if not queue:
+                return
+            for refusal in self._listen(identity, 0):
+                warnings.warn(str(refusal), stacklevel=1)
+            up = [line for line in self._lines if line.up]
+            for order in (order for order in queue if up and not any(order in line.ordered for line in up)):
+                line = up[(order.number + order.rank) % len(up)]
+                line.socket.send_json({"identity": name, "order": order})
+                line.ordered[order] = None
+            maker = next((line for line in up if queue[0] in line.ordered), None)
+            if maker is None or maker.ordered[queue[0]] is not None:
+                yield local[queue.popleft()] if maker is None else wire.decode(*maker.ordered.pop(queue.popleft()))
+                since = time.monotonic()
+            elif time.monotonic() < since + self._timeout:
+                maker.socket.poll(int(1000 * _POLL))
+            else:
+                self._redial(maker, "a batch did not come in time")
+                since = time.monotonic()
 
-    def _await(self, line: _Line, task: _Task) -> Made | None:
-        task.join(self._timeout)
-        made = task.result
-        if made is None:
-            task.cancelled.set()
-            line.up, line.greeting = False, _Task(lambda _: None)  # which puts off the next greeting
-            reason = str(task.error or "a batch did not come in time").splitlines()[0]
+    def close(self) -> None:
+        while self._lines:
+            self._lines.pop().close()
+
+    def _listen(self, identity: dict[str, Any], seconds: float) -> list[OptimusError]:
+        """Read all lines, and return the refusals."""
+        zmq.select([line.socket for line in self._lines], [], [], seconds)
+        refusals = []
+        for line in list(self._lines):
+            try:
+                line.read(identity)
+            except (ConnectionError, OptimusError) as error:
+                refusals += [error] if isinstance(error, OptimusError) else []
+                self._redial(line, str(error))
+        return refusals
+
+    def _redial(self, line: _Line, reason: str) -> None:
+        line.close()
+        self._lines[self._lines.index(line)] = _Line(line.address, self._keys)
+        if line.up:
             others = "the other producers" if any(each.up for each in self._lines) else "this rank itself"
             lost = f"Lost the producer at {line.address} ({reason:.200})."
-            message = f"{lost} Until it is back, {others} will do its work."
-            warnings.warn(one_line(message), stacklevel=1)
-        return made
-
-    def _greet(self, identity: dict[str, Any], pause: float) -> list[OptimusError]:
-        """Try again, in the background, the producers that are not up. Return what the earlier tries refused."""
-        refusals = []
-        for line in self._lines:
-            last = line.greeting
-            if not line.up and (last is None or (not last.is_alive() and time.monotonic() > last.begun + pause)):
-                if last is not None and isinstance(last.error, OptimusError):
-                    refusals.append(last.error)
-                line.greeting = _Task(partial(line.greet, identity))
-        return refusals
+            warnings.warn(one_line(f"{lost} Until it is back, {others} will do its work."), stacklevel=1)

@@ -1,206 +1,172 @@
-"""The layouts of a row: the names that data sets give its fields, and the conversation and media that they hold."""
+"""The names that data sets give their fields, and the account of which fields of a row have been used."""
 
 import functools
-import math
 import re
 import reprlib
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from optimus_lightning.data.locations import kind_of
+from optimus_lightning.data.values import blank, missing, structured
 from optimus_lightning.errors import OptimusError
 
-# The names of each field. Prompts are joined. Of the others, a row's first one that has a value is used.
-CHATS = ("messages", "conversations", "conversation")
-PROMPTS = ("instruction", "query", "question", "prompt")
-REPLIES = ("output", "response", "answer", "completion")
-CAPTIONS = ("text", "caption", "transcription", "sentence")
+CHATS = ("messages", "conversations", "conversation", "texts", "dialog", "dialogue")
+PROMPTS = ("instruction", "query", "question", "problem", "prompt")
+REPLIES = ("output", "response", "answer", "completion", "solution", "chosen")
+CAPTIONS = ("text", "caption", "transcription", "transcript", "sentence")
 ANSWERS = (*REPLIES, *CAPTIONS, "title")
-IMAGES = ("images", "image", "image_path", "image_url", "image_file_name", "image_file_names")
-AUDIOS = ("audios", "audio", "audio_path", "audio_filepath", "audio_url", "audio_file_name", "audio_file_names")
-VIDEOS = ("videos", "video")
+SYSTEMS, CHOICES, TOOLS = ("system", "system_prompt", "system_message"), ("choices", "options"), ("tools", "functions")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+LOSS = ("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "train", "training")
+_ENDINGS = ("s", "", "_path", "_paths", "_filepath", "_file", "_url", "_file_name", "_file_names", "_base64")
+MEDIA = {kind: tuple(kind + ending for ending in _ENDINGS) for kind in ("image", "audio", "video")}
+MEDIA["image"] += ("img_path", "img_paths", "img_file", "img_url")
 FILES = ("file_name", "file_names", "filepath", "file_path", "filename")
-MEDIA = (*IMAGES, *AUDIOS, *FILES)
-FIELDS = frozenset((*CHATS, *PROMPTS, *ANSWERS, *MEDIA, "input", "system", "history"))
-NOT_TEXT = frozenset((*CHATS, *MEDIA, *VIDEOS, "history"))
+LINKS = frozenset(FILES).union(*MEDIA.values())
+_STRUCTURED = LINKS.union(CHATS, CHOICES, TOOLS, ("history", "objects", "frames"))
+FIELDS = _STRUCTURED.union(PROMPTS, ANSWERS, SYSTEMS, REASONING, ("input",))
 LAYOUTS = "messages, conversations, instruction and output, query and response, or file_name and text"
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".m4a", ".aac")
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jif", ".pjpeg", ".mpo", ".jp2", ".j2k", ".jxl", ".heic", ".heif", ".avif"),
-    *(".png", ".apng", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".qoi"),
+
+_ROLES = "messages, prompt, answer, system, reasoning, choices, image, audio, video, frames, loss or ignore"
+_OF_MESSAGES = ("role", "from", "content", "value", "type", "text", "url", "path", "source", *MEDIA)
+_NOTHING = frozenset(("nan", "none", "null", "na", "n/a", "#n/a", "<na>"))
+_FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "good", "chosen", "accepted"), True)
+_FLAGS |= dict.fromkeys(("0", "0.0", "false", "no", "bad", "rejected"), False)
+_METADATA = re.compile(
+    r"rejected|(^|_)(u*ids?|idx|index|key|source|dataset|split|subset|category|type|lang|language|licen[cs]e|url|link"
+    r"|width|height|size|duration|date|hash|name|title|author|model|version|meta|metadata|exif|tags|topic|json|txt)$"
 )
+_MASKS = re.compile(r"(^|_)(loss|weights?|mask|masked|labels?|offset|start|end)(_|$)")
+_GUESSES = {  # by a part of the name
+    "image": re.compile("image|img|picture|photo"),
+    "audio": re.compile("audio|wav"),
+    "video": re.compile("video"),
+    "reasoning": re.compile("reason|thought|think|rationale|explanation|solution|(^|_)cot(_|$)"),
+    "prompt": re.compile("prompt|question|instruction|query|context|hint|input|passage|choice|option"),
+    "ignore": re.compile("answer|response|reply|output|target|caption|description|text|system|message|tool|box"),
+}
+_PROSE = re.compile(r"\w\W* (\S+ ){2}\S|[\u0e00-\u0e7f\u3040-\u9fff]{6}")  # four words, or a script without spaces
+_NUMBERS = re.compile(r"[-+\d.,e\[\] ]*|true|false", re.IGNORECASE)
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
-_ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
-_TOOL_CALLS = ("tool_calls", "function_call")
 
-Turn = tuple[str, Any]  # a role, and its text or typed parts
+class Cells(dict[str, Any]):
+    """A row of a CSV file, in which a list or a number cannot be told from text that looks like one."""
 
 
 @functools.lru_cache(maxsize=1024)
 def field_name(key: object) -> str:
     """A field's name in its usual form: `` File Name`` is ``file_name``."""
-    return "_".join(str(key).lower().replace("-", " ").split())
+    return "_".join(str(key).lower().replace("-", " ").replace(",", " ").split())
 
 
-def named(value: Any, what: str) -> dict[str, Any]:
-    """The fields that have a value, under their usual names."""
-    if not isinstance(value, dict | Mapping):
-        raise OptimusError(f"{what} must be an object with named fields, not {reprlib.repr(value)}.")
-    return {field_name(key): each for key, each in value.items() if not _missing(each)}
+def checked_columns(columns: Any) -> dict[str, str]:
+    """What each of the user's own names stands for, from a mapping or from text such as ``{picture:image}``."""
+    if isinstance(columns, str):
+        columns = dict(pair.rpartition(":")[::2] for pair in columns.strip("{} ").split(",") if pair)
+    if isinstance(columns, Mapping | None):
+        found = {field_name(name): field_name(role) for name, role in (columns or {}).items()}
+        if all(name and role in (*FIELDS, *LOSS, "role", "content", "ignore") for name, role in found.items()):
+            return found
+    raise OptimusError(f"columns maps each of your names to {_ROLES}, as in {{picture:image}}, not {columns!r:.200}.")
 
 
-def _missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+class Fields:
+    """The fields of a row, a message or a part. What is read is taken out, so ``unused`` can judge the rest.
+
+    Attributes:
+        names: The usual names of all fields, with or without a value.
+        given: Those of the fields that are not null, though they may be empty.
+    """
+
+    def __init__(self, record: Any, what: str, columns: Mapping[str, str]) -> None:
+        if not isinstance(record, dict | Mapping):
+            raise OptimusError(f"{what} must be an object with named fields, not {reprlib.repr(record)}.")
+        self.is_text, self._columns = isinstance(record, Cells), columns
+        self.names, self.given = set[str](), set[str]()
+        self._left: dict[str, list[tuple[str, Any]]] = {}  # by the usual name, each field's own name and its value
+        self._inner: list[Fields] = []
+        for key, value in record.items():
+            self.names.add(name := columns.get(own := field_name(key), own))
+            if isinstance(value, str) and name in _STRUCTURED:
+                value = None if value.strip().lower() in _NOTHING else structured(value, own)
+            if missing(value):
+                continue
+            self.given.add(name)
+            if name in ("content", "value") or not blank(value):
+                self._left.setdefault(name, []).append((own, value))
+
+    def inner(self, record: Any, what: str) -> "Fields":
+        """The fields of one of its messages or parts, which count as its own."""
+        columns = {name: role for name, role in self._columns.items() if name not in _OF_MESSAGES}
+        self._inner.append(Fields(record, what, columns))
+        return self._inner[-1]
+
+    def peek(self, names: Sequence[str]) -> Any:
+        for name in names:
+            if self._left.get(name):
+                return self._left[name][0][1]
+        return None
+
+    def take_all(self, names: Sequence[str]) -> list[Any]:
+        return [value for name in names if name in self._left for _, value in self._left.pop(name)]
+
+    def take(self, names: Sequence[str]) -> Any:
+        """The first value under these names, or None. Its copies are taken too, and other values stay."""
+        if (value := self.peek(names)) is not None:
+            for name in self._left.keys() & names:
+                self._left[name] = [each for each in self._left[name] if not (each[1] is value or each[1] == value)]
+        return value
+
+    def take_flags(self, names: Sequence[str]) -> dict[str, bool]:
+        """Those of these fields that say yes or no, by their own names."""
+        found = {}
+        for name in self._left.keys() & names:
+            found |= {own: _FLAGS[word] for own, value in self._left[name] if (word := str(value).lower()) in _FLAGS}
+            self._left[name] = [each for each in self._left[name] if each[0] not in found]
+        return found
+
+    def unused(self, has_media: bool, said: str) -> list[str]:
+        """The names of the fields that are left. Any but metadata and copies of what is ``said`` is an error."""
+        left = self._rest()
+        if asked := {own: value for name, own, value in left if _may_matter(name, value, has_media, said)}:
+            lost = "It has media tags, but no media. " * (not has_media and any(f"<{kind}>" in said for kind in MEDIA))
+            cause = f"Nothing reads its {', '.join(asked):.200}, which may hold a prompt, an answer, media or a mask."
+            raise OptimusError(f"{lost}{cause} {self.advice(asked)}")
+        return sorted({own for _, own, _ in left})
+
+    def advice(self, asked: Mapping[str, Any] | None = None) -> str:
+        """A line to paste, with a guess at what each of these fields holds. By default, at all unknown ones."""
+        if asked is None:
+            asked = {own: value for name, own, value in self._rest() if name not in FIELDS and name != "ignore"}
+            asked = {own: value for own, value in asked.items() if kind_of(value) or not _METADATA.search(own)}
+        roles = {own: kind_of(value) or _guess(own) or "ignore" for own, value in asked.items()}
+        texts = [own for own, role in roles.items() if role not in MEDIA]
+        if not self.names.isdisjoint(CHATS):  # Messages leave no place for more text.
+            roles |= dict.fromkeys(texts, "ignore")
+        elif texts and self.names.isdisjoint(ANSWERS):
+            roles |= dict.fromkeys(texts[:-1], "prompt") | {texts[-1]: "answer"}
+        pairs = ",".join(f"{own}:{role}" for own, role in ({**self._columns} | roles).items()) or "NAME:answer"
+        return f"Say what each field is ({_ROLES}), such as: {shlex.quote(f'data.columns={{{pairs:.2000}}}')}"
+
+    def _rest(self) -> list[tuple[str, str, Any]]:
+        own = [(name, *field) for name, fields in self._left.items() for field in fields]
+        return own + [field for inner in self._inner for field in inner._rest()]
 
 
-def blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else _missing(value) or (isinstance(value, list) and not value)
+def _guess(name: str) -> str | None:
+    return next((role for role, pattern in _GUESSES.items() if pattern.search(name)), None)
 
 
-def first(fields: Mapping[str, Any], names: Sequence[str]) -> Any:
-    for name in names:
-        if name in fields and not blank(fields[name]):
-            return fields[name]
-    return None
-
-
-def as_list(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return [each for each in (value if isinstance(value, list | tuple) else [value]) if not blank(each)]
-
-
-def as_text(value: Any, what: str) -> str:
-    if not isinstance(value, str | int | float) or _missing(value):
-        raise OptimusError(f"{what} must be text, not {reprlib.repr(value)}.")
-    text = str(value)
-    if not text.isascii() and (half := _SURROGATE.search(text)):
-        raise OptimusError(f"{what} holds {half[0]!a}, which is half of a character. No tokenizer takes it.")
-    return text
-
-
-def listed_media(fields: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The row's images and clips. Beside those, a file name may be a label, so it counts only for the other kind."""
-    if as_list(first(fields, VIDEOS)):
-        raise OptimusError("It has a video, which is not supported. Give its frames as images.")
-    listed = {"image": as_list(first(fields, IMAGES)), "audio": as_list(first(fields, AUDIOS))}
-    files: dict[str, list[Any]] = {"image": [], "audio": []}
-    for file in as_list(first(fields, FILES)):
-        name = str(file).strip().lower()
-        if name.endswith(AUDIO_SUFFIXES):
-            files["audio"].append(file)
-        elif name.endswith(IMAGE_SUFFIXES) or not listed["audio"]:
-            files["image"].append(file)
-    return {kind: listed[kind] or files[kind] for kind in listed}
-
-
-def asks_and_answers(names: set[str]) -> bool:
-    """Whether fields of these names can hold a prompt or media, and an answer."""
-    asks = not names.isdisjoint((*PROMPTS, *MEDIA, "input"))
-    return (asks and not names.isdisjoint(ANSWERS)) or ("text" in names and not names.isdisjoint(REPLIES))
-
-
-def turns_of(fields: Mapping[str, Any], row: Mapping[str, Any], has_media: bool) -> tuple[list[Turn], bool]:
-    """The turns, and whether the answers were given as messages. ``fields`` are those of ``row`` that have a value."""
-    if (chat := first(fields, CHATS)) is not None:
-        return _chat(chat), True
-    names = {field_name(key) for key in row}
-    answer_names = _answer_names(fields, names)
-    answer = first(fields, answer_names)
-    prompts = _prompts(fields, answer)
-    if answer is None or not (prompts or has_media):
-        for group in (CHATS, answer_names if answer is None else (*PROMPTS, *MEDIA)):
-            if empty := [name for name in group if name in names]:
-                raise OptimusError(f"Its {empty[0]} is empty.")
-        raise OptimusError(f"It needs {LAYOUTS}. Its fields are: {', '.join(map(str, row)) or 'none':.200}.")
-    turns = _history(fields.get("history"))
-    if len(prompts) == 1 and is_chat(prompts[0]):  # TRL's prompt and completion
-        turns += _chat(prompts[0])
-    else:
-        turns.append(("user", "\n".join(dict.fromkeys(as_text(each, "The prompt") for each in prompts))))
-    if is_chat(answer):
-        return turns + _chat(answer), True
-    if isinstance(answer, list) and len(answer) > 1:
-        raise OptimusError(f"It has {len(answer)} answers or captions. Give each a row of its own.")
-    return [*turns, ("assistant", answer)], False
-
-
-def is_chat(value: Any) -> bool:
-    """Whether it is a list that holds a message, as opposed to captions, typed parts or other records."""
-    items = value if isinstance(value, list) else ()
-    records = (named(each, "A message") for each in items if isinstance(each, Mapping))
-    return any(_role(each) and not each.keys().isdisjoint(("content", "value", *_TOOL_CALLS)) for each in records)
-
-
-def _answer_names(fields: Mapping[str, Any], names: set[str]) -> tuple[str, ...]:
-    """The fields that may hold the answer. Neither a question nor a title stands in for one that was left empty."""
-    asks = first(fields, ("text",) if names.isdisjoint(PROMPTS) else PROMPTS) is not None
-    if asks and not names.isdisjoint(REPLIES):
-        return REPLIES
-    return ANSWERS if fields.keys().isdisjoint(CAPTIONS) else (*REPLIES, *CAPTIONS)
-
-
-def _prompts(fields: Mapping[str, Any], answer: Any) -> list[Any]:
-    """The prompt's parts, with ``text`` if there is a reply. Alpaca's copies of the whole row are left out."""
-    replied = first(fields, REPLIES) is not None
-    found: list[Any] = []
-    for name in (*PROMPTS, "input", "text") if replied else (*PROMPTS, "input"):
-        if blank(value := fields.get(name)):
-            continue
-        repeats = name in ("prompt", "text") and found and _repeats(value, found[0], answer)
-        if not repeats and not (name == "text" and value == answer):
-            found.append(value)
-    return found
-
-
-def _repeats(whole: Any, prompt: Any, answer: Any) -> bool:
-    """Whether it is a text that holds the prompt and, after that, the answer."""
-    if not isinstance(whole, str):
+def _may_matter(name: str, value: Any, has_media: bool, said: str) -> bool:
+    """Whether a field that no layout has read may hold a prompt, an answer, media or a loss mask."""
+    if name == "ignore":
         return False
-    for part in (prompt, answer):
-        for text in [content for _, content in _chat(part)] if is_chat(part) else [part]:
-            if (at := whole.find(words := str(text).strip())) < 0:
-                return False
-            whole = whole[at + len(words) :]
-    return True
-
-
-def _history(history: Any) -> list[Turn]:
-    turns = []
-    for pair in as_list(history):
-        if isinstance(pair, Mapping):
-            turns += _chat([pair])
-        elif isinstance(pair, list | tuple) and len(pair) == 2:
-            turns += [("user", pair[0]), ("assistant", pair[1])]
-        else:
-            raise OptimusError(f"history must be a list of [prompt, answer] pairs, but holds {reprlib.repr(pair)}.")
-    return turns
-
-
-def _chat(chat: Any) -> list[Turn]:
-    if not isinstance(chat, list | tuple) or not chat:
-        raise OptimusError(f"The conversation must be a list of messages, not {reprlib.repr(chat)}.")
-    return [_turn(message, f"Message {number}") for number, message in enumerate(chat, 1)]
-
-
-def _turn(message: Any, what: str) -> Turn:
-    fields = named(message, what)
-    if (role := _role(fields)) is None:
-        given = reprlib.repr(fields.get("role", fields.get("from")))
-        raise OptimusError(f"{what} has the role {given}. Use system, user or assistant.")
-    if first(fields, _TOOL_CALLS) is not None:
-        raise OptimusError(f"{what} has a tool call, which is not supported. Write the call as its content.")
-    if as_list(first(fields, (*IMAGES, *AUDIOS, *VIDEOS))):
-        raise OptimusError(f"{what} has media beside its content. Use typed parts, or the row's images and audios.")
-    if role == "assistant" and fields.get("weight", 1) != 1:
-        cause = f"{what} has the weight {reprlib.repr(fields['weight'])}, but all assistant turns are learnt alike."
-        raise OptimusError(f"{cause} Remove the turn or its weight.")
-    if (content := fields.get("content", fields.get("value"))) is None:
-        raise OptimusError(f"{what} has no content.")
-    return role, content
-
-
-def _role(fields: Mapping[str, Any]) -> str | None:
-    role = fields.get("role", fields.get("from"))
-    return _ROLES.get(role.strip().lower()) if isinstance(role, str) else None
+    if _METADATA.search(name) or (name in LINKS and name.removesuffix("s") not in MEDIA):  # such as an image's old path
+        return not has_media and bool(kind_of(value) or (_guess(name) in MEDIA and isinstance(value, str)))
+    if kind_of(value) or (_MASKS.search(name) and not (name == "offset" and str(value) in ("0", "0.0"))):
+        return True
+    text = str(value).strip()
+    if text in said or text.lower() in _NOTHING:
+        return False
+    return name in FIELDS or bool(not _NUMBERS.fullmatch(text) and (_guess(name) or _PROSE.search(text)))

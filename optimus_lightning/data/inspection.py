@@ -1,6 +1,6 @@
 """Puts every row through what training would do with it, and counts the outcomes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,11 +13,15 @@ from optimus_lightning.data.encoding import SampleEncoder
 from optimus_lightning.data.media import load_audio, load_image
 from optimus_lightning.data.rows import naming
 from optimus_lightning.data.sample import Sample
+from optimus_lightning.data.settings import Settings
 from optimus_lightning.data.sizes import Sizer
+from optimus_lightning.data.survey import preview, traits
+from optimus_lightning.data.video import load_video
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.mix import Size
 
 _CHUNK = 16  # rows that a worker takes at a time
+_LOADERS: dict[str, Any] = {"image": load_image, "audio": load_audio, "video": load_video}
 
 
 class Finding(NamedTuple):
@@ -27,24 +31,25 @@ class Finding(NamedTuple):
         length: Its tokens before any cut, or without a processor its characters.
         size: What training gets of it. None if that is nothing, or unknown for want of a processor.
         cut: Whether it is too long.
-        stray: Its origin, if a prompt has a media tag but the row has no such media.
+        items: How many it has of each kind of media.
+        shown: The lines that show how it is trained, if it is.
     """
 
+    origin: str
     length: int
-    images: int
-    clips: int
     size: Size | None
     cut: bool
-    stray: str | None
+    items: dict[str, int]
+    traits: list[tuple[str, str]]
+    shown: list[str]
 
 
 class Inspector:
     """Encodes samples as training would, and reports on each. Without a processor, it only decodes the media."""
 
-    def __init__(self, processor: Any, max_length: int | None, skips_long: bool) -> None:
-        self._skips_long = skips_long
-        self._sizer = None if processor is None else Sizer(processor)
-        self._encode = self._sizer and SampleEncoder(processor, self._sizer.template, max_length)
+    def __init__(self, processor: Any, settings: Settings) -> None:
+        self._sizer = None if processor is None else Sizer(processor, settings)
+        self._encode = self._sizer and SampleEncoder(self._sizer)
 
     def findings(self, samples: Sequence[Sample], workers: int) -> Iterator[Finding | str]:
         """A finding for each row in order, or a message for a bad row. The workers start at once."""
@@ -63,32 +68,34 @@ class Inspector:
 
     def __call__(self, sample: Sample) -> Finding:
         length, size, cut, decoded = sum(len(message["content"]) for message in sample.messages), None, False, 0
+        shown, items = [], {kind: len(media) for kind, media in sample.media.items()}
         if self._sizer and self._encode:
             encoded, whole = self._encode(sample), self._sizer(sample)
             length, cut, decoded = whole.tokens, encoded.cut, len(encoded.media)
-            if encoded.length and not (cut and self._skips_long):
-                size = replace(whole, tokens=encoded.length)
-        if decoded < len(sample.images) + len(sample.audios):  # A larger max_length would reach the others.
-            with naming(sample.origin):
-                for load, sources in ((load_image, sample.images), (load_audio, sample.audios)):
-                    for source in sources:
-                        load(source)
-        unused = [tag for tag, media in (("<image>", sample.images), ("<audio>", sample.audios)) if not media]
-        stray = any(tag in each["content"] for each in sample.messages if each["role"] == "user" for tag in unused)
-        return Finding(length, len(sample.images), len(sample.audios), size, cut, sample.origin if stray else None)
+            if encoded.length and not (cut and self._sizer.settings.too_long == "skip"):
+                size, shown = replace(whole, tokens=encoded.length), preview(sample, encoded, self._sizer.processor)
+        with naming(sample.origin):
+            for kind in items if decoded < sum(items.values()) else ():  # A larger max_length would reach the others.
+                for source in sample.media[kind]:
+                    _LOADERS[kind](source)
+        return Finding(sample.origin, length, size, cut, items, traits(sample), shown)
 
 
 @dataclass
 class Tally:
-    """The findings added up. ``lengths``, ``images`` and ``clips`` say how many usable rows have each value."""
+    """The findings added up.
+
+    ``lengths``, and ``items`` for each kind, say how many usable rows have each value. ``traits`` and ``shown``, the
+    first sample that is trained, are by source.
+    """
 
     lengths: Counter[int] = field(default_factory=Counter)
-    images: Counter[int] = field(default_factory=Counter)
-    clips: Counter[int] = field(default_factory=Counter)
+    items: dict[str, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    traits: dict[int, Counter[tuple[str, str]]] = field(default_factory=lambda: defaultdict(Counter))
+    shown: dict[int, list[str]] = field(default_factory=dict)
     bad: int = 0
     truncated: int = 0
     left_out: int = 0
-    strays: int = 0
     first_stray: str | None = None
     _sizes: dict[int, Counter[tuple[Any, ...]]] = field(default_factory=dict)
 
@@ -97,13 +104,15 @@ class Tally:
             self.bad += 1
             return
         self.lengths[finding.length] += 1
-        self.images[finding.images] += 1
-        self.clips[finding.clips] += 1
+        self.traits[source].update(finding.traits)
+        if self.first_stray is None and any(trait == "tag" for trait, _ in finding.traits):
+            self.first_stray = finding.origin
+        for kind, count in finding.items.items():
+            self.items[kind][count] += 1
         self.truncated += finding.cut and finding.size is not None
         self.left_out += finding.cut and finding.size is None
-        self.strays += finding.stray is not None
-        self.first_stray = self.first_stray or finding.stray
         if size := finding.size:
+            self.shown.setdefault(source, finding.shown)
             key = size.tokens, tuple(size.items.items()), tuple(size.item_tokens.items())
             self._sizes.setdefault(source, Counter())[key] += 1
 

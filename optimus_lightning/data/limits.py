@@ -9,3 +9,4 @@ AUDIO_RATES = range(1_000, 768_001)
 DOWNLOAD_BYTES = 256 * 2**20
 DOWNLOAD_SECONDS = 60.0
 PATTERN_NAMES = 1_000_000
+EXPANSION, EXPANDED_BYTES = 200, 2**30  # A compressed file may expand by this factor, or to this size.

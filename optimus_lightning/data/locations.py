@@ -1,25 +1,51 @@
-"""Where the bytes of an image or a clip are: in a file, in a tar shard, in the row itself or at a URL."""
+"""Where the bytes of an image, a clip or a video are: in a file, in a tar shard, in the row itself or at a URL."""
 
 import base64
 import io
 import os
 import re
 import stat
-import threading
-import time
 import urllib.parse
 import urllib.request
-from concurrent import futures
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+import aiohttp
+import pyarrow as pa
+from fsspec import FSTimeoutError, asyn
+from PIL import Image
+
 from optimus_lightning.data import limits
 from optimus_lightning.errors import OptimusError
 
+SUFFIXES = {
+    "image": (
+        *(
+            ".jpg",
+            ".jpeg",
+            ".jpe",
+            ".jfif",
+            ".jif",
+            ".pjpeg",
+            ".mpo",
+            ".jp2",
+            ".j2k",
+            ".jxl",
+            ".heic",
+            ".heif",
+            ".avif",
+        ),
+        *(".png", ".apng", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".qoi"),
+    ),
+    "audio": (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".m4a", ".aac"),
+    "video": (".mp4", ".m4v", ".webm", ".mov", ".mkv", ".avi", ".mpg", ".mpeg", ".ogv", ".flv", ".wmv"),
+}
+
+_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]{20,}")  # a JPEG, PNG, GIF, WebP or WAV file
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,20})://", re.IGNORECASE)
 _LONGEST_PATH = 4096
-_BLOCK = 2**16  # bytes of a download
 
 
 @dataclass(frozen=True)
@@ -44,10 +70,10 @@ class Member:
 class Embedded:
     """A file whose bytes came with the row."""
 
-    data: bytes = field(repr=False)
+    data: bytes | pa.Buffer = field(repr=False)
 
     def read_bytes(self) -> bytes:
-        return self.data
+        return bytes(self.data)
 
     def __str__(self) -> str:
         return f"the embedded file of {len(self.data)} bytes"
@@ -66,9 +92,24 @@ class Url:
         return self.address
 
 
+def kind_of(value: Any) -> str | None:
+    """The kind of media that a value seems to be, by its suffix or its type. Unnamed bytes count as an image."""
+    if isinstance(value, Mapping):
+        return "audio" if "sampling_rate" in value else kind_of([value.get(key) for key in ("path", "url", "bytes")])
+    if isinstance(value, list | tuple):
+        return next(filter(None, map(kind_of, value)), None)
+    if not isinstance(value, str | os.PathLike | Member):
+        return "image" if isinstance(value, bytes | pa.Buffer | Image.Image) else None
+    name = str(value).strip()
+    if name.startswith("data:") or _BASE64.fullmatch(name):
+        return next((kind for kind in SUFFIXES if name.startswith(kind, 5)), "image")
+    name = (name.partition("?")[0] if "://" in name else name).lower()
+    return next((kind for kind, suffixes in SUFFIXES.items() if name.endswith(suffixes)), None)
+
+
 def locate(text: str, root: Path, allow_urls: bool) -> Path | Embedded | Url:
-    """What a row's path, data URI or URL stands for. No file needs to exist yet."""
-    text = text.strip()
+    """What a row's path, base64 text, data URI or URL stands for. No file needs to exist yet."""
+    text = f"data:;base64,{text}" if _BASE64.fullmatch(text := text.strip()) else text
     if text[:5].lower() == "data:" and "," in text:
         kind, _, payload = text.partition(",")
         data = urllib.parse.unquote_to_bytes(payload)
@@ -112,46 +153,31 @@ def open_media(source: Any) -> IO[bytes]:
 
 def cause(error: BaseException) -> str:
     """An error as a sentence, without the path that an OSError repeats."""
+    if isinstance(error, UnicodeDecodeError):
+        near = error.object[max(error.start - 20, 0) : error.end + 20].decode(error.encoding, "replace").strip()
+        advice = "Save it as UTF-8, or name its encoding: encoding=cp1252 is that of Excel on Western Windows."
+        return f"It is not {error.encoding.upper()} text, near {near!r}. {advice}"
     text = getattr(error, "strerror", None) or getattr(error, "error_string", None) or str(error)
     return f"{text or type(error).__name__}".rstrip(".") + "."
 
 
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
-        fp.close()  # urllib would read this body, however long.
-        if urllib.parse.urlsplit(newurl).scheme not in ("http", "https"):
-            raise OSError("It redirects to an address that is not HTTP")
-        return super().redirect_request(req, fp, code, msg, headers, newurl)
-
-
 def download(address: str) -> bytes:
-    """Fetch a URL within the limits. A thread does it, as a socket's timeout misses look-ups and slow servers."""
-    result: futures.Future[bytes] = futures.Future()
-
-    def work() -> None:
-        try:
-            result.set_result(_fetch(address))
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
+    """Fetch a URL within the limits. The time limit covers look-ups, redirects and slow servers."""
     try:
-        return result.result(limits.DOWNLOAD_SECONDS)
-    except (futures.TimeoutError, TimeoutError):
+        return asyn.sync(asyn.get_loop(), _fetch, address, timeout=limits.DOWNLOAD_SECONDS)
+    except FSTimeoutError:
         raise OSError(f"It did not arrive within the limit of {limits.DOWNLOAD_SECONDS:g} seconds") from None
+    except aiohttp.NonHttpUrlClientError:
+        raise OSError("It redirects to an address that is not HTTP") from None
 
 
-def _fetch(address: str) -> bytes:
-    deadline, data = time.monotonic() + limits.DOWNLOAD_SECONDS, bytearray()
-    quoted = urllib.parse.quote(address, safe="%/:=&?~#+!$,;'@()*[]")
-    request = urllib.request.Request(quoted, headers={"User-Agent": "optimus-lightning"})
-    with urllib.request.build_opener(_Redirects).open(request, timeout=limits.DOWNLOAD_SECONDS) as response:
-        while len(data) + (response.length or 0) <= limits.DOWNLOAD_BYTES:
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            if not (block := response.read1(_BLOCK)):
-                if response.length:
-                    raise OSError(f"The server stopped {response.length:,} bytes short")
+async def _fetch(address: str) -> bytes:
+    # aiohttp's own use of the environment would also send the passwords in .netrc.
+    url, data, headers = urllib.parse.urlsplit(address), bytearray(), {"User-Agent": "optimus-lightning"}
+    proxy = None if urllib.request.proxy_bypass(url.netloc) else urllib.request.getproxies().get(url.scheme)
+    async with aiohttp.request("GET", address, headers=headers, proxy=proxy, raise_for_status=True) as response:
+        while max(len(data), response.content_length or 0) <= limits.DOWNLOAD_BYTES:
+            if not (block := await response.content.readany()):
                 return bytes(data)
             data += block
     raise OSError(f"It is larger than the limit of {limits.DOWNLOAD_BYTES:,} bytes")

@@ -6,7 +6,9 @@ import math
 import os
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -14,34 +16,80 @@ from typing import Any, Literal, overload
 from braceexpand import braceexpand
 
 from optimus_lightning.data import limits
-from optimus_lightning.data.csv_files import open_csv
-from optimus_lightning.data.json_files import open_json
-from optimus_lightning.data.locations import cause, open_file
+from optimus_lightning.data.fields import checked_columns
+from optimus_lightning.data.locations import cause
 from optimus_lightning.data.rows import parse_row
 from optimus_lightning.data.sample import Sample
-from optimus_lightning.data.shards import open_pairs, open_shard
-from optimus_lightning.data.text_files import Rows, encoding_of
+from optimus_lightning.data.shards import Groups, open_pairs, open_shard
+from optimus_lightning.data.tables import Table, arrow_batches, plain_row, remote_files, unpacked
+from optimus_lightning.data.text_files import RowError, TextTable, encoding_of
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import one_line
 
-_CHECKED_ON_OPENING = 10_000  # rows
-_TABLES = (".jsonl", ".ndjson", ".csv", ".tsv")
+_CHECKED_ON_OPENING, _PROBED_FOR_ROOT = 10_000, 32  # rows
+_TEXT, _ARROW = (".jsonl", ".ndjson", ".csv", ".tsv"), (".parquet", ".arrow", ".feather")
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
+_SHARD = re.compile(r"\d+-of-\d+.*|\d{4,}(?=\.parquet$)|(?<=^part-)\d+.*")  # how the files of one table differ
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]*(:.+)?)?")  # with a subset and a split
 _REFUSED = {  # by the first bytes
-    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed, so its rows cannot be read singly. Unpack it",
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "is a spreadsheet or a zip archive. Save it as CSV UTF-8, or unpack it",
-    rb"PAR1|ARROW1|\xff{4}": "is Parquet or Arrow. Load it with Hugging Face datasets, or save it as JSON Lines",
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF|fLaC|OggS": "is a picture or a clip. Name its folder or a caption table",
     rb"version https://git-lfs": "is a Git LFS pointer. Fetch the file with `git lfs pull`",
 }
 
 
+class Given:
+    """Rows that are already open: a list, or a data set of ``datasets``, whose media are left undecoded."""
+
+    def __init__(self, name: str, rows: Any) -> None:
+        self._is_arrow = hasattr(rows, "with_format") and rows.format["type"] is None
+        self.name, self._rows = name, rows.with_format("arrow", rows.format["columns"]) if self._is_arrow else rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def origin(self, index: int) -> str:
+        return f"{self.name}, index {index}"
+
+    def read(self, index: int) -> Any:
+        return plain_row(self._rows[index], 0) if self._is_arrow else self._rows[index]
+
+
+Rows = Table | Groups | Given
+
+
+@dataclass
+class Reading:
+    """The options of ``read_manifest`` that say how a row is read."""
+
+    media_root: Any = None
+    allow_urls: bool = False
+    encoding: str | None = None
+    columns: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(root := self.media_root, str | os.PathLike | None):
+            raise OptimusError(f"media_root must be a path, not {root!r:.200}.")
+        self.media_root = None if root is None else Path(root).expanduser().absolute()
+        if root is not None and not os.path.isdir(self.media_root):
+            raise OptimusError(one_line(f"media_root must be a folder, but {self.media_root} is not."))
+        if not isinstance(self.allow_urls, bool):
+            raise OptimusError(f"allow_urls must be true or false, not {self.allow_urls!r:.200}.")
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, TypeError, ValueError):
+            raise OptimusError(f"encoding must name an encoding, such as cp1252, not {self.encoding!r:.200}.") from None
+        self.columns = checked_columns(self.columns)
+
+
 class Manifest(Sequence[Sample]):
     """Samples that are read when indexed. ``skipped`` has a message for each row that ``bad_rows="skip"`` left out."""
 
-    def __init__(self, files: Sequence[Rows], media_root: Path | None, allow_urls: bool) -> None:
-        self._files, self._media_root, self._allow_urls = files, media_root, allow_urls
+    def __init__(self, files: Sequence[Rows], reading: Reading) -> None:
+        self._files, self._reading = files, reading
         self._starts = [0, *accumulate(map(len, files))]
         self._kept: Sequence[int] = range(self._starts[-1])
+        self._roots = [reading.media_root or self._root(rows) for rows in files]
         self.skipped: list[str] = []
 
     def __len__(self) -> int:
@@ -53,27 +101,37 @@ class Manifest(Sequence[Sample]):
     def __getitem__(self, index: slice) -> list[Sample]: ...
     def __getitem__(self, index: int | slice) -> Sample | list[Sample]:
         if isinstance(index, slice):
-            return [self._read(position) for position in self._kept[index]]
-        return self._read(self._kept[index])
+            return [self[each] for each in range(len(self))[index]]
+        which = bisect.bisect_right(self._starts, position := self._kept[index]) - 1
+        return self._read(self._files[which], position - self._starts[which], self._roots[which])
 
-    def _read(self, position: int) -> Sample:
-        which = bisect.bisect_right(self._starts, position) - 1
-        rows, index = self._files[which], position - self._starts[which]
-        origin = one_line(rows.origin(index))
+    def _read(self, rows: Rows, index: int, root: Path) -> Sample:
+        origin, reading = one_line(rows.origin(index)), self._reading
         try:
             row = rows.read(index)
-        except (OSError, ValueError) as error:
-            raise OptimusError(one_line(f"{origin}: {cause(error)}")) from None
-        return parse_row(row, self._media_root or rows.root, origin, allow_urls=self._allow_urls)
+        except Exception as error:  # A user's own data set raises errors of every kind.
+            raise OptimusError(one_line(f"{origin}: {cause(error)}")) from error
+        if isinstance(row, Sample):
+            return row
+        return parse_row(row, root, origin, allow_urls=reading.allow_urls, columns=reading.columns)
+
+    def _root(self, rows: Rows) -> Path:
+        """Where a file's relative paths start: in its folder, or in the working folder if its media are only there."""
+        if isinstance(rows, Given) or "://" in rows.name:
+            return Path.cwd()
+        own = Path(rows.name) if os.path.isdir(rows.name) else Path(rows.name).parent
+        for root in (own, Path.cwd()) if isinstance(rows, Table) else ():
+            for index in range(0, len(rows), len(rows) // _PROBED_FOR_ROOT + 1):
+                with suppress(OptimusError):
+                    if any(f.is_relative_to(root) and os.path.isfile(f) for f in _files(self._read(rows, index, root))):
+                        return root
+        return own
 
     def _skip_bad_rows(self) -> None:
         kept = array("q")
         for position in self._kept:
             try:
-                sample = self._read(position)
-                for source in (*sample.images, *sample.audios):
-                    if isinstance(source, Path) and not os.path.isfile(source):
-                        raise OptimusError(one_line(f"{sample.origin}: There is no file {source}."))
+                check_files(self[position])
                 kept.append(position)
             except OptimusError as error:
                 self.skipped.append(str(error))
@@ -82,131 +140,135 @@ class Manifest(Sequence[Sample]):
         self._kept = kept
 
 
+def _files(sample: Sample) -> list[Path]:
+    frames = (frame for video in sample.videos if isinstance(video, list) for frame in video)
+    return [each for each in (*sample.images, *sample.audios, *sample.videos, *frames) if isinstance(each, Path)]
+
+
+def check_files(sample: Sample) -> Sample:
+    for file in _files(sample):
+        if not os.path.isfile(file):
+            raise OptimusError(one_line(f"{sample.origin}: There is no file {file}. Mend the row, or set media_root."))
+    return sample
+
+
 def read_manifest(
     path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     media_root: str | os.PathLike[str] | None = None,
     allow_urls: bool = False,
     encoding: str | None = None,
+    columns: Mapping[str, str] | str | None = None,
     bad_rows: Literal["raise", "skip", "defer"] = "raise",
 ) -> Manifest:
-    """The samples of a file, a folder, a glob, a brace pattern, or a list of those. It decodes no media.
+    """The samples of a file, a folder, a pattern, an fsspec URL, a Hub data set, or a list of those.
 
-    The result can be pickled and forked. Indexing a bad row raises an error that names the file and the row.
+    It decodes no media, and can be pickled and forked. Indexing a bad row raises an error with the file and the row.
 
     Args:
-        media_root: Where relative media paths start. By default, in the folder of the file that names them.
-        allow_urls: Whether a row may name media by an HTTP URL, which ``load_image`` and ``load_audio`` then fetch.
+        media_root: Where relative media paths start. By default, in the folder of the file that names them, or in the
+            working folder if the media are only there.
+        allow_urls: Whether a row may name media by an HTTP URL, which is fetched when the media are loaded.
         encoding: That of files that are not Unicode, such as ``cp1252``.
+        columns: What your own fields hold, such as ``{"picture": "image", "notes": "ignore"}``.
         bad_rows: ``"raise"`` parses the first 10,000 rows on opening, for an early error. ``"skip"`` parses all,
             and leaves out those that are bad or name a missing file. ``"defer"`` parses none.
     """
     names = [path] if isinstance(path, str | os.PathLike) else path
-    try:
-        _check_options(names, media_root, allow_urls, encoding, bad_rows)
-        files = [rows for name in names for rows in _open_rows(os.fspath(name), encoding)]
-        if not any(map(len, files)):
-            raise OptimusError(f"{', '.join(map(str, names))} has no rows.")
-    except OptimusError as error:
-        raise OptimusError(one_line(str(error))) from None
-    root = None if media_root is None else Path(os.path.expanduser(media_root)).absolute()
-    manifest = Manifest(files, root, allow_urls)
+    if not isinstance(names, Sequence) or not names or not all(isinstance(each, str | os.PathLike) for each in names):
+        raise OptimusError(f"path must be a path or a list of paths, not {names!r:.200}.")
+    if bad_rows not in ("raise", "skip", "defer"):
+        raise OptimusError(f"bad_rows must be raise, skip or defer, not {bad_rows!r:.200}.")
+    reading = Reading(media_root, allow_urls, encoding, columns)
+    manifest = Manifest([rows for name in names for rows in _open(os.path.expanduser(name), reading)], reading)
+    if not manifest:
+        raise OptimusError(one_line(f"{', '.join(map(str, names))} has no rows."))
     if bad_rows == "skip":
         manifest._skip_bad_rows()
-    elif bad_rows == "raise":
-        for index in range(min(len(manifest), _CHECKED_ON_OPENING)):
-            manifest[index]
+    for index in range(min(len(manifest), _CHECKED_ON_OPENING) if bad_rows == "raise" else 0):
+        manifest[index]
     return manifest
 
 
-def _check_options(names: Any, media_root: Any, allow_urls: Any, encoding: Any, bad_rows: Any) -> None:
-    if not isinstance(names, Sequence) or not names or not all(isinstance(each, str | os.PathLike) for each in names):
-        raise OptimusError(f"path must be a path or a list of paths, not {names!r:.200}.")
-    if not isinstance(media_root, str | os.PathLike | None):
-        raise OptimusError(f"media_root must be a path, not {media_root!r:.200}.")
-    if media_root is not None and not os.path.isdir(os.path.expanduser(media_root) or "."):
-        raise OptimusError(f"media_root must be a folder, but {os.path.abspath(media_root)} is not.")
-    if not isinstance(allow_urls, bool):
-        raise OptimusError(f"allow_urls must be true or false, not {allow_urls!r:.200}.")
-    if bad_rows not in ("raise", "skip", "defer"):
-        raise OptimusError(f"bad_rows must be raise, skip or defer, not {bad_rows!r:.200}.")
+@contextmanager
+def _opening(name: object) -> Iterator[None]:
     try:
-        "a".encode("utf-8" if encoding is None else encoding)
-    except (LookupError, TypeError, ValueError):
-        raise OptimusError(f"encoding must name a text encoding, such as cp1252, not {encoding!r:.200}.") from None
+        yield
+    except OptimusError as error:
+        raise OptimusError(one_line(f"{name}, {error}" if isinstance(error, RowError) else str(error))) from None
+    except Exception as error:  # Decompressors, file systems and Arrow raise errors of every kind.
+        where = getattr(error, "filename", None) or name
+        raise OptimusError(one_line(f"{where} cannot be read: {cause(error)}")) from error
 
 
-def _open_rows(name: str, encoding: str | None) -> Iterator[Rows]:
-    """The rows of each file that a file name, a folder, a glob or a brace pattern stands for."""
-    for path in _expand(os.path.expanduser(name)):
-        try:
-            yield from _open_folder(path, encoding) if path.is_dir() else [_open_file(path, encoding)]
-        except OSError as error:
-            raise OptimusError(f"{error.filename or path} cannot be read: {cause(error)}") from None
-
-
-def _expand(name: str) -> Iterator[Path]:
-    if re.match(r"\w{2,}://", name):
-        raise OptimusError(f"{name} is a URL. Download the data set, and name its file or folder.")
+def _open(name: str, reading: Reading) -> list[Rows]:
+    """The rows of each file that a name stands for."""
     if not name or "\0" in name:
         raise OptimusError(f"{name!r} is not a path.")
-    for pattern in [name] if os.path.lexists(name) else _braces(name):
-        if os.path.lexists(pattern) or not glob.has_magic(pattern):
-            yield Path(pattern).absolute()
-        elif matches := sorted(glob.glob(pattern, recursive=True)):
-            yield from (Path(match).absolute() for match in matches)
-        else:
-            raise OptimusError(f"No file matches {Path(pattern).absolute()}.")
+    hub, found = _HUB_NAME.fullmatch(name), list[Rows]()
+    if hub and not os.path.lexists(hub[1]) and not _is(name, *_TEXT, *_ARROW, ".json", ".tar"):
+        import datasets
+
+        repository, subset, split = (*name.split(":", 2), "", "")[:3]
+        with _opening(f"There is no file or folder {name}, and the Hub's data set of that name"):
+            return [Given(name, datasets.load_dataset(repository, subset or None, split=split or "train"))]
+    with _opening(name.partition("?")[0]):
+        for pattern in [name] if os.path.lexists(name) else _braces(name):
+            if "://" in pattern:
+                found += [_open_file(shown, copy, reading) for shown, copy in remote_files(pattern)]
+                continue
+            is_plain = os.path.lexists(pattern) or not glob.has_magic(pattern)
+            if not (matches := [pattern] if is_plain else sorted(glob.glob(pattern, recursive=True))):
+                raise OptimusError(f"No file matches {Path(pattern).absolute()}.")
+            for path in (Path(match).absolute() for match in matches):
+                found += _open_folder(path, reading) if path.is_dir() else [_open_file(str(path), path, reading)]
+    return found
 
 
 def _braces(name: str) -> list[str]:
-    try:
-        ranges = (abs(int(last) - int(first)) + 1 for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", name))
-        letters = 52 ** len(re.findall(r"\{[A-Za-z]\.\.", name))
-        choices = (each.count(",") + 1 for each in re.split("[{}]", name))
-        if math.prod(ranges) * math.prod(choices) * letters > limits.PATTERN_NAMES:
-            raise ValueError(f"It stands for more than the limit of {limits.PATTERN_NAMES:,} names")
-        return list(braceexpand(name, escape=False))
-    except (ValueError, RecursionError) as error:
-        raise OptimusError(f"{name} is neither a file nor a usable brace pattern: {cause(error)}") from None
+    ranges = (abs(int(last) - int(first)) + 1 for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", name))
+    letters = 52 ** len(re.findall(r"\{[A-Za-z]\.\.", name))
+    choices = (each.count(",") + 1 for each in re.split("[{}]", name))
+    if math.prod(ranges) * math.prod(choices) * letters > limits.PATTERN_NAMES:
+        raise ValueError(f"It stands for more than the limit of {limits.PATTERN_NAMES:,} names")
+    return list(braceexpand(name, escape=False))
 
 
-def _open_file(path: Path, given: str | None) -> Rows:
-    with open_file(path) as file:
-        head = file.read(512)
-    if head[257:263] in (b"ustar\0", b"ustar ") or head == bytes(512):
-        return open_shard(path, given)
-    for start, advice in _REFUSED.items():
-        if re.match(start, head):
-            raise OptimusError(f"{path} {advice}.")
-    encoding = encoding_of(head, given)
-    try:
-        rows = open_json(path, encoding)
-        return open_csv(path, encoding) if rows is None else rows
-    except UnicodeError as error:
-        reason = getattr(error, "reason", error)
-        raise OptimusError(f"{path} is not {encoding.upper()} text, or is cut short: {reason}.") from None
+def _is(name: object, *suffixes: str) -> bool:
+    return _COMPRESSED.sub("", str(name).lower().replace(".tgz", ".tar")).endswith(suffixes)
 
 
-def _open_folder(folder: Path, encoding: str | None) -> list[Rows]:
+def _open_file(name: str, path: Path, reading: Reading) -> Rows:
+    with _opening(name):
+        path, key, head = unpacked(path)
+        if head[257:263] in (b"ustar\0", b"ustar ") or head.startswith(bytes(512)):
+            return open_shard(name, path, reading.encoding)
+        if head.startswith((b"PAR1", b"ARROW1", b"\xff" * 4)):
+            return Table(name, key, arrow_batches(path, head))
+        for start, advice in _REFUSED.items():
+            if re.match(start, head):
+                raise OptimusError(f"{name} {advice}.")
+        return TextTable(name, key, path, encoding_of(head, reading.encoding), reading.columns)
+
+
+def _open_folder(folder: Path, reading: Reading) -> list[Rows]:
     names = sorted(entry.name for entry in os.scandir(folder) if not entry.name.startswith((".", "~$")))
 
     def ending(*suffixes: str) -> list[Path]:
-        return [folder / name for name in names if name.lower().endswith(suffixes)]
+        return [folder / name for name in names if _is(name, *suffixes)]
 
-    found = [path for path in ending(*_TABLES, ".json") if path.stem.lower() == "metadata"]
+    found = [path for path in ending(*_TEXT, *_ARROW, ".json") if path.name.lower().startswith("metadata.")]
     if (shards := ending(".tar")) and all(path.suffix == ".json" for path in found):
-        return [_open_file(path, encoding) for path in shards]
-    if not (found := found or ending(*_TABLES)) and (pairs := open_pairs(folder, encoding)) is not None:
+        return [_open_file(str(path), path, reading) for path in shards]
+    if not (found := found or ending(*_TEXT)) and (pairs := open_pairs(folder, reading.encoding)) is not None:
         return [pairs]
-    # Subfolders are usually splits, which must not be mixed unasked.
-    found = found or ending(".json") or [path for path in sorted(folder.glob("*/metadata.*")) if path.suffix in _TABLES]
-    if len(found) > 1:
+    # Subfolders are usually splits, which must not be mixed unasked. A Hub repository keeps its shards in data/.
+    found = found or ending(*_ARROW) or ending(".json") or sorted(folder.glob("data/*.parquet"))
+    found = found or [path for path in sorted(folder.glob("*/metadata.*")) if _is(path, *_TEXT, *_ARROW)]
+    if len({path.parent / _SHARD.sub("", path.name) for path in found}) > 1:
         listed = ", ".join(str(path.relative_to(folder)) for path in found[:10])
         raise OptimusError(f"{folder} has several files that may list samples: {listed}. Name one, or use a glob.")
     if not found:
-        raise OptimusError(
-            f"{folder} has no samples. It needs a metadata.jsonl or a CSV file with file_name and text, "
-            "a .txt beside each picture, or .tar shards."
-        )
-    return [_open_file(found[0], encoding)]
+        needs = "a table such as metadata.jsonl with file_name and text, a .txt beside each picture, or .tar shards"
+        raise OptimusError(f"{folder} has no samples. It needs {needs}.")
+    return [_open_file(str(path), path, reading) for path in found]

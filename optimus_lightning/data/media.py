@@ -57,7 +57,7 @@ def load_audio(path: Any, rate: int = 16_000) -> np.ndarray:
 
     if not isinstance(rate, int) or rate not in limits.AUDIO_RATES:
         raise OptimusError(f"rate must be a whole number {_RATES}, not {rate!r}.")
-    with _naming("audio", path):
+    with reading("audio", path):
         if isinstance(path, Waveform):
             values, own_rate = _channels_last(path), path.rate
         else:
@@ -73,7 +73,7 @@ def load_audio(path: Any, rate: int = 16_000) -> np.ndarray:
 
 def audio_seconds(path: Any) -> float:
     """The length of what ``load_audio`` gives, without decoding."""
-    with _naming("audio", path):
+    with reading("audio", path):
         if isinstance(path, Waveform):
             frames, channels = _channels_last(path).shape
             _check_audio(frames, channels, path.rate)
@@ -83,7 +83,8 @@ def audio_seconds(path: Any) -> float:
 
 
 @contextlib.contextmanager
-def _naming(kind: str, source: Any) -> Iterator[None]:
+def reading(kind: str, source: Any) -> Iterator[None]:
+    """Name the source in a decoder's error."""
     try:
         yield
     except Exception as error:  # Decoders raise errors of every kind on damaged files.
@@ -93,7 +94,7 @@ def _naming(kind: str, source: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _image(source: Any) -> Iterator[Image.Image]:
-    with _naming("image", source), contextlib.ExitStack() as stack:
+    with reading("image", source), contextlib.ExitStack() as stack:
         image = source
         if not isinstance(source, Image.Image):
             try:
@@ -102,11 +103,13 @@ def _image(source: Any) -> Iterator[Image.Image]:
                 raise ValueError("It is not in an image format that Pillow knows") from None
             except Image.DecompressionBombError:
                 raise ValueError(_TOO_MANY_PIXELS) from None
-        if image.width * image.height > limits.PIXELS:
-            raise ValueError(_TOO_MANY_PIXELS)
-        if 0 in image.size:
-            raise ValueError("It has no pixels")
+        check_pixels(*image.size)
         yield image
+
+
+def check_pixels(width: int, height: int) -> None:
+    if not 0 < width * height <= limits.PIXELS:
+        raise ValueError(_TOO_MANY_PIXELS if width * height else "It has no pixels")
 
 
 def _formats() -> list[str]:

@@ -1,6 +1,6 @@
-"""Loads a model's own processor, and limits the size of its images."""
+"""Loads a model's own processor, and limits the size of its images and videos."""
 
-import functools
+import copy
 import os
 import warnings
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.plan import check_count
 
 IMAGE_SIZE = 512
+_NARROWEST = 200  # Qwen-VL refuses an image whose sides differ by a larger factor.
 
 
 def load_processor(name: str | os.PathLike[str], image_size: int | None = IMAGE_SIZE) -> Any:
@@ -21,20 +22,11 @@ def load_processor(name: str | os.PathLike[str], image_size: int | None = IMAGE_
     With None, it keeps its own settings.
     """
     import transformers
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
     if image_size is not None:
         check_count("image_size", image_size)
     with loading("processor", name):
-        try:
-            processor = transformers.AutoProcessor.from_pretrained(os.fspath(name))
-        except (ImportError, AttributeError, ValueError):
-            if transformers.utils.is_torchvision_available():
-                raise
-            kind: Any = PROCESSOR_MAPPING.get(type(transformers.AutoConfig.from_pretrained(os.fspath(name))), None)
-            if kind is None or "video_processor" not in kind.get_attributes():
-                raise
-            processor = without_video(kind).from_pretrained(os.fspath(name))
+        processor = transformers.AutoProcessor.from_pretrained(os.fspath(name))
     if not isinstance(processor, transformers.ProcessorMixin):
         raise OptimusError(f"{name} has no processor for images or audio. Name a multimodal model.")
     if image_size is not None and hasattr(processor, "image_processor"):
@@ -51,28 +43,25 @@ def loading(what: str, name: object) -> Iterator[None]:
         raise OptimusError(f"Cannot load the {what} of {name}. Give a Hub name or a folder. {reason:.500}") from error
 
 
-@functools.cache
-def without_video(kind: Any) -> Any:
-    """A subclass of a processor class that lacks the video processor, which needs torchvision."""
-
-    def get_attributes(_: Any) -> list[str]:
-        return [name for name in kind.get_attributes() if name != "video_processor"]
-
-    def save_pretrained(self: Any, folder: Any, **options: Any) -> Any:
-        self.image_processor.save_pretrained(folder)  # the whole class builds its video processor from this file
-        return kind.save_pretrained(self, folder, **options)
-
-    methods = {"get_attributes": classmethod(get_attributes), "save_pretrained": save_pretrained}
-    return type(kind.__name__, (kind,), methods | {"__reduce__": lambda self: (_blank, (kind,), vars(self))})
-
-
-def _blank(kind: Any) -> Any:
-    return object.__new__(without_video(kind))
+def for_videos(processor: Any, fps: float, frames: int) -> Any:
+    """A copy of the processor that picks frames as ``load_video`` does, and makes them no larger than its images."""
+    if not hasattr(processor, "video_processor"):
+        return processor
+    processor = copy.copy(processor)
+    videos = processor.video_processor = copy.deepcopy(processor.video_processor)
+    if is_tiled(processor):
+        videos.fps, videos.num_frames = fps, frames
+        vars(videos).pop("video_sampling", None)  # which would override both
+    elif is_gridded(processor):
+        videos.fps, videos.max_frames, videos.do_sample_frames = fps, frames, True
+        shared = 1 if type(videos).__name__.startswith("Qwen2") else frames  # Later ones limit all frames together.
+        _cap(videos, shared * processor.image_processor.size["longest_edge"], "shortest_edge", "longest_edge")
+    return processor
 
 
 def describe_processor(processor: Any) -> dict[str, str]:
     """Digests of what decides its outputs, whichever folder it came from."""
-    parts = (getattr(processor, name, None) for name in ("image_processor", "feature_extractor"))
+    parts = (getattr(processor, name, None) for name in ("image_processor", "feature_extractor", "video_processor"))
     media = [[type(part).__name__, part.to_dict()] for part in parts if part is not None]
     return {
         "image_size or processor": digest([media, getattr(processor, "image_seq_len", None)]),
@@ -91,6 +80,29 @@ def is_gridded(processor: Any) -> bool:
     return "image_grid_thw" in getattr(getattr(processor, "image_processor", None), "model_input_names", ())
 
 
+def padded_size(processor: Any, size: tuple[int, int]) -> tuple[int, int]:
+    """The size to which an image is padded, on the right or below, if it is too narrow for the processor."""
+    least = -(-max(size) // _NARROWEST) if is_gridded(processor) else 1
+    return max(size[0], least), max(size[1], least)
+
+
+def boxes_in_pixels(processor: Any) -> bool:
+    """Whether the model gives a box in pixels of the resized image, and not in thousandths."""
+    return type(processor).__name__.startswith("Qwen2_5")
+
+
+def box_extent(processor: Any, size: tuple[int, int]) -> tuple[int, int]:
+    """An image's far corner in the model's units."""
+    from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+    if not boxes_in_pixels(processor):
+        return 1000, 1000
+    images, (width, height) = processor.image_processor, padded_size(processor, size)
+    pixels = images.size["shortest_edge"], images.size["longest_edge"]
+    new_height, new_width = smart_resize(height, width, images.patch_size * images.merge_size, *pixels)
+    return round(new_width * size[0] / width), round(new_height * size[1] / height)
+
+
 def _limit_images(processor: Any, limit: int) -> None:
     images = processor.image_processor
     if is_tiled(processor):
@@ -102,6 +114,8 @@ def _limit_images(processor: Any, limit: int) -> None:
             if limit % step:
                 raise OptimusError(f"Below {tile}, this model's image_size must be a multiple of {step}, not {limit}.")
             images.max_image_size, processor.image_seq_len = {"longest_edge": limit}, (limit // step) ** 2
+            if hasattr(processor, "video_processor"):  # A frame is one tile.
+                processor.video_processor.max_image_size = {"longest_edge": limit}
     elif is_gridded(processor):
         _warn_if_smaller(isqrt(images.size["longest_edge"]), limit)
         _cap(images, limit**2, "shortest_edge", "longest_edge")

@@ -4,14 +4,14 @@ import json
 import multiprocessing
 import signal
 import socket
-import time
+from collections import deque
 from contextlib import suppress
-from datetime import timedelta
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-import torch.distributed as dist
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
 
 from optimus_lightning.data import wire
 from optimus_lightning.data.batches import Batches, Order
@@ -19,89 +19,90 @@ from optimus_lightning.data.sources import digest
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.plan import check_count
 
-_PATIENCE = 10.0  # seconds for which a batch waits for a trainer that does not read it
-_IDLE = timedelta(days=7)
+_LONGEST_REQUEST = 2**16  # bytes
 
 
 class Producer:
-    """Hosts a store on ``address``, which its workers and the trainers meet at.
+    """Listens on ``address`` for trainers that have the key, which it makes if ``key_file`` does not exist."""
 
-    A worker takes the next order only once its batch has been read, so at most ``workers`` batches are held here.
-    """
-
-    def __init__(self, batches: Batches, identity: dict[str, Any], address: str, workers: int) -> None:
+    def __init__(self, batches: Batches, identity: dict[str, Any], address: str, workers: int, key_file: Any) -> None:
         check_count("workers", workers)
-        host, port = wire.address_of(address)
+        (host, port), (self._public, secret) = wire.address_of(address), wire.key_pair(key_file, create=True)
+        self._settings = json.dumps({"settings": wire.VERSION | identity}).encode()
+        self._workers: dict[Connection, Any] = {}
+        for _ in range(workers):  # They are forked before ZeroMQ starts its threads.
+            ours, theirs = multiprocessing.Pipe()
+            arguments = theirs, [ours, *self._workers], batches, digest(identity)
+            self._workers[ours] = multiprocessing.get_context("fork").Process(target=_work, args=arguments, daemon=True)
+            self._workers[ours].start()
+            theirs.close()
+        self._context = zmq.Context()
+        self._guard = ThreadAuthenticator(self._context)
+        self._guard.start()
+        self._guard.configure_curve_callback("*", self)
+        self._socket = listener = self._context.socket(zmq.ROUTER)
+        listener.curve_secretkey, listener.curve_server, listener.maxmsgsize = secret, True, _LONGEST_REQUEST
         try:
-            # Left to itself, a store listens on every interface, whatever host it is given.
-            family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-            listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
-        except OSError as error:
+            host = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
+            listener.ipv6 = ":" in host
+            listener.bind(f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}")
+        except (OSError, zmq.ZMQError) as error:
+            self.close()
             raise OptimusError(f"Cannot listen on {address}: {error.strerror}. Choose another address.") from error
-        bound, port = listener.getsockname()[:2]
-        self.address = f"[{bound}]:{port}" if ":" in bound else f"{bound}:{port}"
-        near = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
-        # They are forked before the store starts its threads, and share the rows' index with this process.
-        context, arguments = multiprocessing.get_context("fork"), (listener, near, batches, digest(identity))
-        self._workers = [context.Process(target=_work, args=arguments, daemon=True) for _ in range(workers)]
-        for worker in self._workers:
-            worker.start()
-        handle = listener.detach()
-        self._store: Any = dist.TCPStore(near, port, is_master=True, wait_for_workers=False, master_listen_fd=handle)
-        self._store.set(wire.SETTINGS, json.dumps(wire.VERSION | identity))
+        self.address = listener.get_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """Whether to admit a client that has proved this public key. The authenticator calls it by this name."""
+        return key == self._public
 
     def serve(self) -> None:
         """Serve until a worker dies. The whole producer then ends, so that trainers turn to the others at once."""
+        waiting: deque[list[bytes]] = deque()
+        busy: dict[Connection, bytes] = {}  # with the trainer that each works for
         try:
-            wait([worker.sentinel for worker in self._workers])
+            while True:
+                ready, _, _ = zmq.select([self._socket, *(pipe.fileno() for pipe in self._workers)], [], [])
+                if self._socket in ready:
+                    trainer, request, *_ = self._socket.recv_multipart()
+                    if request == b"settings":
+                        self._socket.send_multipart([trainer, self._settings, b""])
+                    else:
+                        waiting.append([trainer, request])
+                for pipe in self._workers:
+                    if pipe.fileno() in ready:
+                        answer = pipe.recv()
+                        self._socket.send_multipart([busy.pop(pipe), *answer], copy=False)
+                    if waiting and pipe not in busy:
+                        busy[pipe], request = waiting.popleft()
+                        pipe.send_bytes(request)
+        except (EOFError, OSError):
+            raise OptimusError("A worker has died, perhaps for lack of memory. Start with fewer workers.") from None
         finally:
             self.close()
-        raise OptimusError("A worker has died, perhaps for lack of memory. Start again with fewer workers.")
 
     def close(self) -> None:
-        for worker in self._workers:
+        for worker in self._workers.values():
             worker.kill()
             worker.join()
-        self._store = None
+        self._guard.stop()
+        self._context.destroy(linger=0)
 
 
-def _work(listener: socket.socket, host: str, batches: Batches, identity: str) -> None:
-    """A worker's loop, which answers orders until the store ends."""
+def _work(pipe: Connection, parents: list[Connection], batches: Batches, identity: str) -> None:
+    """A worker's loop, which answers orders until the producer ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
-    port = listener.getsockname()[1]
-    listener.close()
-    store = dist.TCPStore(host, port, timeout=timedelta(seconds=60))
-    store.set_timeout(_IDLE)
-    with suppress(dist.DistNetworkError):
+    for end in parents:  # or it would not notice that end
+        end.close()
+    with suppress(EOFError, OSError):
         while True:
-            # A week without orders, or something that is no order.
-            with suppress(dist.DistStoreError, ValueError, LookupError, TypeError):
-                request = json.loads(store.queue_pop(wire.ORDERS))
-                if store.check([f"wanted/{request['name']}"]):
-                    _hand_over(store, request["name"], *_answer(batches, request, identity))
-
-
-def _answer(batches: Batches, request: dict[str, Any], identity: str) -> tuple[str, list[bytes]]:
-    if request["identity"] != identity:
-        return json.dumps({"refusal": "its data settings differ"}), []
-    try:
-        return wire.encode(batches[Order(*request["order"])])
-    except Exception as error:  # If the fault is not this node's, the trainer meets it when it makes the batch itself.
-        return json.dumps({"refusal": f"{type(error).__name__}: {error}"}), []
-
-
-def _hand_over(store: dist.Store, name: str, header: str, parts: list[bytes]) -> None:
-    wanted, answer = f"wanted/{name}", f"answer/{name}"
-    keys = [f"{answer}/{number}" for number in range(len(parts))]
-    for key, part in zip(keys, parts, strict=True):
-        store.set(key, part)  # type: ignore[arg-type]
-    store.set(answer, header)
-    read, deadline = 1, time.monotonic() + _PATIENCE
-    while (progress := store.add(wanted, 0)) and time.monotonic() < deadline:
-        if progress != read:
-            read, deadline = progress, time.monotonic() + _PATIENCE
-        time.sleep(wire.POLL)
-    for key in (wanted, answer, *keys):
-        store.delete_key(key)
+            request, data = pipe.recv_bytes(), b""
+            try:
+                if (asked := json.loads(request))["identity"] != identity:
+                    raise OptimusError("its data settings differ")
+                header, data = wire.encode(batches[Order(*asked["order"])])
+                header["order"] = asked["order"]
+            except Exception as error:  # If the fault is not this node's, the trainer meets it when it makes the batch.
+                header = {"refusal": f"{type(error).__name__}: {error}"}
+            pipe.send([json.dumps(header).encode(), data])

@@ -1,4 +1,4 @@
-"""Turns a row of any layout into a sample."""
+"""Turns a row of any layout into a sample: its conversation as text with a tag for each item, and those items."""
 
 import os
 import re
@@ -9,130 +9,163 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
-from optimus_lightning.data.fields import as_text, first, listed_media, named, turns_of
-from optimus_lightning.data.locations import Embedded, Member, Url, locate
+from optimus_lightning.data.fields import FILES, MEDIA, Fields
+from optimus_lightning.data.layouts import Message, conversation, tools_of
+from optimus_lightning.data.locations import Embedded, Member, Url, kind_of, locate
 from optimus_lightning.data.media import Waveform
 from optimus_lightning.data.sample import Sample
+from optimus_lightning.data.values import as_list, as_text, blank
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import one_line
 
-_PART_KINDS = {"text": "text", "input_text": "text", "output_text": "text"}
-_PART_KINDS |= {name: kind for kind in ("image", "audio") for name in (kind, f"{kind}_url", f"input_{kind}")}
+_PART_KINDS = dict.fromkeys(("text", "input_text", "output_text"), "text")
+_PART_KINDS |= dict.fromkeys(("reasoning", "thinking"), "reasoning")
+_PART_KINDS |= {name: kind for kind in MEDIA for name in (kind, f"{kind}_url", f"input_{kind}")}
 _QWEN_PICTURE = re.compile(r"<img>([^<>\n]+)</img>")
+Media = dict[str, list[Any]]  # by kind
 
 
-def parse_row(row: Mapping[str, Any], root: str | Path | None, origin: str, *, allow_urls: bool = False) -> Sample:
+def parse_row(
+    row: Any, root: str | Path | None, origin: str, *, allow_urls: bool = False, columns: Mapping[str, str] = {}
+) -> Sample:
     """A row as a sample. Relative paths start at ``root`` or the working folder, and errors begin with ``origin``.
 
     Media may also be what Hugging Face ``datasets`` gives: Pillow images, or dicts of ``bytes`` and ``path``, or of
     ``array`` and ``sampling_rate``.
     """
     with naming(origin):
-        return _sample(row, Path(root or "").absolute(), origin, allow_urls)
+        return _sample(Fields(row, "A row", columns), Path(root or "").absolute(), origin, allow_urls)
 
 
 @contextmanager
 def naming(origin: str) -> Iterator[None]:
-    """Begin a row's errors with its origin. Processors refuse media with ValueError, as Qwen-VL a very narrow image."""
+    """Begin a row's errors with its origin. Processors refuse media with ValueError."""
     try:
         yield
     except ValueError as error:
         raise OptimusError(one_line(f"{origin}: {error}")) from error
 
 
-def _sample(row: Any, root: Path, origin: str, allow_urls: bool) -> Sample:
-    fields = named(row, "A row")
-    listed = listed_media(fields)
-    turns, as_messages = turns_of(fields, row, has_media=any(listed.values()))
-    placed: dict[str, list[Any]] = {"image": [], "audio": []}
-    messages = [{"role": role, "content": _content(content, placed)} for role, content in turns]
-    if "conversations" in fields and not listed["image"] and not placed["image"]:
-        for message in messages:
-            if message["role"] == "user":
-                listed["image"] += _QWEN_PICTURE.findall(message["content"])
-                message["content"] = _QWEN_PICTURE.sub("<image>", message["content"])
-    if messages[0]["role"] != "system" and (system := as_text(fields.get("system", ""), "system")):
-        messages.insert(0, {"role": "system", "content": system})
-    media = {}
-    for kind in ("audio", "image"):  # Of media without tags, images come first.
+def _sample(row: Fields, root: Path, origin: str, allow_urls: bool) -> Sample:
+    listed = _listed(row)
+    messages, as_messages = conversation(row, has_media=any(listed.values()))
+    placed: Media = {kind: [] for kind in MEDIA}
+    for message in messages:
+        content = _content(row, message["content"], placed)
+        message["content"] = _thought(message.pop("reasoning", None)) + content
+    for message in [] if listed["image"] or placed["image"] else messages:
+        if message["role"] == "user" and "conversations" in row.names:
+            listed["image"] += _QWEN_PICTURE.findall(message["content"])
+            message["content"] = _QWEN_PICTURE.sub("<image>", message["content"])
+        if message["role"] == "user" and listed["video"] and not listed["image"]:  # as in LLaVA's video data
+            message["content"] = message["content"].replace("<image>", "<video>")
+    media: Media = {}
+    for kind in ("audio", "video", "image"):  # Of media without tags, images come first.
         media[kind] = [_source(each, kind, root, allow_urls) for each in _merged(kind, placed[kind], listed[kind])]
-        if media[kind] and not as_messages:
-            _refuse_tags_in_answers(messages, kind)
-        _match_tags(messages, kind, len(media[kind]))
-    return Sample(messages, media["image"], media["audio"], origin)
+        if media[kind]:
+            _match_tags(messages, kind, len(media[kind]), as_messages)
+    tools, said = tools_of(row), "\n".join(message["content"] for message in messages)
+    objects = row.take(("objects",)) if "<bbox>" in said or "<ref-object>" in said else None
+    unused = row.unused(any(media.values()), said)
+    return Sample(messages, media["image"], media["audio"], origin, media["video"], tools, objects, unused)
 
 
-def _content(content: Any, placed: dict[str, list[Any]]) -> str:
+def _listed(row: Fields) -> Media:
+    """The media that the row lists. Beside those, a file name may be a label, so it counts only for another kind."""
+    listed: Media = {kind: [] for kind in MEDIA}
+    for kind, names in MEDIA.items():
+        for name in (name for name in names if name in row.names and not listed[kind]):
+            listed[kind] = [each for value in row.take_all((name,)) for each in as_list(value)]
+        if listed[kind] and as_list(row.peek(names)) == listed[kind]:
+            row.take(names)
+    if len(listed["video"]) > 1 and all(kind_of(each) == "image" for each in listed["video"]):
+        listed["video"] = [listed["video"]]
+    if isinstance(row.peek(("frames",)), list):
+        listed["video"].append(row.take(("frames",)))
+    files = [(kind_of(file) or (None if any(listed.values()) else "image"), file) for file in as_list(row.peek(FILES))]
+    if new := [(kind, file) for kind, file in files if kind and not listed[kind]]:
+        row.take(FILES)
+    for kind, file in new:
+        listed[kind].append(file)
+    return listed
+
+
+def _thought(reasoning: Any) -> str:
+    return "" if reasoning is None else f"<think>\n{as_text(reasoning, 'The reasoning').strip()}\n</think>\n\n"
+
+
+def _content(row: Fields, content: Any, placed: Media) -> str:
     """The text, with a tag for each media part. ``placed`` gains what the part names, or None if it names nothing."""
-    if isinstance(content, str):
-        return as_text(content, "A message")
     segments = []
     for part in content if isinstance(content, list | tuple) else [content]:
-        fields = named(part, "A part") if isinstance(part, Mapping) else {"type": "text", "text": part}
-        name = fields.get("type") or next((key for key in fields if key in _PART_KINDS), None)
-        kind = _PART_KINDS.get(name) if isinstance(name, str) else None
-        if kind is None:
-            raise OptimusError(f"A part has the type {reprlib.repr(name)}. Use text, image, image_url or audio.")
-        if kind == "text":
-            if (text := fields.get("text", fields.get("value"))) is None:
-                raise OptimusError("A text part has no text.")
-            segments.append(as_text(text, "A message's content"))
-        else:
-            placed[kind].append(first(fields, (str(name), kind, f"{kind}_url", "url", "path", "value")))
-            if "base64" in fields:
-                placed[kind][-1] = {"data": fields["base64"]}
+        if not isinstance(part, Mapping):
+            segments.append(as_text(part, "A message's content"))
+            continue
+        fields = row.inner(part, "A part")
+        name = fields.take(("type",)) or next((key for key in _PART_KINDS if fields.peek((key,)) is not None), None)
+        if (kind := _PART_KINDS.get(name) if isinstance(name, str) else None) is None:
+            raise OptimusError(f"A part has the type {reprlib.repr(name)}. Use text, image, audio or video.")
+        fields.take(("index",))
+        if kind in MEDIA:
+            value, encoded = (
+                fields.take((name, kind, f"{kind}_url", "url", "path", "value", "source")),
+                ("base64", "data"),
+            )
+            placed[kind].append(value if fields.peek(encoded) is None else {"data": fields.take(encoded)})
             segments.append(f"<{kind}>")
+        elif (text := fields.take(("text", "value", name))) is None and not isinstance(text := part.get("text"), str):
+            raise OptimusError("A text part has no text.")
+        else:
+            segments.append(_thought(text) if kind == "reasoning" else as_text(text, "A message's content"))
     return "".join(segments)
 
 
 def _merged(kind: str, placed: list[Any], listed: list[Any]) -> list[Any]:
     """The row's media of one kind. Parts that name no file take theirs from the row's list, in order."""
-    vacant = sum(each is None for each in placed)
+    vacant = sum(map(blank, placed))
     if not placed or (not vacant and len(listed) in (0, len(placed))):
         return placed or listed
     if vacant != len(listed):
-        raise OptimusError(f"It has {_count(vacant, f'{kind} part')} without a file, but {_count(len(listed), kind)}.")
+        raise OptimusError(
+            f"It has {counted(vacant, f'{kind} part')} without a file, but {counted(len(listed), kind)}."
+        )
     rest = iter(listed)
-    return [next(rest) if each is None else each for each in placed]
+    return [next(rest) if blank(each) else each for each in placed]
 
 
 def _source(value: Any, kind: str, root: Path, allow_urls: bool) -> Any:
+    if kind == "video" and isinstance(value, list | tuple):
+        return [_source(frame, "image", root, allow_urls) for frame in value]
     if isinstance(value, Mapping):
         if kind == "audio" and value.get("array") is not None:
             try:
-                values = np.asarray(value["array"], dtype=np.float32)
-                return Waveform(values, int(value["sampling_rate"]))
+                return Waveform(np.asarray(value["array"], dtype=np.float32), int(value["sampling_rate"]))
             except (KeyError, TypeError, ValueError, OverflowError):
                 raise OptimusError("Decoded audio needs an array of numbers and a sampling_rate.") from None
-        if isinstance(value.get("data"), str):  # OpenAI's input_audio
+        if isinstance(value.get("data"), str):  # OpenAI's input_audio, and Anthropic's source
             value = value["data"] if value["data"].startswith("data:") else f"data:;base64,{value['data']}"
         else:
-            value = first(value, ("bytes", "path", "url")) or value
+            value = next((value[key] for key in ("bytes", "path", "url") if not blank(value.get(key))), value)
     if isinstance(value, str | os.PathLike):
         return locate(os.fspath(value), root, allow_urls)
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | pa.Buffer):
         return Embedded(value)
     if isinstance(value, Member | Embedded | Url | (Image.Image if kind == "image" else Waveform)):
         return value
-    raise OptimusError(f"An {kind} must be a path, not {reprlib.repr(value)}.")
+    raise OptimusError(f"Its {kind} must be a path, not {reprlib.repr(value)}.")
 
 
-def _refuse_tags_in_answers(messages: list[dict[str, str]], kind: str) -> None:
-    """Refuse a media tag in an answer: where the sample has such media, it would place an item and not stay text."""
-    if any(message["role"] == "assistant" and f"<{kind}>" in message["content"] for message in messages):
-        cause = f"Its answer or caption holds <{kind}>, which would move the {kind} there."
-        raise OptimusError(f"{cause} Remove the tag, or write the row as messages if the {kind} belongs in the answer.")
-
-
-def _match_tags(messages: list[dict[str, str]], kind: str, count: int) -> None:
-    if not count:
-        return
+def _match_tags(messages: list[Message], kind: str, count: int, as_messages: bool) -> None:
     tag = f"<{kind}>"
+    if not as_messages and any(message["role"] == "assistant" and tag in message["content"] for message in messages):
+        cause = f"Its answer or caption holds {tag}, which would move the {kind} there."
+        raise OptimusError(f"{cause} Remove the tag, or write the row as messages if the {kind} belongs in the answer.")
     tags = sum(message["content"].count(tag) for message in messages)
     if tags and tags != count:
-        raise OptimusError(f"It has {_count(tags, f'{tag} tag')} but {_count(count, kind)}.")
+        raise OptimusError(f"It has {counted(tags, f'{tag} tag')} but {counted(count, kind)}.")
     if not tags:
         prompt = next((message for message in messages if message["role"] == "user"), None)
         if prompt is None:
@@ -140,5 +173,5 @@ def _match_tags(messages: list[dict[str, str]], kind: str, count: int) -> None:
         prompt["content"] = tag * count + prompt["content"]
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -10,21 +10,31 @@ from typing import Any
 class Sample(Mapping[str, Any]):
     """A conversation with its media. Fields are read as attributes or by key, and equality ignores ``origin``.
 
-    ``messages`` are dicts of ``role`` (system, user or assistant) and ``content``, a string. It has one ``<image>``
-    for each of ``images``, in order, and likewise ``<audio>``. Without media of its kind, a tag is plain text.
-    ``images`` and ``audios`` hold absolute paths or, for media that have no file of their own, other values that
-    ``load_image`` and ``load_audio`` take. ``origin`` names the file and the row.
+    ``messages`` are dicts of ``role`` (system, user, assistant or tool) and ``content``, a string. An answer may also
+    have ``tool_calls``, and ``loss=False`` if it is not trained on. The contents have one ``<image>`` for each of
+    ``images``, in order, and likewise ``<audio>`` and ``<video>``. Without media of its kind, a tag is plain text.
+    Media are absolute paths or other values that ``load_image``, ``load_audio`` and ``load_video`` take. ``tools`` are
+    JSON schemas, and ``objects`` fill the ``<ref-object>`` and ``<bbox>`` tags. ``origin`` names the file and the row,
+    and ``unused`` the row's fields that are not trained on.
     """
 
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
     images: list[Any] = field(default_factory=list)
     audios: list[Any] = field(default_factory=list)
     origin: str = field(default="", compare=False)
+    videos: list[Any] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    objects: Any = None
+    unused: list[str] = field(default_factory=list, compare=False)
+
+    @property
+    def media(self) -> dict[str, list[Any]]:
+        return {"image": self.images, "audio": self.audios, "video": self.videos}
 
     def parts(self) -> list[dict[str, Any]]:
-        """The messages as chat templates take them: ``content`` is a list of text, image and audio parts."""
-        kinds = {f"<{kind}>": kind for kind, media in (("image", self.images), ("audio", self.audios)) if media}
-        return [{"role": message["role"], "content": _typed(message["content"], kinds)} for message in self.messages]
+        """The messages as chat templates take them: ``content`` is a list of text and media parts."""
+        kinds = {f"<{kind}>": kind for kind, media in self.media.items() if media}
+        return [message | {"content": _typed(message["content"], kinds)} for message in self.messages]
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]

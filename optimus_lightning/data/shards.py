@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from optimus_lightning.data import limits
-from optimus_lightning.data.fields import ANSWERS, AUDIO_SUFFIXES, AUDIOS, IMAGE_SUFFIXES, IMAGES, MEDIA, field_name
-from optimus_lightning.data.json_files import parse_json
-from optimus_lightning.data.locations import Member, cause, open_file
-from optimus_lightning.data.text_files import BLANK, decode, encoding_of, row_name
+from optimus_lightning.data.fields import CAPTIONS, CHATS, LINKS, MEDIA, REPLIES, field_name
+from optimus_lightning.data.locations import SUFFIXES, Member, cause, open_file
+from optimus_lightning.data.tables import stamp
+from optimus_lightning.data.text_files import encoding_of
+from optimus_lightning.data.values import BLANK, blank, parse_json
 from optimus_lightning.errors import OptimusError
 
-_MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES, ".mp4", ".webm", ".mov", ".mkv", ".avi")
+_MEDIA_SUFFIXES = sum(SUFFIXES.values(), ())
 _TEXT_SUFFIXES = (".txt", ".json")
-_LINKS = frozenset((*MEDIA, "path", "url"))
+_LINKS = LINKS | {"path", "url", "frames"}
 _HIDDEN = re.compile(r"(^|/)(\.(?!\.?/)|__MACOSX/|__\w+__($|/))")
 _ABOUT_THE_FOLDER = re.compile(
     r"(read_?me|licen[cs]e|copying|copyright|notice|citation|credits|attribution|authors|changelog|notes?|todo"
@@ -32,10 +33,9 @@ _Entry = tuple[str, int, int]  # a file's name and, in a shard, its offset and s
 class Groups:
     """The samples of a shard or a folder, each of which is a group of files with one name."""
 
-    def __init__(self, path: Path, groups: Iterable[list[_Entry]], encoding: str | None) -> None:
-        self.path, self._encoding = path, encoding
-        self._stamp = None if path.is_dir() else _stamp(path)
-        self.root = path if self._stamp is None else path.parent
+    def __init__(self, name: str, path: Path, groups: Iterable[list[_Entry]], encoding: str | None) -> None:
+        self.name, self.path, self._encoding = name, path, encoding
+        self._stamp = None if path.is_dir() else stamp(path)
         self._index, self._ends = bytearray(), array("q", [0])  # far smaller than lists
         for group in groups:
             self._index += json.dumps(sorted(group, key=_natural), separators=(",", ":")).encode()
@@ -45,10 +45,10 @@ class Groups:
         return len(self._ends) - 1
 
     def origin(self, index: int) -> str:
-        return f"{row_name(self.path, index + 1)} ({self._entries(index)[0][0]:.200})"
+        return f"{self.name}, row {index + 1} ({self._entries(index)[0][0]:.200})"
 
     def read(self, index: int) -> dict[str, Any]:
-        if self._stamp is not None and _stamp(self.path) != self._stamp:
+        if self._stamp is not None and stamp(self.path) != self._stamp:
             raise OptimusError("The file has changed since it was opened.")
         files = {
             name: self.path / name if self._stamp is None else Member(self.path, name, offset, size)
@@ -65,15 +65,15 @@ class Groups:
         # The JSON may name the files in full, without their folder, or by what follows the sample's name.
         names = {each: file for name, file in files.items() for each in _aliases(name)}
         row = {field_name(key): each for key, each in _linked(value, names).items()}
-        if caption is not None:
-            row = {key: each for key, each in row.items() if key not in ANSWERS} | {"text": caption}
-        images, audios = _ending(files, IMAGE_SUFFIXES), _ending(files, AUDIO_SUFFIXES)
-        for keys, own in ((IMAGES, images), (AUDIOS, audios)):
+        if caption is not None and any(not blank(row.get(key)) for key in (*CHATS, *REPLIES)):
+            row["txt"] = caption  # The JSON has its own answer, so this is listed as unused.
+        elif caption is not None:
+            row = {f"{key}_in_json" if key in CAPTIONS else key: each for key, each in row.items()} | {"text": caption}
+        for kind, keys in MEDIA.items():
+            own = [] if kind == "image" and isinstance(row.get("frames"), list) else _ending(files, SUFFIXES[kind])
             listed = next((row[key] for key in keys if row.get(key)), None)
             if own and not (isinstance(listed, list) and all(each in own for each in listed)):
-                row[keys[0]] = own
-        if len(_ending(files, _MEDIA_SUFFIXES)) > len(images) + len(audios):
-            row["videos"] = True
+                row = {key: each for key, each in row.items() if key not in keys} | {keys[0]: own}
         return row
 
     def _entries(self, index: int) -> list[_Entry]:
@@ -88,10 +88,10 @@ class Groups:
         if (file.size if isinstance(file, Member) else file.stat().st_size) > limits.ROW_CHARACTERS:
             raise OptimusError(f"{file.name} is longer than the limit of {limits.ROW_CHARACTERS:,} bytes.")
         data = file.read_bytes()
-        return decode(data, encoding_of(data, self._encoding)).strip(BLANK)
+        return data.decode(encoding_of(data, self._encoding)).strip(BLANK)
 
 
-def open_shard(path: Path, encoding: str | None) -> Groups:
+def open_shard(shown: str, path: Path, encoding: str | None) -> Groups:
     """Index a tar shard by its headers. A sample's files share their name up to the first dot, and may lie apart."""
     latest: dict[str, dict[str, _Entry]] = {}
     found: list[dict[str, _Entry]] = []
@@ -112,9 +112,9 @@ def open_shard(path: Path, encoding: str | None) -> Groups:
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end.
                 raise ValueError("It does not end as a tar file does")
     except Exception as error:  # tarfile raises errors of many kinds on damaged headers.
-        where = row_name(path, max(len(found), 1))
+        where = f"{shown}, row {max(len(found), 1)}"
         raise OptimusError(f"{where}: The shard is damaged or cut short here: {cause(error)}") from None
-    return Groups(path, (list(group.values()) for group in found), encoding)
+    return Groups(shown, path, (list(group.values()) for group in found), encoding)
 
 
 def open_pairs(folder: Path, encoding: str | None) -> Groups | None:
@@ -129,7 +129,7 @@ def open_pairs(folder: Path, encoding: str | None) -> Groups | None:
         return None
     captioned = {name for name in groups if _has(groups[name], captions) and not _ABOUT_THE_FOLDER.match(name)}
     kept = (group for name, group in sorted(groups.items()) if name in with_media or name in captioned)
-    return Groups(folder, kept, encoding)
+    return Groups(str(folder), folder, kept, encoding)
 
 
 def _wanted(name: str) -> bool:
@@ -160,8 +160,3 @@ def _linked(value: Any, files: Mapping[str, Path | Member], is_link: bool = Fals
     if isinstance(value, list):
         return [_linked(each, files, is_link) for each in value]
     return files.get(value, value) if is_link and isinstance(value, str) else value
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns

@@ -1,19 +1,19 @@
 """How large a sample is for a model, from its text and its media's headers."""
 
 import functools
-from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
-from math import ceil
+from math import ceil, inf
 from typing import Any, NamedTuple
 
 from optimus_lightning import internals
 from optimus_lightning.data.locations import Url
 from optimus_lightning.data.media import audio_seconds, image_size
-from optimus_lightning.data.processors import IMAGE_SIZE, is_gridded, is_tiled
+from optimus_lightning.data.processors import IMAGE_SIZE, for_videos, is_gridded, is_tiled, padded_size
 from optimus_lightning.data.rows import naming
 from optimus_lightning.data.sample import Sample
+from optimus_lightning.data.settings import Settings
 from optimus_lightning.data.templates import Template
+from optimus_lightning.data.video import video_metadata
 from optimus_lightning.planner.mix import Size
 
 # Guesses, for a processor that comes without its model's config.
@@ -23,7 +23,7 @@ _UNFETCHED_IMAGE, _UNFETCHED_SECONDS = (IMAGE_SIZE, IMAGE_SIZE), 10.0
 
 
 class _Item(NamedTuple):
-    """The LLM's tokens for an image or clip, its tiles, and the encoder's tokens for all of them."""
+    """The LLM's tokens for an image, a clip or a video, its tiles, and the encoder's tokens for all of them."""
 
     tokens: int
     tiles: int
@@ -31,35 +31,65 @@ class _Item(NamedTuple):
 
 
 class Sizer:
-    """``Sizer(load_processor(name))(sample)`` is the sample's whole size. Errors begin with its origin.
+    """Called with a sample, it gives the whole size. It decodes no media, and its errors begin with the origin."""
 
-    It decodes no media and loads no weights.
-    """
-
-    def __init__(self, processor: Any) -> None:
-        self.processor, self.template = processor, Template(processor)
+    def __init__(self, processor: Any, settings: Settings) -> None:
+        self.processor = for_videos(processor, settings.video_fps, settings.video_frames)
+        self.settings, self.template = settings, Template(processor, settings.last_turn_only)
         config = _config_of(processor)
         self._patch = getattr(getattr(config, "vision_config", None), "patch_size", None) or _PATCH
         self.shares = {name: _share(config, f"{name}_config") for name in ("vision", "audio")}
 
     def __call__(self, sample: Sample, fetch: bool = True) -> Size:
         """The sample's size. Without ``fetch``, media at URLs count as of one fixed size."""
-
-        def read(header: Callable[[Any], Any], media: list[Any], guess: Any) -> list[Any]:
-            return [guess if isinstance(each, Url) and not fetch else header(each) for each in media]
-
+        found: dict[str, list[_Item]] = {"vision": [], "audio": []}
         with naming(sample.origin):
-            kinds = Counter(map(self.template.kinds.get, self.template.tokenise(sample).ids))
-            shapes = read(image_size, sample.images[: kinds["image"]], _UNFETCHED_IMAGE)
-            seconds = read(audio_seconds, sample.audios[: kinds["audio"]], _UNFETCHED_SECONDS)
-            found = {"vision": [self._image(*shape) for shape in shapes], "audio": list(map(self._clip, seconds))}
+            tokens, media = self.template.tokenise(sample), {kind: iter(each) for kind, each in sample.media.items()}
+            length = len(tokens.ids) - len(tokens.items)
+            for kind, text in tokens.items:
+                found["audio" if kind == "audio" else "vision"].append(self._item(kind, next(media[kind]), fetch))
+                if kind == "video":  # Its placeholder may include its neighbours.
+                    length += _length(self.processor, text.replace(self.processor.video_token, ""))
         items = {name: sum(item.tiles for item in each) for name, each in found.items() if each}
         each = {name: sum(item.encoded for item in found[name]) / count for name, count in items.items()}
-        return Size(kinds[None] + sum(item.tokens for items in found.values() for item in items), items, each)
+        return Size(length + sum(item.tokens for some in found.values() for item in some), items, each)
+
+    def is_too_long(self, sample: Sample) -> bool:
+        """Whether training would cut it or leave it out. No URL is fetched."""
+        tokens, clips = self(sample, fetch=False).tokens, (clip for clip in sample.audios if not isinstance(clip, Url))
+        return tokens > (self.settings.max_length or tokens) or any(
+            self.outlasts(audio_seconds(clip)) for clip in clips
+        )
+
+    def outlasts(self, seconds: float) -> bool:
+        """Whether a clip is longer than the audio encoder's window."""
+        extractor = self.processor.feature_extractor
+        return round(seconds * extractor.sampling_rate) > getattr(extractor, "n_samples", inf)
 
     def cost(self, size: Size) -> float:
         """The work that a sample of this size makes, counted in tokens of the LLM."""
         return size.tokens + sum(self.shares[name] * size.encoder_tokens(name) for name in size.items)
+
+    def _item(self, kind: str, source: Any, fetch: bool) -> _Item:
+        guess = not fetch and isinstance(source[0] if isinstance(source, list) else source, Url)
+        if kind == "audio":
+            return self._clip(_UNFETCHED_SECONDS if guess else audio_seconds(source))
+        if kind == "image" or guess:
+            return self._image(*padded_size(self.processor, _UNFETCHED_IMAGE if guess else image_size(source)))
+        return self._video(video_metadata(source, self.settings.video_fps, self.settings.video_frames))
+
+    def _video(self, about: dict[str, Any]) -> _Item:
+        from transformers.video_utils import VideoMetadata
+
+        processor, frames = self.processor, len(about["frames_indices"])
+        if is_tiled(processor):  # A frame is a tile, with its time in words.
+            text = processor.replace_video_token({"video_metadata": [VideoMetadata(**about)]}, 0)
+            return _Item(_length(processor, text), frames, frames * self._tile_patches())
+        if not is_gridded(processor):
+            return _Item(*(frames * each for each in self._image(about["width"], about["height"])))
+        counts = internals.count_media_tokens(processor)(video_sizes=[[frames, about["height"], about["width"]]])
+        tokens = int(counts["num_video_tokens"][0])
+        return _Item(tokens, 1, tokens * processor.video_processor.merge_size**2)
 
     @functools.lru_cache(maxsize=10_000)  # noqa: B019 (a process makes few Sizers)
     def _image(self, width: int, height: int) -> _Item:
@@ -67,13 +97,17 @@ class Sizer:
         if is_tiled(processor) and hasattr(processor, "replace_image_token"):  # Its own count lacks the separators.
             _, rows, columns = images.get_number_of_image_patches(height, width, {})
             tiles = rows * columns + 1
-            patches = (images.max_image_size["longest_edge"] // self._patch) ** 2
-            return _Item(_tiled_tokens(processor, processor.image_seq_len, rows, columns), tiles, tiles * patches)
+            return _Item(
+                _tiled_tokens(processor, processor.image_seq_len, rows, columns), tiles, tiles * self._tile_patches()
+            )
         if not internals.count_media_tokens.get(processor):
             return _Item(_UNKNOWN_IMAGE, 1, _UNKNOWN_IMAGE)
         counts = internals.count_media_tokens(processor)(image_sizes=[[height, width]])
         tokens, patches = int(counts["num_image_tokens"][0]), int(counts["num_image_patches"][0])
         return _Item(tokens, 1, patches) if is_gridded(processor) else _Item(tokens, patches, tokens)
+
+    def _tile_patches(self) -> int:
+        return (self.processor.image_processor.max_image_size["longest_edge"] // self._patch) ** 2
 
     def _clip(self, seconds: float) -> _Item:
         """A clip's size as in Qwen2-Audio, which halves a whole window's frames and pools those with sound in pairs."""
@@ -84,7 +118,10 @@ class Sizer:
 
 @functools.lru_cache(maxsize=256)
 def _tiled_tokens(processor: Any, per_tile: int, rows: int, columns: int) -> int:
-    text = processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+    return _length(processor, processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0))
+
+
+def _length(processor: Any, text: str) -> int:
     return len(processor.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 

@@ -7,13 +7,11 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from optimus_lightning.data.manifest import read_manifest
-from optimus_lightning.data.rows import parse_row
+from optimus_lightning.data.manifest import Given, Manifest, Reading, read_manifest
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.errors import OptimusError
 
@@ -30,40 +28,26 @@ def listed(sources: Any) -> list[Any]:
 class Sources:
     """Several data sets, with their rows numbered through all of them. A bad row raises when it is read."""
 
-    def __init__(self, sources: Sequence[Any], media_root: Any, allow_urls: bool, encoding: str | None) -> None:
-        self._root, self._allow_urls = media_root, allow_urls
+    def __init__(self, sources: Sequence[Any], reading: Reading) -> None:
         self._paths = [source if isinstance(source, str | os.PathLike) else None for source in sources]
-        options: dict[str, Any] = {"media_root": media_root, "allow_urls": allow_urls, "encoding": encoding}
-        self._sources = [
-            _indexable(source) if path is None else read_manifest(source, bad_rows="defer", **options)
-            for source, path in zip(sources, self._paths, strict=True)
-        ]
-        self._starts = [0, *accumulate(map(len, self._sources))]
-        for number, source in enumerate(self._sources):
-            if not len(source):
-                raise OptimusError(f"{self._name(number)} has no rows.")
+        self.names = [str(path or f"Data set {number}") for number, path in enumerate(self._paths, 1)]
+        self.manifests = [_opened(source, name, reading) for source, name in zip(sources, self.names, strict=True)]
+        self.columns = reading.columns
+        self._starts = [0, *accumulate(map(len, self.manifests))]
 
     def rows(self, source: int) -> np.ndarray:
         return np.arange(self._starts[source], self._starts[source + 1])
 
     def __getitem__(self, row: int) -> Sample:
         number = bisect_right(self._starts, row) - 1
-        index = row - self._starts[number]
-        origin = f"{self._name(number)}, index {index}"
-        try:
-            found = self._sources[number][index]
-        except OptimusError:
-            raise
-        except Exception as error:  # `datasets` decodes media as it reads a row
-            raise OptimusError(f"{origin}: {type(error).__name__}: {error}") from error
-        return found if isinstance(found, Sample) else parse_row(found, self._root, origin, allow_urls=self._allow_urls)
+        return self.manifests[number][row - self._starts[number]]
 
     def describe(self) -> list[str]:
         """Each source's fingerprint, wherever it lies: its length, a file's first GiB, and some rows' text."""
         found = []
         for number, path in enumerate(self._paths):
             checksum, rows = 0, self.rows(number)
-            if path is not None and (path := Path(path).expanduser()).is_file():
+            if path is not None and os.path.isfile(path := os.path.expanduser(path)):
                 with open(path, "rb") as file:
                     while file.tell() < _HASHED_BYTES and (block := file.read(2**22)):
                         checksum = zlib.crc32(block, checksum)
@@ -77,21 +61,20 @@ class Sources:
         except OptimusError:
             return None
 
-    def _name(self, number: int) -> str:
-        return str(self._paths[number] or f"Data set {number + 1}")
-
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
-def _indexable(source: Any) -> Any:
-    kind = type(source).__name__
+def _opened(source: Any, name: str, reading: Reading) -> Manifest:
+    if isinstance(source, str | os.PathLike):
+        return read_manifest(source, bad_rows="defer", **vars(reading))
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")) or hasattr(source, "keys"):
-        raise OptimusError(
-            f"A source is a path, a list of rows or one split of a `datasets` object that is not streamed, not {kind}."
-        )
-    return source
+        kinds = "a path, a list of rows or one split of a `datasets` object that is not streamed"
+        raise OptimusError(f"A source is {kinds}, not {type(source).__name__}.")
+    if not len(source):
+        raise OptimusError(f"{name} has no rows.")
+    return Manifest([Given(name, source)], reading)
 
 
 def hold_out(pools: Sequence[np.ndarray], size: float | None) -> tuple[list[np.ndarray], np.ndarray]:

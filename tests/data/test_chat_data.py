@@ -18,6 +18,7 @@ from optimus_lightning.data import load_audio, load_image
 from optimus_lightning.data.batches import Order
 from optimus_lightning.data.processors import load_processor
 from optimus_lightning.data.rows import parse_row
+from optimus_lightning.data.settings import Settings
 from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.errors import OptimusError
 
@@ -75,7 +76,7 @@ def test_inputs_and_sizes_are_those_of_the_models_own_processor(family):
     )
 
     with mock.patch.object(ImageFile.ImageFile, "load", side_effect=AssertionError("decoded")):
-        size = pickle.loads(pickle.dumps(Sizer(processor)))(sample)
+        size = pickle.loads(pickle.dumps(Sizer(processor, Settings())))(sample)
     assert size.tokens == batch["input_ids"].shape[1]
     tiles = batch["pixel_values"].shape[1] if family == "idefics3" else 3
     assert size.items == {"audio" if sample.audios else "vision": tiles}
@@ -85,8 +86,9 @@ def test_inputs_and_sizes_are_those_of_the_models_own_processor(family):
 
 def test_text_that_spells_a_special_token_stays_text():
     module = data([chat("a", "b")], "qwen2_5_vl")
-    tokenizer, encode = module.processor.tokenizer, module._train._encode
-    pieces = st.sampled_from([*tokenizer.get_added_vocab(), "<audio>", "${x}", "{{ 1 }}", "<", "|>", " ", "\n", "é"])
+    tokenizer, encode = module.processor.tokenizer, module._train.encode
+    control = [token for token in tokenizer.get_added_vocab() if "box" not in token and "_ref_" not in token]
+    pieces = st.sampled_from([*control, "<audio>", "${x}", "{{ 1 }}", "<", "|>", " ", "\n", "é"])
     texts = st.lists(pieces, max_size=5).map("".join)
 
     def special(question, answer):
@@ -103,10 +105,10 @@ def test_text_that_spells_a_special_token_stays_text():
         assert special(question, answer) == special("", "")
 
     check()
-    text_only = data([chat("What is <image>?", "An <image> tag")])
+    text_only = data([chat("What is <image>?", "An <image> tag"), chat("Q", "A")])
     (batch,) = text_only.train_dataloader()
     assert text_only.processor.image_token_id not in batch["input_ids"]
-    assert answers(batch, text_only.processor) == [f" An <image> tag{END}"]
+    assert answers(batch, text_only.processor) == [f" A{END}", f" An <image> tag{END}"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -133,20 +135,20 @@ def test_no_length_limit_misaligns_features(family):
         assert +skipping.counts == {"samples": 1, "too_long": 1}
 
 
-def test_a_clip_that_outlasts_the_encoders_window_is_counted():
+def test_a_clip_that_outlasts_the_encoders_window_keeps_no_transcript():
     clip = {"array": torch.ones(2 * chats.RATE).numpy(), "sampling_rate": chats.RATE}
-    module = data([chat("A?", "1.", audios=[clip])], "qwen2_audio")
-    assert epoch(module) == [1] and module.counts["truncated"] == 1
+    rows = [{"audio": clip, "text": "1."}, chat("<audio>A?", "2.", "<audio>B?", "3.", audios=["0.wav", clip])]
+    with pytest.warns(match="index 0: .* a clip that outlasts"):
+        assert epoch(module := data(rows, "qwen2_audio")) == [2]
+    assert +module.counts == {"samples": 1, "truncated": 1, "dropped_items": 1, "too_long": 1}
+    assert module._lengths()[0].startswith("2 of 2 measured rows (100.0%) are too long")
 
 
 def test_bad_rows_stop_the_run_or_are_counted(tmp_path):
     Image.effect_noise((64, 64), 50).save(tmp_path / "half.jpg")
     (tmp_path / "half.jpg").write_bytes((tmp_path / "half.jpg").read_bytes()[:1500])
     (tmp_path / "empty.jpg").touch()
-    Image.new("RGB", (1, 1000)).save(tmp_path / "narrow.png")
-    bad = [
-        chat("A?", "9.", images=[str(tmp_path / name)]) for name in ("half.jpg", "empty.jpg", "no.jpg", "narrow.png")
-    ]
+    bad = [chat("A?", "9.", images=[str(tmp_path / name)]) for name in ("half.jpg", "empty.jpg", "no.jpg")]
     bad += [{"messages": 3}, chat("A?", "9.", audios=["0.wav"])]
     processor = load_processor(chats.folder() / "qwen2_5_vl")
     for row in bad:
@@ -155,8 +157,8 @@ def test_bad_rows_stop_the_run_or_are_counted(tmp_path):
             epoch(data(path, processor=processor))
     path = chats.write_rows(tmp_path / "my.jsonl", [*bad, chat("A?", "1.")])
     module = data(path, processor=processor, bad_rows="skip", batch_size=2)
-    assert epoch(module) == [1] and +module.counts == {"samples": 1, "bad": 6}
-    with pytest.raises(OptimusError, match="None of the first 6 training samples is usable"):
+    assert epoch(module) == [1] and +module.counts == {"samples": 1, "bad": 5}
+    with pytest.raises(OptimusError, match="None of the first 5 training samples is usable"):
         data(bad, processor=processor, bad_rows="skip")
 
 
@@ -288,6 +290,9 @@ def test_image_size_limits_images_and_is_saved_with_the_processor(tmp_path, fami
         ({"weights": [1, 2]}, "weights needs a number of at least 0 for each of 1 sources"),
         ({"weights": [0]}, "weights must not all be 0"),
         ({"too_long": "cut"}, "too_long takes 'truncate' or 'skip'"),
+        ({"boxes": "norm"}, "boxes takes 'auto' or 'pixels' or 'keep'"),
+        ({"video_fps": 0}, "video_fps must be a positive number"),
+        ({"columns": {"image": "picture"}}, "columns maps each of your names to messages, prompt"),
         ({"packing": True, "max_length": None}, "packing needs a max_length"),
         ({"val_size": 2}, "val_size=2 leaves too few of the 2 rows"),
         ({"val_size": 1.5}, "val_size takes a number of rows or a share"),

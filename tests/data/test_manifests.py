@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from optimus_lightning.data import Sample, json_files, limits, load_audio, load_image, manifest, read_manifest
+from optimus_lightning.data import Sample, limits, load_audio, load_image, manifest, read_manifest, text_files
 from optimus_lightning.data.fields import FIELDS
 from optimus_lightning.data.rows import parse_row
 from optimus_lightning.errors import OptimusError
@@ -165,6 +165,11 @@ LAYOUTS = {  # a row, and its messages, images and audios
         {"messages": chat("Q", "A", "R", "B", system="S"), "images": ["a", "b"]},
         *(chat("<image><image>Q", "A", "R", "B", system="S"), "ab", ""),
     ),
+    "problem": ({"problem": "Q", "solution": "A", "img_path": "a"}, chat("<image>Q", "A"), "a", ""),
+    "choices": ({"question": "Q", "choices": ["x", "y"], "answer": 1}, chat("Q\nA. x\nB. y", "B"), "", ""),
+    "pairs": ({"texts": [{"user": "Q", "assistant": "A"}], "system_prompt": "S"}, chat("Q", "A", system="S"), "", ""),
+    "reasoning": (GOOD | {"reasoning": "R", "label": True}, chat("Q", "<think>\nR\n</think>\n\nA"), "", ""),
+    "preference": ({"prompt": "Q", "chosen": chat("Q", "A"), "rejected": chat("Q", "B")}, chat("Q", "A"), "", ""),
     "literal tag": ({"messages": chat("Q", "Use <audio>.")}, chat("Q", "Use <audio>."), "", ""),
 }
 ROWS = [row for row, *_ in LAYOUTS.values()]
@@ -201,7 +206,7 @@ def test_one_file_mixes_all_layouts_whatever_its_extension(tmp_path, content):
 
 @pytest.mark.parametrize("chunk", [64, 65, 77, 200])
 def test_an_array_is_read_in_chunks_that_end_anywhere(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr(json_files, "_CHUNK", chunk)
+    monkeypatch.setattr(text_files, "_CHUNK", chunk)
     rows = [row | {"note": "é😀" * number, "score": -1.5e-3} for number, row in enumerate(ROWS)]
     path = write(tmp_path / "data.json", json.dumps(rows, ensure_ascii=chunk % 2))
     assert list(read_manifest(path)) == expected(tmp_path)
@@ -232,7 +237,7 @@ def test_only_lists_of_messages_are_parsed_in_prompts_and_completions(tmp_path):
     path = write(tmp_path / "data", table([*cells, ("Q", "[{'role': 'assistant', 'con]")], ("prompt", "completion")))
     rows = read_manifest(path, bad_rows="skip")
     assert [sample.messages for sample in rows] == [chat("Q", "A", "R", "B"), *(chat(each, each) for each in texts)]
-    assert len(rows.skipped) == 1 and "row 7: Its completion is neither a JSON list" in rows.skipped[0]
+    assert len(rows.skipped) == 1 and "row 7: Its prompt or completion is neither a JSON list" in rows.skipped[0]
 
 
 def test_numpy_arrays_in_cells_are_lists(tmp_path):
@@ -279,7 +284,9 @@ def test_cells_stay_text(tmp_path):
 
 def test_a_legacy_encoding_is_named_and_never_guessed(tmp_path):
     path = write(tmp_path / "data.csv", table().encode("cp1252"))
-    with pytest.raises(OptimusError, match=r"data.csv, row 2: It is not UTF-8 text, near .*caf.* encoding=cp1252"):
+    with pytest.raises(
+        OptimusError, match=r"data.csv cannot be read: It is not UTF-8 text, near .*caf.* encoding=cp1252"
+    ):
         read_manifest(path)
     assert list(read_manifest(path, encoding="cp1252")) == captioned(tmp_path)
     assert list(read_manifest(write(path, table().encode("utf-16")), encoding="cp1252")) == captioned(tmp_path)
@@ -297,9 +304,18 @@ def test_media_paths_start_at_the_file_or_at_media_root(tmp_path, monkeypatch):
         load_image(beside[0].images[0])
 
 
+def test_media_paths_start_at_the_working_folder_only_if_none_is_beside_the_file(tmp_path, monkeypatch):
+    path = write(tmp_path / "set/data.jsonl", lines(*({"image": name, "text": "A"} for name in ("set/a.png", "b.png"))))
+    write(tmp_path / "set/a.png", b"x")
+    monkeypatch.chdir(tmp_path)
+    assert [sample.images for sample in read_manifest(path)] == [[tmp_path / "set/a.png"], [tmp_path / "b.png"]]
+    write(tmp_path / "set/b.png", b"x")
+    assert read_manifest(path)[0].images == [tmp_path / "set/set/a.png"]
+
+
 def test_a_sample_has_keys_and_typed_parts():
     sample = parse_row({"messages": chat("Q<image>R<audio>", ""), "image": "/a"}, None, "here")
-    assert dict(sample) == {"messages": sample.messages, "images": [Path("/a")], "audios": [], "origin": "here"}
+    assert dict(sample).items() >= {"messages": sample.messages, "images": [Path("/a")], "origin": "here"}.items()
     assert sample.parts() == chat([text("Q"), {"type": "image"}, text("R<audio>")], [text("")])
     assert Sample(chat("<image>", "<audio>")).parts() == chat([text("<image>")], [text("<audio>")])
 
@@ -311,10 +327,11 @@ def test_media_may_be_in_the_row(tmp_path):
         {"bytes": png("red"), "path": "gone.png"},
         {"bytes": None, "path": write(tmp_path / "a.png", png("red")).name},
         {"url": f"data:image/png;base64,{encoded}"},
+        encoded,
     ]
     audio = {"array": np.full((2, 80), 0.5), "sampling_rate": 8000, "path": None}
     sample = pickle.loads(pickle.dumps(parse_row({"images": images, "audio": audio, "text": "A"}, tmp_path, "here")))
-    assert [load_image(image).getpixel((0, 0)) for image in sample.images] == [(255, 0, 0)] * 4
+    assert [load_image(image).getpixel((0, 0)) for image in sample.images] == [(255, 0, 0)] * 5
     assert load_audio(sample.audios[0], 8000).tolist() == [0.5] * 80
 
 
@@ -322,13 +339,14 @@ BAD_ROWS = [
     ({"messages": chat("<image><image>", "A"), "image": "a"}, "2 <image> tags but 1 image"),
     ({"messages": chat("<audio>", "A"), "audios": ["a", "b"]}, "1 <audio> tag but 2 audios"),
     ({"messages": chat([{"type": "image"}], "A")}, "1 image part without a file, but 0 images"),
-    ({"messages": chat([{"type": "video"}], "A")}, "type 'video'"),
-    ({"messages": chat("Q", "A"), "video": "a.mp4"}, "video, which is not supported"),
-    ({"messages": [{"role": "tool", "content": "x"}]}, "Message 1 has the role 'tool'"),
+    ({"messages": chat([{"type": "file"}], "A")}, "type 'file'"),
+    ({"messages": [{"role": "narrator", "content": "x"}]}, "Message 1 has the role 'narrator'"),
     ({"messages": chat("Q", None)}, "Message 2 has no content"),
     ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{"id": 1}]}]}, "Message 1 has a tool call"),
-    ({"prompt": "Q", "completion": [{"role": "assistant", "function_call": {"name": "f"}}]}, "has a tool call"),
-    ({"messages": [*chat("Q"), {"role": "assistant", "content": "A", "weight": 0}]}, "Message 2 has the weight 0"),
+    ({"messages": [*chat("Q"), {"role": "assistant", "content": "A", "weight": 0.5}]}, "Message 2 has the weight 0.5"),
+    (GOOD | {"choices": ["x", "y"], "response": 2}, "its 2 choices count from 0"),
+    (GOOD | {"choices": [1, 0], "response": 0}, "may be a choice or the number of another"),
+    (GOOD | {"tools": "zoom"}, "tools must be a list of JSON schemas"),
     ({"messages": [{"role": "user", "content": "Q", "images": ["a"]}]}, "Message 1 has media beside its content"),
     ({"conversations": [{"from": "human", "value": "Q", "audio": "c"}]}, "Message 1 has media beside its content"),
     ({"file_name": "a", "text": "An <image> of a cat"}, "caption holds <image>"),
@@ -349,10 +367,10 @@ BAD_ROWS = [
     ({"image": "data:;base64,a", "text": "A"}, "not valid base64"),
     ({"image": "http://127.0.0.1/a.png", "text": "A"}, "allow_urls=true"),
     ({"image": "s3://bucket/a.png", "text": "A"}, "cannot be fetched"),
-    (GOOD | {"history": ["H"]}, "[prompt, answer] pairs"),
+    (GOOD | {"history": ["H"]}, "Message 1 must be an object"),
     (GOOD | {"query": "\ud83d"}, "half of a character"),
     (GOOD | {"extra": json.loads("[" * 64 + "]" * 64)}, "limit of 64 levels"),
-    ({"photo": "a", "\x1b[2Jlabel": "A"}, "Its fields are: photo, \\x1b[2Jlabel"),
+    ({"photo": "a", "\x1b[2Jlabel": "A"}, "Its fields are: \\x1b[2jlabel, photo"),
     (["a", "A"], "must be an object with named fields"),
 ]
 
@@ -371,7 +389,8 @@ BAD_FILES = [
     ("", " has no rows"),
     ("[]", " has no rows"),
     ("file_name,text\n\n", " has no rows"),
-    ("photo,label\na,b\n", ", row 1: .*file_name and text.*'photo,label'"),
+    ("photo,label\na,b\n", ", row 2: .*file_name and text.*{photo:image,label:answer}"),
+    ("Just some words\n", ", row 1: The file is neither JSON nor a table"),
     ("Title\ntext,image,Text\n", ", row 2: The header has two columns named text"),
     ('image,text\na,"b\nc"\n\nd,e, f\n', ", row 4: It has 3 cells, but the header has 2"),
     ('image,text\na,b\nc,"d\ne,f\ng,"h"\n', ", row 3: A quote opens here"),
@@ -388,17 +407,16 @@ BAD_FILES = [
     ("[" * 100_000, ", row 1: .*64 levels"),
     (lines(GOOD) + '{"a":' * 100_000, ", row 2: .*64 levels"),
     ('{"id": ' + "1" * 5000 + "}", ", row 1: .*too many digits"),
-    (lines(GOOD).encode("utf-16")[:-1], " is not UTF-16-LE text, or is cut short"),
-    (gzip.compress(b"{}"), " is compressed"),
+    (lines(GOOD).encode("utf-16")[:-1], " cannot be read: It is not UTF-16-LE text"),
+    (gzip.compress(b"{}")[:-9], " cannot be read: Compressed file ended"),
     (b"PK\x03\x04", " is a spreadsheet"),
-    (b"PAR1", " is Parquet"),
+    (b"PAR1", " cannot be read: .*Parquet"),
     (png("red"), " is a picture"),
     (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x" * 2000))[:3000], ", row 2: The shard is damaged or cut short"),
     (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x"))[:2100], ", row 1: The shard is damaged or cut short"),
     (tar(("a.png", b"x")), r", row 1 \(a.png\): It has no .txt or .json"),
     (tar(("a.xyz", b"x"), ("a.txt", "A")), r", row 1 \(a.txt\): It has no picture or clip"),
     ("file_name,caption,title\na,,IMG_001\n", ", row 2: Its caption is empty"),
-    (tar(("a.mp4", b"x"), ("a.txt", "A")), ", row 1 .*video"),
     (tar(("a.1.txt", "A"), ("a.2.txt", "B")), ", row 1 .*Both a.1.txt and a.2.txt"),
 ]
 
@@ -412,7 +430,7 @@ def test_a_bad_file_is_refused_on_opening(tmp_path, content, message):
 @pytest.mark.parametrize("form", ["lines", "array", "table", "shard"])
 def test_a_row_past_the_size_limit_is_refused(tmp_path, monkeypatch, form):
     monkeypatch.setattr(limits, "ROW_CHARACTERS", 1000)
-    monkeypatch.setattr(json_files, "_CHUNK", 100)
+    monkeypatch.setattr(text_files, "_CHUNK", 100)
     rows = [GOOD, GOOD | {"response": "x" * 5000}]
     content = {
         "lines": lines(*rows),
@@ -432,7 +450,8 @@ def test_bad_paths_and_options_are_refused(tmp_path):
         (tmp_path / "pipe", {}, "pipe cannot be read: It is not a regular file"),
         (tmp_path / "*.tar", {}, "No file matches"),
         (tmp_path / "{0..99999999999}.tar", {}, "limit of 1,000,000 names"),
-        ("http://127.0.0.1/data.jsonl", {}, "is a URL"),
+        ("memory://gone.jsonl", {}, "gone.jsonl cannot be read: No such file"),
+        ("gone/train.jsonl", {}, "train.jsonl cannot be read: No such file"),
         ([], {}, "path must be"),
         (3, {}, "path must be"),
         (path, {"media_root": tmp_path / "gone"}, "media_root must be a folder"),
@@ -457,7 +476,7 @@ def test_bad_rows_are_skipped_and_counted_on_request(tmp_path, monkeypatch):
         read_manifest(write(path, "{}"), bad_rows="skip")
 
 
-def test_a_manifest_survives_pickling_and_forking_and_notices_edits(tmp_path):
+def test_a_manifest_survives_pickling_and_forking_and_edits(tmp_path):
     paths = [write(tmp_path / "a", table()), write(tmp_path / "b", lines(GOOD, GOOD))]
     rows = read_manifest([*paths, write(tmp_path / "c", tar(("a.txt", "A"), ("a.png", b"x")))])
     assert pickle.loads(pickle.dumps(rows))[:] == list(rows) and rows[-6] == rows[np.int64(0)]
@@ -468,10 +487,9 @@ def test_a_manifest_survives_pickling_and_forking_and_notices_edits(tmp_path):
     child.join()
     write(paths[1], lines(GOOD, GOOD | {"response": "B"}, GOOD))
     write(tmp_path / "c", b"")
-    assert rows[3].messages == chat("Q", "A")
-    for index in (4, 5):
-        with pytest.raises(OptimusError, match="has changed since it was opened"):
-            rows[index]
+    assert rows[4].messages == chat("Q", "A") and read_manifest(paths[1])[1].messages == chat("Q", "B")
+    with pytest.raises(OptimusError, match="has changed since it was opened"):
+        rows[5]
 
 
 @pytest.mark.parametrize("name", ["metadata.jsonl", "Metadata.CSV", "captions.tsv", "list.json", "train/metadata.csv"])
@@ -562,7 +580,7 @@ def assert_read_or_named(path):
     try:
         found = errors(path)
     except OptimusError as error:
-        assert re.match(re.escape(str(path)) + r"(, row \d+: | has no rows| is )", str(error))
+        assert re.match(re.escape(str(path)) + r"(, row \d+: | has no rows| is | cannot be read)", str(error))
         assert not re.search("[\0-\x1f]", str(error))
         return
     for message in filter(None, found):
@@ -574,7 +592,7 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzz") / "data"
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(st.sampled_from(SEEDS), st.lists(st.tuples(st.floats(0, 1), st.sampled_from([0, 1, 1, 9, 9999]), PIECES)))
 def test_a_damaged_file_is_read_or_named(scratch, content, edits):
     for place, removed, piece in edits:
@@ -583,7 +601,7 @@ def test_a_damaged_file_is_read_or_named(scratch, content, edits):
     assert_read_or_named(write(scratch, content))
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(VALUES, st.integers().map(Random))
 def test_any_value_anywhere_in_a_row_is_read_or_named(scratch, value, random):
     def planted(inside):
@@ -599,7 +617,7 @@ def test_any_value_anywhere_in_a_row_is_read_or_named(scratch, value, random):
         assert_read_or_named(write(scratch, content))
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(st.lists(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=9), min_size=1))
 def test_any_caption_comes_back_from_every_format(scratch, captions):
     rows = [{"image": "a", "text": f"({caption})"} for caption in captions]

@@ -16,11 +16,13 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
+from support.chats import save_video
 
-from optimus_lightning.data import limits, load_audio, load_image, read_manifest
+from optimus_lightning.data import limits, load_audio, load_image, load_video, read_manifest
 from optimus_lightning.data.locations import Embedded
 from optimus_lightning.data.media import audio_seconds, image_size
 from optimus_lightning.data.rows import parse_row
+from optimus_lightning.data.video import video_metadata
 from optimus_lightning.errors import OptimusError
 
 pytestmark = pytest.mark.timeout(60)
@@ -152,6 +154,39 @@ def test_audio_limits(monkeypatch):
         audio_seconds(source)
 
 
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.webm", "libvpx"), ("a.avi", "mpeg4")])
+def test_a_videos_frames_are_spread_from_first_to_last(tmp_path, name, codec):
+    path = save_video(tmp_path / name, 241, codec)
+    for source, fps, most, wanted in [
+        (path, 2, 4, [0, 80, 160, 240]),
+        (Embedded(path.read_bytes()), 0.3, 64, range(0, 241, 40)),
+    ]:
+        frames = load_video(source, fps, most)
+        assert video_metadata(source, fps, most)["frames_indices"] == list(wanted)
+        assert [frame.getpixel((9, 9))[1] for frame in frames] == pytest.approx(wanted, abs=4)
+        assert {(frame.mode, frame.size) for frame in frames} == {("RGB", (32, 16))}
+
+
+def test_a_phones_video_is_turned_upright(tmp_path):
+    data = save_video(tmp_path / "a.mp4", 3).read_bytes()
+    at = data.index(b"tkhd") + 44  # the display matrix
+    turned = data[:at] + struct.pack(">5i", 0, 2**16, 0, -(2**16), 0) + data[at + 20 :]
+    assert [frame.size for frame in load_video(Embedded(turned))] == [(16, 32)] * 2
+
+
+def test_a_bad_video_is_named_and_a_playlist_is_not_followed(tmp_path):
+    whole = save_video(tmp_path / "a.mp4", 200, movflags="faststart").read_bytes()
+    for content, message in [
+        (whole[: whole.index(b"mdat") + 300], "cut short|Invalid data"),
+        (recorded(tone(8000), 8000, "OGG"), "no video stream"),
+        (f"ffconcat version 1.0\nfile {tmp_path}/a.mp4\n".encode(), "Invalid"),
+        (b"<html>", "Invalid data"),
+    ]:
+        (tmp_path / "bad").write_bytes(content)
+        with pytest.raises(OptimusError, match=f"The video {tmp_path}/bad cannot be read: .*({message})"):
+            load_video(tmp_path / "bad")
+
+
 SEEDS = [
     *((load_image, encoded(NOISE, kind)) for kind in ("JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP")),
     *((load_audio, recorded(tone(2000), 8000, kind)) for kind in ("WAV", "FLAC", "OGG")),
@@ -220,7 +255,7 @@ def test_urls_are_fetched_only_when_allowed(tmp_path, server):
     [
         ("gone", "404"),
         ("ftp", "not HTTP"),
-        ("short", "bytes short"),
+        ("short", "not completed"),
         ("large", "limit of 100,000 bytes"),
         ("endless", "limit of 100,000 bytes"),
         ("slow-body", "limit of 0.2 seconds"),

@@ -4,8 +4,11 @@ import json
 import multiprocessing
 import os
 import re
+import select
 import signal
 import socket
+import stat
+import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from unittest import mock
@@ -13,7 +16,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-import torch.distributed as dist
+import zmq
 from commands import OPTIMUS, started
 from omegaconf import OmegaConf
 from support import chats
@@ -36,12 +39,16 @@ ROWS = chats.mixed_rows(FAMILY, 23)
 
 
 def data(rows=ROWS, **options):
-    return chats.data(chats.folder(), FAMILY, rows, **{"batch_size": 2} | options)
+    return chats.data(chats.folder(), FAMILY, rows, **{"batch_size": 2, "producer_key": key_file()} | options)
+
+
+def key_file():
+    return chats.folder() / "producer.key"
 
 
 def _serve(module, address, pipe):
     os.setsid()
-    producer = Producer(module._train, module._identity, address, workers=2)
+    producer = Producer(module._train, module._identity, address, 2, key_file())
     pipe.send(producer.address)
     with suppress(OptimusError):
         producer.serve()
@@ -74,7 +81,7 @@ def eventually(condition, seconds=20):
         time.sleep(0.02)
 
 
-def train_from(home, path, address):
+def train_from(home, path, address, key):
     def fit(**options):
         module = chats.data(home, FAMILY, path, batch_size=2, packing=True, max_length=150, **options)
         batches, tuned = [], FineTune(home / FAMILY, tune="projector")
@@ -84,16 +91,16 @@ def train_from(home, path, address):
 
     local = fit()
     with nothing_local():
-        chats.assert_same_batches(fit(producers=address), local)
+        chats.assert_same_batches(fit(producers=address, producer_key=key), local)
     with pytest.raises(OptimusError, match="has seed=0, but this trainer has seed=1"):
-        fit(producers=address, seed=1)
+        fit(producers=address, producer_key=key, seed=1)
     return len(local)
 
 
 def test_the_command_feeds_two_ranks_the_batches_that_they_would_make(ranks, tmp_path):
     home, path = chats.folder(), chats.write_rows(tmp_path / "my.jsonl", ROWS[:11])
     keys = [f"model.name={home / FAMILY}", f"data.path={path}", f"data.media_root={home}", "data.val_size=0"]
-    keys += ["data.batch_size=2", "data.packing=true", "data.max_length=150", "workers=2"]
+    keys += ["data.batch_size=2", "data.packing=true", "data.max_length=150", "workers=2", "data.producer_key=key"]
     log = tmp_path / "log"
     with (
         log.open("w") as file,
@@ -104,10 +111,12 @@ def test_the_command_feeds_two_ranks_the_batches_that_they_would_make(ranks, tmp
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
         listening = [each.laddr for member in family for each in member.net_connections() if each.status == "LISTEN"]
         assert set(listening) == {("127.0.0.1", wire.address_of(address)[1])}
-        assert ranks(2).run(train_from, home=home, path=path, address=address) == [6, 6]
+        assert ranks(2).run(train_from, home=home, path=path, address=address, key=tmp_path / "key") == [6, 6]
         process.terminate()
         process.wait(20)
-    assert process.returncode == 0 and sorted(os.listdir(tmp_path)) == ["log", "my.jsonl"]
+    assert process.returncode == 0 and sorted(os.listdir(tmp_path)) == ["key", "log", "my.jsonl"]
+    assert stat.S_IMODE((tmp_path / "key").stat().st_mode) == 0o600
+    assert (tmp_path / "key").read_text().strip() not in log.read_text()
 
 
 def test_the_default_address_is_loopback():
@@ -120,7 +129,7 @@ def test_no_sample_is_lost_or_repeated_when_a_producer_fails(fate):
     expected = list(local.train_dataloader())
     with ExitStack() as stack:
         (first, failing), (second, last) = (stack.enter_context(producer(local)) for _ in range(2))
-        remote = data(producers=[first, second], prefetch=2, producer_timeout=3 if fate == "frozen" else 60)
+        remote = data(producers=[first, second], prefetch=2, producer_timeout=1.5 if fate == "frozen" else 60)
         batches, workers = iter(remote.train_dataloader()), failing.children()
         with nothing_local(), pytest.warns(match=f"Lost the producer at {first}.*the other producers"):
             found = [next(batches)]
@@ -141,24 +150,70 @@ def test_no_sample_is_lost_or_repeated_when_a_producer_fails(fate):
 
 def test_a_producer_that_comes_back_is_used_again():
     local = data()
-    with mock.patch("optimus_lightning.data.feed._RETRY", 0):
-        with producer(local) as (address, _):
-            remote = data(producers=address, prefetch=1)
-            batches = iter(remote.train_dataloader())
-            found = [next(batches)]
-        with pytest.warns(match="this rank itself"):
-            found += [next(batches) for _ in range(3)]
-        with producer(local, address):
-            (line,) = remote._feed._lines
-            line.greeting.join(20)
-            found.append(next(batches))
-            eventually(lambda: line.up)
-            with nothing_local():
-                found += batches
+    with producer(local) as (address, _):
+        remote = data(producers=address, prefetch=1)
+        batches = iter(remote.train_dataloader())
+        found = [next(batches)]
+    with pytest.warns(match="this rank itself"):
+        found += [next(batches) for _ in range(3)]
+    with producer(local, address), nothing_local():
+        eventually(lambda: remote._feed._listen(remote._identity, 0.1) or remote._feed._lines[0].up)
+        found += batches
     chats.assert_same_batches(found, local.train_dataloader())
 
 
-def test_a_producer_refuses_other_data_and_holds_one_batch_for_each_worker():
+def request(address, identity, server=None, own=None):
+    """What a client with this public key of the server, and this key pair, gets for its settings and a batch."""
+    with zmq.Context() as context, context.socket(zmq.DEALER) as client:
+        client.linger = client.sndtimeo = 0
+        if server is not None:
+            client.curve_serverkey, (client.curve_publickey, client.curve_secretkey) = server, own
+        client.connect(f"tcp://{address}")
+        with suppress(zmq.Again):
+            client.send(b"settings")
+            client.send_json({"identity": digest(identity), "order": Order(0, 0, 0, 1, 1)})
+        return [client.recv_multipart() for _ in range(2) if client.poll(20_000 if own and own[0] == server else 150)]
+
+
+def test_a_client_without_the_key_gets_nothing(tmp_path):
+    local = data()
+    with producer(local) as (address, _):
+        keys, other = wire.key_pair(key_file()), wire.key_pair(tmp_path / "other", create=True)
+        assert request(address, local._identity) == []
+        assert request(address, local._identity, keys[0], other) == []
+        assert len(request(address, local._identity, keys[0], keys)) == 2
+        (tmp_path / "text").write_text("not a key")
+        for name, message in {
+            "other": "no producer with this trainer's key",
+            "gone": "No such file",
+            "text": "key",
+        }.items():
+            with pytest.raises(OptimusError, match=f"{message}.*data.producer_key"):
+                next(iter(data(producers=address, producer_key=tmp_path / name).train_dataloader()))
+
+
+def relay(listener, address, seen):
+    """Pass on one connection to the producer, and flip a bit in what follows the producer's settings."""
+    far = socket.create_connection(wire.address_of(address))
+    with far, listener, listener.accept()[0] as near, suppress(OSError):
+        while (ready := select.select([near, far], [], [], 20)[0]) and (block := bytearray(ready[0].recv(256))):
+            if ready[0] is far:
+                seen += block
+                block[0] ^= len(seen) - len(block) < 4000 <= len(seen)
+            (near if ready[0] is far else far).sendall(block)
+
+
+def test_what_is_on_the_wire_can_be_neither_read_nor_changed():
+    local, seen, listener = data(), bytearray(), socket.create_server(("127.0.0.1", 0))
+    with producer(local) as (address, _):
+        remote = data(producers=f"127.0.0.1:{listener.getsockname()[1]}")
+        threading.Thread(target=relay, args=(listener, address, seen), daemon=True).start()
+        with pytest.warns(match="Lost the producer"):
+            chats.assert_same_batches(remote.train_dataloader(), local.train_dataloader())
+    assert len(seen) >= 4000 and b"input_ids" not in seen and b"batch_size" not in seen
+
+
+def test_a_producer_refuses_other_data():
     local = data()
     with producer(local) as (address, _):
         edited = [chats.chat("Which?", "99."), *ROWS[1:]]
@@ -170,27 +225,16 @@ def test_a_producer_refuses_other_data_and_holds_one_batch_for_each_worker():
             with pytest.raises(OptimusError, match=f"The producer at {address} has {key}"):
                 next(iter(data(producers=address, **options).train_dataloader()))
         with pytest.raises(OptimusError, match=f"Cannot listen on {address}"):
-            Producer(local._train, local._identity, address, 1)
-
-        store = dist.TCPStore(*wire.address_of(address))
-        store.queue_push(wire.ORDERS, "not JSON")
-        for index in range(6):  # as a trainer that orders and never reads
-            store.add(f"wanted/{index}", 1)
-            request = {"name": index, "identity": digest(local._identity), "order": Order(0, index, 0, 1, 1)}
-            store.queue_push(wire.ORDERS, json.dumps(request))
-        eventually(lambda: store.check(["answer/0", "answer/1"]))
-        time.sleep(0.3)
-        assert store.queue_len(wire.ORDERS) == 4
-        for index in range(6):
-            store.delete_key(f"wanted/{index}")
-        eventually(lambda: not store.queue_len(wire.ORDERS) and not [k for k in store.list_keys() if "answer" in k])
+            Producer(local._train, local._identity, address, 1, key_file())
+        keys = wire.key_pair(key_file())
+        assert b"its data settings differ" in request(address, {}, keys[0], keys)[1][0]
 
 
 def test_a_producers_bad_row_is_reported_and_a_missing_producer_is_named():
-    rows = [*ROWS[:3], chats.chat("A?", "1.", images=["gone.png"])]
+    rows = [*ROWS[:3], chats.chat("A?", "1.", images=["0.wav"])]
     with producer(data(rows)) as (address, _):
         remote = data(rows, producers=address)
-        with nothing_local(), pytest.raises(OptimusError, match=r"index 3: The image .*gone\.png"):
+        with nothing_local(), pytest.raises(OptimusError, match=r"index 3: The image .*0\.wav"):
             list(remote.train_dataloader())
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
@@ -199,10 +243,10 @@ def test_a_producers_bad_row_is_reported_and_a_missing_producer_is_named():
             next(iter(data(producers=address, producer_timeout=0.3).train_dataloader()))
 
 
-def test_a_large_batch_travels_as_json_and_bytes_in_parts():
+def test_a_large_batch_travels_as_json_and_bytes():
     batch = {"pixel_values": torch.randn(3, 2**20).T, "use_cache": False, "input_ids": torch.arange(3)}
     made = Made(batch, {"samples": 1}, ["a problem"], None, [[Size(3, {"vision": 1}, {"vision": 4.0})]])
-    header, parts = wire.encode(made)
-    received = wire.decode(json.loads(header), parts.__getitem__)
-    assert len(parts) == 4 and received[1:] == made[1:]
+    header, values = wire.encode(made)
+    received = wire.decode(json.loads(json.dumps(header)), values.tobytes())
+    assert received[1:] == made[1:]
     chats.assert_same_batches([received.batch], [batch])
