@@ -8,6 +8,7 @@ output: null
 format: huggingface
 module: null
 base: null
+dtype: null
 weights_only: true
 
 hydra:
@@ -34,4 +35,5 @@ hydra:
         module        attribute path of the Hugging Face model, if the LightningModule has several
         base          folder or hub name that supplies what the checkpoint lacks: a config, a processor
                       or frozen weights; by default the one that the model was loaded from
+        dtype         float32, bfloat16 or float16; by default a model gets the type of base
         weights_only  false lets the checkpoint hold any Python object, and so run code

@@ -12,6 +12,7 @@ from optimus_lightning.checkpoint.loading import Saved
 from optimus_lightning.errors import OptimusError
 
 _FORMATS = ("huggingface", "peft", "lightning")
+DTYPES = ("float32", "bfloat16", "float16")
 
 
 def export_checkpoint(
@@ -21,6 +22,7 @@ def export_checkpoint(
     format: Literal["huggingface", "peft", "lightning"] = "huggingface",
     module: str | None = None,
     base: str | os.PathLike[str] | None = None,
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     weights_only: bool = True,
 ) -> Path:
     """Convert a checkpoint in this process, on the CPU, and return the output's path.
@@ -33,12 +35,17 @@ def export_checkpoint(
         module: The attribute path of the Hugging Face model, if the LightningModule has several.
         base: The folder or hub name of the model that training began with. It supplies what the checkpoint lacks:
             a config, a processor or frozen weights. By default, it is the one that the model was loaded from.
+        dtype: The type of the weights. By default a model gets that of ``base``, and adapters keep their own.
         weights_only: False lets the checkpoint hold any Python object, and so run code.
     """
     if format not in _FORMATS:
         raise OptimusError(f"format={format!r} is unknown. Use one of: {', '.join(_FORMATS)}.")
-    if format == "lightning" and (module is not None or base is not None):
-        raise OptimusError("format='lightning' holds the whole LightningModule, so it takes neither module= nor base=.")
+    if dtype not in (None, *DTYPES):
+        raise OptimusError(f"dtype={dtype!r} is unknown. Use one of: {', '.join(DTYPES)}.")
+    if format == "lightning" and (module, base, dtype) != (None, None, None):
+        raise OptimusError(
+            "format='lightning' holds the whole state, so it takes neither module= nor base= nor dtype=."
+        )
     if "://" in os.fspath(output):
         raise OptimusError(f"output must be a local path, not {output}.")
     target = Path(output).expanduser()
@@ -56,7 +63,9 @@ def export_checkpoint(
                 from optimus_lightning.checkpoint.pretrained import Pretrained  # it imports Transformers
 
                 pretrained = Pretrained(saved, module, os.fspath(base) if base else None)
-                (pretrained.write_adapters if format == "peft" else pretrained.write_model)(draft)
+                (pretrained.write_adapters if format == "peft" else pretrained.write_model)(
+                    draft, dtype and getattr(torch, dtype)
+                )
             os.replace(draft, target)
     except OSError as error:
         raise OptimusError(f"Cannot export to {target}: {describe(error)}.") from error

@@ -44,16 +44,22 @@ class Pretrained:
                 stacklevel=3,
             )
 
-    def write_model(self, folder: Path) -> None:
-        model = self._load(self._build(), self._names.values())
+    def write_model(self, folder: Path, dtype: torch.dtype | None) -> None:
+        dtype = dtype or self._source_dtype()
+        model = self._load(self._build(), self._names.values(), dtype)
+        _cast(model, dtype, narrow=False)  # Adapters are merged at the higher precision.
         if self._adapters:
             if not hasattr(model.base_model, "merge_and_unload"):
                 raise OptimusError("This kind of adapter cannot be merged into its model. Use format='peft'.")
             model = model.merge_and_unload(adapter_names=self._about["active_adapters"])
+        _cast(model, dtype)
+        for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
+            if config is not None and dtype is not None:
+                config.dtype = dtype
         model.save_pretrained(folder)
         self._write_processor(folder)
 
-    def write_adapters(self, folder: Path) -> None:
+    def write_adapters(self, folder: Path, dtype: torch.dtype | None) -> None:
         if not self._adapters:
             raise OptimusError(f"{self._saved.location} records no peft adapter. Use format='huggingface'.")
         model = self._build()
@@ -65,16 +71,28 @@ class Pretrained:
                 f"{lost[0].removeprefix(_PEFT_PREFIX)} was trained but is no part of an adapter, which would lose it. "
                 "Use format='huggingface', or train it through the adapter's modules_to_save."
             )
-        self._load(model, own).save_pretrained(folder, save_embedding_layers=False)
+        _cast(model := self._load(model, own, None), dtype)
+        model.save_pretrained(folder, save_embedding_layers=False)
         self._write_processor(folder)
 
-    def _build(self, pretrained: bool = False) -> Any:
+    def _source_dtype(self) -> torch.dtype | None:
+        """The type that ``base`` is saved in. Training may have used a wider one."""
+        try:
+            config = transformers.AutoConfig.from_pretrained(self._base) if self._base else None
+        except (OSError, ValueError):
+            cause = f"The config of {self._base} cannot be read, so the export keeps the checkpoint's types."
+            warnings.warn(f"{cause} Pass base= or dtype=.", stacklevel=4)
+            return None
+        dtype = config and (config.dtype or config.get_text_config().dtype)
+        return dtype if isinstance(dtype, torch.dtype) else None
+
+    def _build(self, pretrained: bool = False, dtype: torch.dtype | None = None) -> Any:
         """The model with its adapters: on the meta device, or with the weights of ``base``."""
         kind = _model_class(self._about["classes"])
         config = kind.config_class.from_dict(json.loads(self._about["config"]))
         config.name_or_path = self._base
         if pretrained:
-            model = kind.from_pretrained(self._base, config=config)
+            model = kind.from_pretrained(self._base, config=config, dtype=dtype or "auto")
         else:
             with torch.device("meta"):
                 model = kind(config)
@@ -95,8 +113,8 @@ class Pretrained:
                 model.peft_config[name].init_lora_weights = initialisation
         return model
 
-    def _load(self, model: Any, names: Collection[str]) -> Any:
-        """The model with the checkpoint's values of these keys, in the checkpoint's dtypes."""
+    def _load(self, model: Any, names: Collection[str], dtype: torch.dtype | None) -> Any:
+        """The model with the checkpoint's values of these keys, in their own types. The others get ``dtype``."""
         wanted, expected = set(names), model.state_dict()
         if unknown := sorted(set(self._names.values()) - expected.keys()):
             raise OptimusError(
@@ -115,7 +133,7 @@ class Pretrained:
         if lacking := sorted((expected.keys() if whole else wanted) - part.keys()):
             if not self._base:
                 raise OptimusError(f"{self._saved.location} lacks {lacking[0]}. Pass the model that has it as base=.")
-            model = self._build(pretrained=True)
+            model = self._build(pretrained=True, dtype=dtype)
         state = self._saved.fetch({"state_dict": part})["state_dict"]
         # Tied names get one parameter, so that save_pretrained sees the tie.
         names_of_parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
@@ -143,6 +161,12 @@ class Pretrained:
             "`processor` attribute of the LightningModule or the DataModule.",
             stacklevel=4,
         )
+
+
+def _cast(model: Any, dtype: torch.dtype | None, narrow: bool = True) -> None:
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and dtype is not None:
+            parameter.data = parameter.data.to(dtype if narrow else torch.promote_types(parameter.dtype, dtype))
 
 
 def _model_class(names: list[str]) -> Any:
