@@ -48,9 +48,12 @@ class Evaluation:
     def join_if_awaited(self) -> None:
         """Lightning skips the whole loop on a rank that has no batches, but the others need its weights."""
         if self.awaited:
+            modes = {module: module.training for module in self._trainer.lightning_module.modules()}
             self._trainer.lightning_module.eval()
             self.start()
             self.end()
+            for module, training in modes.items():  # as Lightning's loop would have put them back
+                module.training = training
 
     def step(self, function: Callable[[], Any], batch: Any, seed: int) -> Any:
         if not self._pipelined:
