@@ -17,8 +17,11 @@ defaults:
 seed: 0
 ckpt_path: null # a checkpoint to resume from, or last
 save_every: null # steps between checkpoints; null saves after each epoch
+val_every: null # steps between validations, besides that after each epoch
+keep_best: false # whether to keep, and export, the checkpoint with the lowest held-out loss
 export: null # huggingface or peft: what to write to the output folder at the end
-objective: step_seconds # what a sweeper such as Optuna optimises
+export_dtype: null # float32, bfloat16 or float16; null is the type of the model that training began with
+objective: null # what a sweeper such as Optuna optimises; null is val/loss or step_seconds, as the sweep is ranked
 
 hydra:
   callbacks:
@@ -40,13 +43,16 @@ hydra:
         optimus train -m strategy.llm.pp=1,2       a sweep, which ends with a ranked table
 
       Main keys:
-        model.name, data.path   a Hugging Face name or folder, and the file or folder to fine-tune it on
+        model.name, data.path   a Hugging Face name or folder, and the file, folder, URL or Hub data set to tune it on
         model.tune, model.lr    what a fine-tuning trains (lora, projector or full), and the learning rate
+        model.parts             which of encoder, projector and llm train; model.adapter goes on from an adapter
+        data.columns            what your own fields hold, such as '{picture:image,description:answer}'
         data.batch_size         samples for each device; data.max_length and data.image_size limit your own
         trainer.devices, .num_nodes, .precision, .max_steps, .accumulate_grad_batches    as in Lightning
         strategy.llm.pp, .tp, .dp    the LLM's parallel sizes; null leaves pp or dp to the planner
         strategy.schedule       auto, first_stage, balanced, phases, optimus, disttrain or dip
         save_every, export      steps between checkpoints, and what to write at the end: huggingface or peft
+        val_every, keep_best    steps between validations, and whether to keep and export the best checkpoint
 
       Groups and their options:
         model:      tiny_llava, smolvlm, two_encoders, finetune

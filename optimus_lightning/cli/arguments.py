@@ -7,7 +7,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,14 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.saved import SavedPlan
 
 _FINE_TUNING = ("model.name", "data.path")
-_PATHS = ("model.name", "data.path", "data.val_path", "data.media_root")
+_PATHS = ("model.name", "data.path", "data.val_path", "data.media_root", "model.adapter")
 _LISTS = ("data.path", "data.val_path")
 _RESUMING = ("hydra.run.dir", "ckpt_path")
+# The keys whose values a checkpoint puts back, or with which it would not load, and the exceptions.
+_FIXED = re.compile(r"seed|experiment|data|model(\..*)?")
+_FREE = {
+    f"model.{key}" for key in ("name", "gradient_checkpointing", "attn_implementation", "val_answers", "answer_tokens")
+}
 _LATEST, _TRAINED = Path(".hydra", "overrides.yaml"), Path(".hydra", "trained.yaml")
 _PLAIN = re.compile(r"[A-Za-z0-9_./-]*[A-Za-z][./-][A-Za-z0-9_./-]*|null")
 _ESCAPED = re.compile(r"\$\{literal:'[^']*'\}")
@@ -46,7 +51,7 @@ OmegaConf.register_new_resolver("two_stages", _two_stages, replace=True)
 def rewritten(arguments: Sequence[str]) -> list[str]:
     """Expand ``resume=`` and ``plan=``, choose the fine-tuning recipe for a user's own files, and protect paths."""
     sweeps = bool({"-m", "--multirun"} & set(arguments))
-    found = [_protected(argument, sweeps) for argument in _resumed(_planned(list(arguments)))]
+    found = [_protected(argument, sweeps) for argument in _resumed(_planned(_with_columns(list(arguments))))]
     keys = [argument.partition("=")[0] for argument in found]
     groups = {argument for key, argument in zip(keys, found, strict=True) if key in ("model", "data", "experiment")}
     first = next((index for index, key in enumerate(keys) if key in _FINE_TUNING), None)
@@ -66,6 +71,17 @@ def keep_overrides(folder: str) -> None:
     """Copy a run's overrides for ``resume=``, as Hydra replaces its own file even for a command that is refused."""
     if (latest := folder / _LATEST).exists():
         os.replace(shutil.copyfile(latest, latest.with_suffix(".partial")), folder / _TRAINED)
+
+
+def _with_columns(arguments: list[str]) -> list[str]:
+    """Pass ``data.columns=`` as one text. Hydra refuses most names, and a shell splits unquoted braces at commas."""
+    given = [argument for argument in arguments if key_of(argument) == "data.columns" and "=" in argument]
+    if not given or given[-1].endswith("=null"):
+        return arguments
+    pairs = ",".join(_unquoted(argument.partition("=")[2]).strip("{}") for argument in given)
+    place, others = arguments.index(given[0]), [argument for argument in arguments if argument not in given]
+    key = given[0].partition("=")[0]
+    return [*others[:place], f"{key}={QuotedString(pairs, Quote.double).with_quotes()}", *others[place:]]
 
 
 def _planned(arguments: list[str]) -> list[str]:
@@ -116,10 +132,27 @@ def _resumed(arguments: list[str]) -> list[str]:
     except OSError:
         raise OptimusError(f"resume={folder} is not a run's output folder: it has no .hydra/overrides.yaml.") from None
     earlier = [str(override) for override in saved or () if key_of(str(override)) not in _RESUMING]
+    for argument in arguments:
+        if (
+            _FIXED.fullmatch(key := key_of(argument))
+            and key not in _FREE
+            and _protected(argument, False) not in earlier
+        ):
+            cause = f"resume={folder} cannot change {key}, as the checkpoint goes on with the run's own."
+            raise OptimusError(f"{cause} Leave it out, or export the checkpoint and start a new run from that.")
     run_dir = QuotedString(folder.replace("${", r"\${"), Quote.double).with_quotes()
     given = set(map(key_of, arguments))
     added = [each for each in (*earlier, f"hydra.run.dir={run_dir}", "ckpt_path=last") if key_of(each) not in given]
     return [*arguments[:place], *added, *arguments[place:]]
+
+
+def swept_keys() -> list[str]:
+    """The keys in which the jobs of the running sweep differ. A job is started with the sweep's own command line."""
+    keys = list(OmegaConf.select(HydraConfig.get(), "sweeper.params") or ())  # type: ignore[arg-type]
+    for argument in sys.argv[1:]:
+        with suppress(HydraException):  # a flag, or its value
+            keys += [key_of(argument)] * OverridesParser.create().parse_override(argument).is_sweep_override()
+    return keys
 
 
 def key_of(override: str) -> str:

@@ -20,14 +20,15 @@ SUMMARY = "summary.json"
 
 
 class RunSummary(pl.Callback):
-    """Writes a fit's step time, peak memory, bubble ratio and MFU to ``summary.json``, where a sweep reads them.
+    """Writes a fit's step time, peak memory, bubble ratio, MFU and held-out loss to ``summary.json``, for a sweep.
 
-    The file goes to Hydra's output folder, or without Hydra to ``default_root_dir``. It works under any strategy. The
-    last two figures need ``BubbleRatio`` and ``MFU`` among the callbacks.
+    The file goes to Hydra's output folder, or without Hydra to ``default_root_dir``. It works under any strategy. Two
+    figures need ``BubbleRatio`` and ``MFU`` among the callbacks. The loss is the latest ``val/loss`` or ``val_loss``.
     """
 
     def __init__(self) -> None:
         self._figures: dict[str, Any] = {}
+        self._loss: dict[str, float] = {}
         self._since: Mark = None  # the start of the batches that have run without a pause
         self._until: Mark = None  # and the end of the latest
 
@@ -36,6 +37,7 @@ class RunSummary(pl.Callback):
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         self._clock, self._figures = Profiler(device), {}
+        self._loss = {}
         self._first_step = self._timed_from = trainer.global_step
         self._seconds, self._until = 0.0, None
 
@@ -67,19 +69,26 @@ class RunSummary(pl.Callback):
         self._figures = {"devices": trainer.world_size, "step_seconds": seconds / steps if steps else None}
         self._figures |= {"bubble_ratio": None, "mfu": None, "peak_bytes": peak}
 
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        for name in ("val_loss", "val/loss"):
+            if name in trainer.callback_metrics and not trainer.sanity_checking:
+                self._loss = {"val_loss": float(trainer.callback_metrics[name])}
+
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if stage != "fit" or not self._figures:
+        if not self._figures:
             return
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in trainer.callbacks if stage == "fit" else ():  # type: ignore[attr-defined]
             if isinstance(callback, StepCallback):
                 self._figures |= {name.removeprefix("optimus/"): value for name, value in callback._overall.items()}
-        if not trainer.is_global_zero:
-            return
-        folder = Path(HydraConfig.get().runtime.output_dir if HydraConfig.initialized() else trainer.default_root_dir)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / SUMMARY).write_text(json.dumps(self._figures, indent=1) + "\n")
-        if seconds := self._figures["step_seconds"]:
+        self._write(trainer)
+        if stage == "fit" and (seconds := self._figures["step_seconds"]):
             rank_zero_info(f"Step time {seconds:.4f} s, peak memory {self._figures['peak_bytes'] / 2**20:,.0f} MiB")
+
+    def _write(self, trainer: pl.Trainer) -> None:
+        folder = Path(HydraConfig.get().runtime.output_dir if HydraConfig.initialized() else trainer.default_root_dir)
+        if trainer.is_global_zero:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / SUMMARY).write_text(json.dumps(self._figures | self._loss, indent=1) + "\n")
 
 
 def _peak_bytes(device: torch.device) -> int:

@@ -21,23 +21,28 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import DictConfig
 
 from optimus_lightning import MFU, BubbleRatio, OptimusStrategy, export_checkpoint
+from optimus_lightning.checkpoint.export import DTYPES
 from optimus_lightning.cli import CONF_DIR, rendezvous
 from optimus_lightning.cli.arguments import (
     check_keys,
     exit_on_bad_input,
     keep_overrides,
     resume_command,
+    swept_keys,
     typed_overrides,
 )
 from optimus_lightning.cli.console import StepBar, without_banners
 from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.cli.summary import RunSummary
 from optimus_lightning.cli.sweep import hydra_main
+from optimus_lightning.cli.validating import ValidateEvery
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.report.sweep_table import changes_learning
 from optimus_lightning.strategy.cluster import check_launch
 
 _GROUPS = ("model", "data", "strategy", "trainer", "callbacks", "logger")
-_KEYS = ("seed", "ckpt_path", "save_every", "export", "objective", *_GROUPS)
+_KEYS = ("seed", "ckpt_path", "save_every", "val_every", "keep_best", "export", "export_dtype", "objective", *_GROUPS)
+_LOSS = "val/loss"
 
 
 @hydra_main(config_path=CONF_DIR, config_name="train", version_base="1.3")
@@ -67,26 +72,47 @@ def _train(cfg: DictConfig) -> float | None:
         _keep_earlier_metrics(trainer)
 
     before = trainer.validate(model, datamodule=data, verbose=False, ckpt_path=checkpoint)
-    objective = _objective(cfg, trainer, before)
+    objective, best = _objective(cfg, trainer, before), _watch_validation(cfg, trainer, before)
     try:
         trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
-    except SIGTERMException:
-        if trainer.is_global_zero and HydraConfig.get().mode != RunMode.MULTIRUN:
+    except (SIGTERMException, OptimusError) as error:
+        has_saved = isinstance(error, SIGTERMException) or getattr(trainer.checkpoint_callback, "last_model_path", "")
+        if has_saved and trainer.is_global_zero and HydraConfig.get().mode != RunMode.MULTIRUN:
             print(f"To go on: {resume_command(sys.argv[2:], _overrides(), folder)}", flush=True)
             if saver.received == signal.SIGINT:  # so that a script does not go on to its next command
                 sys.exit(128 + signal.SIGINT)
         raise
     trained = saver.saved or trainer.ckpt_path  # A run that was complete already saves nothing.
     after = trainer.validate(model, datamodule=data, verbose=False)
-
     if trainer.is_global_zero:
         _print_change(before, after)
+    if best and best.best_model_score is not None and not after[0][_LOSS] <= (lowest := float(best.best_model_score)):
+        trained, after, summary._loss = best.best_model_path, [{**after[0], _LOSS: lowest}], {"val_loss": lowest}
+        summary._write(trainer)
+        trainer.print(f"The lowest held-out loss was {lowest:.4g}, in {trained}")
+
+    if trainer.is_global_zero:
         if cfg.get("export") and trained:
             output = Path(folder, "adapter" if cfg.export == "peft" else "model")
             _set_aside(output)
-            print(f"Exported to {export_checkpoint(trained, output, format=cfg.export)}")
+            print(f"Exported to {export_checkpoint(trained, output, format=cfg.export, dtype=cfg.get('export_dtype'))}")
         print(f"Output folder: {folder}")
     return next((figures[objective] for figures in (summary._figures, *after) if objective in figures), None)
+
+
+def _watch_validation(cfg: DictConfig, trainer: Any, metrics: Sequence[Mapping[str, float]]) -> ModelCheckpoint | None:
+    """Apply ``val_every`` and ``keep_best``. Returns the callback that keeps the best checkpoint."""
+    if cfg.get("val_every"):
+        if not metrics:
+            raise OptimusError("val_every needs held-out data. Set data.val_size or data.val_path.")
+        trainer.callbacks.append(ValidateEvery(cfg.val_every))
+    if not cfg.get("keep_best"):
+        return None
+    if not metrics or _LOSS not in metrics[0]:
+        raise OptimusError(f"keep_best needs a {_LOSS}, which this run has not. Set data.val_size or data.val_path.")
+    options: dict[str, Any] = {"monitor": _LOSS, "save_on_train_epoch_end": False, "enable_version_counter": False}
+    trainer.callbacks.append(best := ModelCheckpoint(filename="best", **options))
+    return best
 
 
 def build_trainer(cfg: DictConfig) -> Trainer:
@@ -141,8 +167,21 @@ def check_config(cfg: DictConfig) -> None:
         sys.exit(f"seed must be an integer from 0 to {2**32 - 1}, not {cfg.get('seed')!r}.")
     if not isinstance(cfg.get("ckpt_path"), str | None):
         sys.exit(f"ckpt_path must be a path, last or null, not {cfg.ckpt_path!r}.")
-    if (every := cfg.get("save_every")) is not None and (type(every) is not int or every < 1):
-        sys.exit(f"save_every must be a number of steps or null, not {every!r}.")
+    for key in ("save_every", "val_every"):
+        if (every := cfg.get(key)) is not None and (type(every) is not int or every < 1):
+            sys.exit(f"{key} must be a number of steps or null, not {every!r}.")
+    if cfg.get("val_every") and {"val_check_interval", "check_val_every_n_epoch"} & set(cfg.trainer):
+        sys.exit("val_every replaces the trainer's val_check_interval and check_val_every_n_epoch. Leave those out.")
+    if not isinstance(best := cfg.get("keep_best", False), bool) or (
+        best and not cfg.trainer.get("enable_checkpointing")
+    ):
+        sys.exit(f"keep_best takes true or false, and needs trainer.enable_checkpointing. It is {best!r}.")
+    _check_export(cfg)
+
+
+def _check_export(cfg: DictConfig) -> None:
+    if (dtype := cfg.get("export_dtype")) is not None and (dtype not in DTYPES or not cfg.get("export")):
+        sys.exit(f"export_dtype takes one of {', '.join(DTYPES)}, and needs an export. It is {dtype!r}.")
     if cfg.get("export") not in ("huggingface", "peft", None):
         sys.exit(f"export must be huggingface, peft or null, not {cfg.export!r}.")
     if cfg.get("export") == "peft" and cfg.model.get("tune", "lora") != "lora":
@@ -155,7 +194,8 @@ def _objective(cfg: DictConfig, trainer: Trainer, validation: Sequence[Mapping[s
     for name, kind in {"bubble_ratio": BubbleRatio, "mfu": MFU}.items():
         if any(isinstance(callback, kind) for callback in trainer.callbacks):  # type: ignore[attr-defined]
             names.append(name)
-    objective = cfg.get("objective", "step_seconds")
+    learns = _LOSS in names and any(map(changes_learning, swept_keys()))
+    objective = cfg.get("objective") or (_LOSS if learns else "step_seconds")
     if objective not in names:
         raise OptimusError(f"objective={objective} is not measured in this run. Use one of {', '.join(names)}.")
     return objective

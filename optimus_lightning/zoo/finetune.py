@@ -1,30 +1,35 @@
 """Fine-tunes a pretrained multimodal model on the batches of ``ChatDataModule``."""
 
 import os
-import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
 import torch
 import transformers
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import MeanMetric
 
 from optimus_lightning import internals
 from optimus_lightning.checkpoint.provenance import portable
 from optimus_lightning.checkpoint.saving import PORTABLE
 from optimus_lightning.data.processors import loading
+from optimus_lightning.data.settings import is_number
+from optimus_lightning.data.survey import decoded
 from optimus_lightning.errors import OptimusError
+from optimus_lightning.model.parts import part_of
 from optimus_lightning.planner.plan import check_count
 from optimus_lightning.runtime.loss import IGNORED_LABEL
 from optimus_lightning.strategy.strategy import OptimusStrategy
-from optimus_lightning.zoo.reader import adamw_with_cosine_decay
+from optimus_lightning.zoo.parts import PARTS, Lora, part_named, train_whole, with_saved_adapter
 
 _RATES = {"projector": 1e-3, "lora": 2e-4, "full": 1e-5}
-_PROJECTOR = re.compile(r"(projector|connector|merger)[^.]*\.")
-_DECODER_LAYER = re.compile(r"(language_model|text_model)\.(.*\.)?layers\.\d+\.")
+_PARTS = {"projector": ("projector",), "lora": ("llm",), "full": PARTS}  # that train by default
+_SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}  # as Transformers names them
+_RANK = 16
 _FLASH = {  # with the major compute capabilities on which each runs
     "flash_attention_3": (transformers.utils.is_flash_attn_3_available, (9,)),
     "flash_attention_2": (transformers.utils.is_flash_attn_2_available, range(8, 100)),
@@ -40,10 +45,20 @@ class FineTune(LightningModule):
 
     Args:
         name: A Hub name or folder.
-        tune: What trains: the ``"projector"`` between encoder and LLM, ``"lora"`` adapters on the linear layers of
-            the LLM's blocks, or the ``"full"`` model.
-        lr: The peak learning rate. By default 1e-3, 2e-4 and 1e-5, in that order.
-        lora_rank: The adapters' rank. Their alpha is twice that.
+        tune: How it trains: only the ``"projector"`` between encoder and LLM, ``"lora"`` adapters on the linear
+            layers of the blocks, or ``"full"`` weights.
+        parts: Which of ``"encoder"``, ``"projector"`` and ``"llm"`` train. By default the LLM under ``"lora"``, where
+            a projector trains whole, and all under ``"full"``.
+        lr: The peak learning rate. By default 1e-3, 2e-4 and 1e-5, in the order of ``tune``.
+        encoder_lr, projector_lr: Those parts' own rates. By default, ``lr``.
+        weight_decay: AdamW's, on matrices only.
+        warmup: The number of steps over which the rate rises, or their share if it is below 1.
+        schedule: How the rate goes on: ``"cosine"`` or ``"linear"`` down to 0, or ``"constant"``.
+        lora_rank, lora_alpha, lora_dropout: As in peft. By default, alpha is twice the rank.
+        lora_targets: The linear layers that get adapters, by the ends of their names, such as ``q_proj``.
+        adapter: The folder or Hub name of a LoRA adapter to go on from. It has its own parts and ``lora_`` settings.
+        val_answers: For how many held-out samples each validation prints a generated answer.
+        answer_tokens: The most tokens of such an answer.
         gradient_checkpointing: Whether layers are recomputed in the backward pass.
         attn_implementation: As in Transformers. By default, the newest FlashAttention that is installed and that the
             model and the device can use, or else the model's own default.
@@ -54,8 +69,20 @@ class FineTune(LightningModule):
         name: str | os.PathLike[str],
         *,
         tune: Literal["projector", "lora", "full"] = "lora",
+        parts: Sequence[str] | None = None,
         lr: float | None = None,
-        lora_rank: int = 16,
+        encoder_lr: float | None = None,
+        projector_lr: float | None = None,
+        weight_decay: float = 0.0,
+        warmup: float = 0.1,
+        schedule: Literal["cosine", "linear", "constant"] = "cosine",
+        lora_rank: int = _RANK,
+        lora_alpha: float | None = None,
+        lora_dropout: float = 0.0,
+        lora_targets: Sequence[str] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        val_answers: int = 0,
+        answer_tokens: int = 48,
         gradient_checkpointing: bool = False,
         attn_implementation: str | None = None,
     ) -> None:
@@ -64,20 +91,37 @@ class FineTune(LightningModule):
             raise OptimusError(f"name takes a Hub name or a folder (model.name=NAME in a config), not {name!r}.")
         if tune not in tuple(_RATES):
             raise OptimusError(f"tune takes one of {', '.join(_RATES)}, not {tune!r}.")
-        if lr is not None and not (isinstance(lr, int | float) and lr > 0):
-            raise OptimusError(f"lr must be a positive number, not {lr!r}.")
+        if os.path.isfile(os.path.join(name, "adapter_config.json")):
+            raise OptimusError(f"{name} is an adapter. Pass it as model.adapter, and its model as model.name.")
+        _check_optimizer(
+            {"lr": lr, "encoder_lr": encoder_lr, "projector_lr": projector_lr}, weight_decay, warmup, schedule
+        )
         if not isinstance(gradient_checkpointing, bool):
             raise OptimusError(f"gradient_checkpointing takes true or false, not {gradient_checkpointing!r}.")
         if not isinstance(attn_implementation, str | None):
             raise OptimusError(f"attn_implementation takes a name, such as sdpa, not {attn_implementation!r}.")
-        check_count("lora_rank", lora_rank)
+        check_count("val_answers", val_answers, 0)
+        check_count("answer_tokens", answer_tokens)
+        self.parts = _checked_parts(parts, tune, adapter)
+        self.lora = _checked_lora(tune, adapter, lora_rank, lora_alpha, lora_dropout, lora_targets)
         self.name = os.path.abspath(name) if os.path.isdir(name) else os.fspath(name)  # An export reads it again.
-        self.tune, self.lr, self.lora_rank = tune, lr or _RATES[tune], lora_rank
+        self.tune, self.lr, self.adapter = tune, lr or _RATES[tune], adapter and os.fspath(adapter)
+        self.rates = {"encoder": encoder_lr, "projector": projector_lr}
+        self.weight_decay, self.warmup, self.schedule = weight_decay, warmup, schedule
+        self.val_answers, self.answer_tokens = val_answers, answer_tokens
         self.gradient_checkpointing, self.attn_implementation = gradient_checkpointing, attn_implementation
         self.strict_loading = False
         self.model: Any = None
         # NaN stays NaN. With "disable", they would ignore weights.
         self.train_loss, self.val_loss = MeanMetric(nan_strategy=torch.nan), MeanMetric(nan_strategy=torch.nan)
+
+    def setup(self, stage: str) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if stage == "fit" and "llm" not in self.parts and getattr(data, "kinds", None) == set():
+            cause = f"Only the {' and the '.join(self.parts)} would train, but no row has an image, a clip or a video."
+            raise OptimusError(f"{cause} Name their field with data.columns, or use another tune.")
+        if self.val_answers and not (hasattr(data, "val_prompts") and data.val_prompts(1)):
+            raise OptimusError("val_answers needs held-out rows of a ChatDataModule. Set data.val_size or val_path.")
 
     def configure_model(self) -> None:
         if self.model is not None:
@@ -87,13 +131,17 @@ class FineTune(LightningModule):
         self._choose_attention(model)
         if self.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        if self.tune == "lora":
-            model = self._with_adapters(model)
-        elif self.tune == "projector":
-            for name, parameter in model.named_parameters():
-                parameter.requires_grad = bool(_PROJECTOR.search(name))
-            if not any(parameter.requires_grad for parameter in model.parameters()):
-                raise OptimusError(f"{self.name} has no module named projector, connector or merger. Use another tune.")
+        if self.adapter:
+            model = with_saved_adapter(model, self.adapter)
+        elif self.tune == "lora":
+            model = self.lora.wrap(model, self.parts)
+        else:
+            train_whole(model, self.parts)
+        trained = {part_named(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+        if lacking := [part for part in self.parts if part not in trained and self.parts != PARTS and not self.adapter]:
+            raise OptimusError(f"No weight of {self.name} would train as its {lacking[0]}. Use another tune or parts.")
+        if idle := [part for part, rate in self.rates.items() if rate and part not in trained]:
+            raise OptimusError(f"{idle[0]}_lr is set, but the {idle[0]} does not train. Add it to parts.")
         if self._precision == "bf16-mixed":  # Autocast would round a frozen weight in every pass.
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else torch.bfloat16)
@@ -121,29 +169,50 @@ class FineTune(LightningModule):
         tokens = _supervised(batch)
         self.val_loss.update(torch.where(tokens > 0, self._loss(batch), 0.0), tokens)
         self.log("val/loss", self.val_loss, prog_bar=True, batch_size=len(batch["labels"]))
+        if batch_idx == 0 and self.val_answers and self._is_cut:  # Only a step can reach the other ranks' layers.
+            self._print_answers(use_cache=False)
+
+    def on_validation_end(self) -> None:
+        if self.val_answers and not self._is_cut:
+            with self.trainer.precision_plugin.forward_context():
+                self._print_answers(use_cache=True)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        return adamw_with_cosine_decay(self.trainer, [{"params": trained, "weight_decay": 0.0}], self.lr)
+        groups: dict[tuple[float, float], list[Tensor]] = {}
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad:
+                rate, decay = self.rates.get(part_named(name)) or self.lr, self.weight_decay * (parameter.ndim > 1)
+                groups.setdefault((rate, decay), []).append(parameter)
+        options = [{"params": own, "lr": rate, "weight_decay": decay} for (rate, decay), own in groups.items()]
+        optimizer, steps = torch.optim.AdamW(options, lr=self.lr), int(self.trainer.estimated_stepping_batches)
+        warmup = int(self.warmup if self.warmup >= 1 else self.warmup * steps)
+        scheduler = transformers.get_scheduler(_SCHEDULES[self.schedule], optimizer, warmup, steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for name, parameter in self.named_parameters(remove_duplicate=False):
             if not parameter.requires_grad:
                 checkpoint["state_dict"].pop(name, None)
-        checkpoint[_SETTINGS] = self._settings()
+        checkpoint[_SETTINGS] = self._settings() | self._optimizer_settings()
         if not self._pipelined:  # which records the same by itself
             checkpoint[PORTABLE] = portable(self, self.trainer.datamodule)  # type: ignore[attr-defined]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Refuse a checkpoint that was tuned in another way, whose weights non-strict loading would pass over."""
-        for key, value in self._settings().items():
-            if (saved := checkpoint.get(_SETTINGS, {}).get(key)) != value:
+        """Refuse a checkpoint of other settings. Loading would pass over its weights, or put its rates back."""
+        earlier, fits = checkpoint.get(_SETTINGS, {}), self._trainer is not None and self.trainer.state.fn == "fit"
+        for key, value in (self._settings() | (self._optimizer_settings() if fits else {})).items():
+            # Earlier releases saved only how it was tuned, and the rank.
+            if (saved := earlier.get(key, None if key in ("tune", "lora_rank") else value)) != value:
                 cause = f"The checkpoint was trained with {key}={saved}, not {value}."
                 raise OptimusError(f"{cause} Resume with the same, or export it and name that folder as the model.")
 
     @property
     def _pipelined(self) -> bool:
         return self._trainer is not None and isinstance(self.trainer.strategy, OptimusStrategy)
+
+    @property
+    def _is_cut(self) -> bool:
+        return any(parameter.is_meta or part_of(parameter).split for parameter in self.model.parameters())
 
     @property
     def _precision(self) -> str:
@@ -164,7 +233,23 @@ class FineTune(LightningModule):
                     return model.set_attn_implementation(name)
 
     def _settings(self) -> dict[str, Any]:
-        return {"tune": self.tune} | ({"lora_rank": self.lora_rank} if self.tune == "lora" else {})
+        lora = self.lora
+        adapters = {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_targets": lora.targets}
+        return {"tune": self.tune, "parts": list(self.parts)} | (adapters if self.tune == "lora" else {})
+
+    def _optimizer_settings(self) -> dict[str, Any]:
+        rates = {f"{part}_lr": rate for part, rate in self.rates.items()}
+        return {"lr": self.lr, **rates, "weight_decay": self.weight_decay}
+
+    def _print_answers(self, use_cache: bool) -> None:
+        trainer: Any = self.trainer
+        data = trainer.datamodule
+        for inputs, expected in data.val_prompts(self.val_answers) if trainer.is_global_zero else ():
+            inputs = trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(inputs))
+            options = {"max_new_tokens": self.answer_tokens, "do_sample": False, "use_cache": use_cache}
+            tokens, length = self.model.generate(**inputs, **options)[0].tolist(), inputs["input_ids"].shape[1]
+            texts = {"Prompt": tokens[:length], "  Expected": expected, "  Generated": tokens[length:]}
+            rank_zero_info("\n".join(f"{title}: {decoded(ids, data.processor)}" for title, ids in texts.items()))
 
     def _loss(self, batch: dict[str, Any]) -> Tensor:
         return self.model(**{**batch, "use_cache": False}).loss
@@ -179,15 +264,52 @@ class FineTune(LightningModule):
             model.generation_config = transformers.GenerationConfig.from_pretrained(self.name)
         return model
 
-    def _with_adapters(self, model: Any) -> Any:
-        import peft
 
-        linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
-        targets = [name for name in linear if _DECODER_LAYER.search(name)]
-        if not targets:
-            raise OptimusError(f"{self.name} has no language_model or text_model with layers. Use another tune.")
-        config = peft.LoraConfig(r=self.lora_rank, lora_alpha=2 * self.lora_rank, target_modules=targets)
-        return peft.get_peft_model(model, config)
+def _check_optimizer(rates: dict[str, Any], weight_decay: Any, warmup: Any, schedule: Any) -> None:
+    for key, rate in rates.items():
+        if rate is not None and not (is_number(rate) and rate):
+            raise OptimusError(f"{key} must be a positive number, not {rate!r}.")
+    if not is_number(weight_decay):
+        raise OptimusError(f"weight_decay must be a number of at least 0, not {weight_decay!r}.")
+    if not is_number(warmup) or (warmup >= 1 and not isinstance(warmup, int)):
+        raise OptimusError(f"warmup takes a number of steps or a share below 1, not {warmup!r}.")
+    if schedule not in tuple(_SCHEDULES):
+        raise OptimusError(f"schedule takes one of {', '.join(_SCHEDULES)}, not {schedule!r}.")
+
+
+def _names(key: str, given: Any) -> list[str]:
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, Sequence) or not names or not all(isinstance(name, str) for name in names):
+        raise OptimusError(f"{key} takes a list of names, not {given!r}.")
+    return sorted(names)
+
+
+def _checked_parts(parts: Any, tune: str, adapter: Any) -> tuple[str, ...]:
+    if parts is None:
+        return _PARTS[tune]
+    if tune == "projector" or adapter is not None:
+        raise OptimusError("tune=projector and adapter= say which parts train. Leave parts out, or use tune=full.")
+    if unknown := [name for name in _names("parts", parts) if name not in PARTS]:
+        raise OptimusError(f"parts takes some of {', '.join(PARTS)}, not {unknown[0]}.")
+    return tuple(part for part in PARTS if part in _names("parts", parts))
+
+
+def _checked_lora(tune: str, adapter: Any, rank: int, alpha: Any, dropout: Any, targets: Any) -> Lora:
+    check_count("lora_rank", rank)
+    if not isinstance(adapter, str | os.PathLike | None):
+        raise OptimusError(f"adapter takes a folder or a Hub name, not {adapter!r}.")
+    if alpha is not None and not (is_number(alpha) and alpha):
+        raise OptimusError(f"lora_alpha must be a positive number, not {alpha!r}.")
+    if not (is_number(dropout) and dropout < 1):
+        raise OptimusError(f"lora_dropout must be at least 0 and below 1, not {dropout!r}.")
+    given = [
+        key for key, value in {"lora_alpha": alpha, "lora_dropout": dropout, "lora_targets": targets}.items() if value
+    ]
+    if tune != "lora" and (given or adapter):
+        raise OptimusError(f"{given[0] if given else 'adapter'} needs tune=lora, not {tune}.")
+    if adapter and (given or rank != _RANK):
+        raise OptimusError(f"The adapter has its own {given[0] if given else 'lora_rank'}. Leave that out.")
+    return Lora(rank, alpha or 2 * rank, dropout, None if targets is None else _names("lora_targets", targets))
 
 
 def _supervised(batch: dict[str, Any]) -> Tensor:

@@ -26,6 +26,7 @@ class DigitReader(LightningModule):
         self.digit_tokens = list(digit_tokens)
         self.lr = lr
         self.accuracies: Any = nn.ModuleDict({"accuracy": MeanMetric()})
+        self.val_loss = MeanMetric()
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
         loss = self.model(**batch).loss
@@ -34,12 +35,14 @@ class DigitReader(LightningModule):
 
     def on_validation_start(self) -> None:
         # trainer.validate() leaves inference tensors in the metric, which validation within fit() cannot update.
-        for metric in self.accuracies.values():
+        for metric in (self.val_loss, *self.accuracies.values()):
             metric.reset()
 
     def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> None:
-        predicted = self.model(**batch).logits[:, :-1].argmax(dim=-1)
-        expected = batch["labels"][:, 1:]
+        output, expected = self.model(**batch), batch["labels"][:, 1:]
+        self.val_loss.update(output.loss, (expected >= 0).sum())
+        self.log("val/loss", self.val_loss, batch_size=len(expected))
+        predicted = output.logits[:, :-1].argmax(dim=-1)
         right = (predicted == expected)[torch.isin(expected, expected.new_tensor(self.digit_tokens))].float()
         for name, scores in self.scores(right, batch).items():
             self.accuracies[name].update(scores)
