@@ -60,9 +60,9 @@ def decode_slowly(path: Any) -> Image.Image:
     return load_image(path)
 
 
-def produce(data: ChatDataModule, pipe: Connection) -> None:
+def produce(data: ChatDataModule, key: Path, pipe: Connection) -> None:
     """What `optimus preprocess` does, in a process that has the paced decoder."""
-    producer = Producer(data._train, data._identity, "127.0.0.1:0", workers=2)
+    producer = Producer(data._train, data._identity, "127.0.0.1:0", 2, key)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     pipe.send(producer.address)
     producer.serve()
@@ -98,13 +98,14 @@ def main() -> None:
             return ChatDataModule(rows, processor="HuggingFaceTB/SmolVLM-256M-Instruct", val_size=0, **options)
 
         context, (ours, theirs), local = multiprocessing.get_context("fork"), multiprocessing.Pipe(), data(workers=1)
-        producers = [context.Process(target=produce, args=(local, theirs)) for _ in range(2)]
+        key = Path(folder, "producer.key")
+        producers = [context.Process(target=produce, args=(local, key, theirs)) for _ in range(2)]
         try:
             for process in producers:
                 process.start()
             addresses = [ours.recv() for _ in producers if ours.poll(60)]
             expected = measure("One local worker", local, steps)
-            if measure("Two producers of two workers", data(producers=addresses), steps) != expected:
+            if measure("Two producers of two workers", data(producers=addresses, producer_key=key), steps) != expected:
                 raise SystemExit("The batches differ.")
         finally:
             for process in producers:

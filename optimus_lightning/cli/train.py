@@ -110,8 +110,9 @@ def _watch_validation(cfg: DictConfig, trainer: Any, metrics: Sequence[Mapping[s
         return None
     if not metrics or _LOSS not in metrics[0]:
         raise OptimusError(f"keep_best needs a {_LOSS}, which this run has not. Set data.val_size or data.val_path.")
-    options: dict[str, Any] = {"monitor": _LOSS, "save_on_train_epoch_end": False, "enable_version_counter": False}
-    trainer.callbacks.append(best := ModelCheckpoint(filename="best", **options))
+    fresh = not cfg.get("ckpt_path")
+    best = ModelCheckpoint(filename="best", monitor=_LOSS, save_on_train_epoch_end=False, enable_version_counter=fresh)
+    trainer.callbacks.append(best)
     return best
 
 

@@ -193,7 +193,7 @@ class ChatDataModule(LightningDataModule):
                 for index in range(len(manifest) * rank // ranks, len(manifest) * (rank + 1) // ranks, step):
                     with self._unless_skipped():
                         found.update(survey.traits(check_files(manifest[index])))
-            lines = self._lengths() if rank == 0 and self._in_trainer else []
+            lines = [self._lengths()] if rank == 0 and self._in_trainer else []
         self._settle()
         if world is not None:
             counts = [sum(each, Counter()) for each in zip(*gather_objects(counts, world), strict=True)]
@@ -204,19 +204,17 @@ class ChatDataModule(LightningDataModule):
         if self._in_trainer:
             rank_zero_info("\n".join([*self._preview, *lines]))
 
-    def _lengths(self) -> list[str]:
-        """A line with the share of the training rows that are too long, if any of an even selection is."""
+    def _lengths(self) -> str:
+        """A line with the share of the training rows that are too long, from an even selection."""
         rows, settings, long = np.concatenate(self._train.pools), self._train.settings, []
         for row in rows[:: -(-len(rows) // _MEASURED)].tolist():
             with self._unless_skipped():
                 with naming((sample := self._sources[row]).origin):
                     sample = with_boxes(sample, self.processor, settings.boxes)
                 long.append(self._sizer.is_too_long(sample))
-        fate = "are left out" if settings.too_long == "skip" else "lose their end, or are left out"
         share = f"{sum(long):,} of {len(long):,} measured rows ({sum(long) / max(len(long), 1):.1%})"
-        return [
-            f"{share} are too long for data.max_length={settings.max_length} or a clip's window, and {fate}."
-        ] * any(long)
+        fate = "left out" if settings.too_long == "skip" else "cut or left out"
+        return f"{share} are too long, and are {fate} (data.max_length={settings.max_length})."
 
     @contextmanager
     def _unless_skipped(self) -> Iterator[None]:

@@ -18,9 +18,9 @@ _FIGURES = ("devices", "step_seconds", "bubble_ratio", "mfu", "peak_bytes", "val
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 # The keys that change how fast a job runs, and not what it learns. The last ones may have any prefix.
 _SPEED = re.compile(
-    r"(strategy|callbacks|logger|hydra)([./].*)?|plan|schedule|save_every|val_every|export.*|(.*\.)?([ptd]p|devices"
-    r"|num_nodes|accelerator|precision|microbatch_size|(num_)?workers|packing|balance|prefetch|producers"
-    r"|gradient_checkpointing|attn_implementation)"
+    r"(strategy(?!\.loss_weight)|callbacks|logger|hydra)([./].*)?|plan|schedule|save_every|val_every|export.*"
+    r"|(.*\.)?([ptd]p|devices|num_nodes|accelerator|precision|microbatch_size|(num_)?workers|packing|balance|prefetch"
+    r"|producers|gradient_checkpointing|attn_implementation)"
 )
 _UNLIMITED = 10_000  # columns, for a file or a pipe
 

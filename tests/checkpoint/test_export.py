@@ -2,17 +2,20 @@
 
 import sys
 
+import lightning.pytorch as pl
 import peft
 import pytest
 import torch
 import transformers
 from commands import run
 from lightning.pytorch.strategies import DDPStrategy
-from support import families
+from safetensors.torch import load_file
+from support import chats, families
 from support.training import loader, make_trainer
 from tokenizers import Tokenizer, models
 
 from optimus_lightning import Plan, export_checkpoint
+from optimus_lightning.zoo import FineTune
 
 pytestmark = pytest.mark.filterwarnings("ignore:The export has no processor")
 Model = transformers.AutoModelForImageTextToText
@@ -126,6 +129,25 @@ def test_a_ddp_checkpoint_takes_its_config_from_the_base(ranks, tmp_path):
     assert_same(Model.from_pretrained(folder), "llava", expected, base, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("source", "precision", "tune"),
+    [("bfloat16", "32-true", "full"), ("bfloat16", "bf16-mixed", "lora"), ("float32", "bf16-mixed", "projector")],
+)
+def test_an_export_has_the_sources_type_unless_asked(tmp_path, source, precision, tune):
+    Model.from_pretrained(chats.folder() / "llava", dtype=source).save_pretrained(base := tmp_path / "base")
+    trainer = pl.Trainer(max_steps=1, accelerator="cpu", precision=precision, barebones=True)
+    data = chats.data(chats.folder(), "llava", [chats.chat("Q", "A", image="0.png")])
+    trainer.fit(FineTune(base, tune=tune, lr=0.1), datamodule=data)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    for asked in (None, "float32", "float16"):
+        folder = export_checkpoint(tmp_path / "a.ckpt", tmp_path / str(asked), dtype=asked)
+        wanted, saved = getattr(torch, asked or source), load_file(folder / "model.safetensors")
+        assert {each.dtype for each in (*saved.values(), *Model.from_pretrained(folder).parameters())} == {wanted}
+    before, after = load_file(base / "model.safetensors"), load_file(tmp_path / "None" / "model.safetensors")
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert changed and (tune == "full" or not any("vision_tower" in name for name in changed))
+
+
 def test_the_command_and_its_errors(ranks, tmp_path):
     base, path = pretrained("llava", tmp_path), tmp_path / "step=2.ckpt"
     expected, _ = ranks(2).run(trained, family="llava", base=base, path=path)
@@ -137,6 +159,7 @@ def test_the_command_and_its_errors(ranks, tmp_path):
         ({"output": tmp_path / "model"}, "already exists"),
         ({"output": path / "manifest.json" / "below"}, "Cannot export to"),
         ({"format": "onnx"}, "format='onnx' is unknown"),
+        ({"dtype": "int8"}, "dtype='int8' is unknown"),
         ({"format": "peft"}, "records no peft adapter"),
         ({"format": "lightning", "base": base}, "neither module= nor base="),
         ({"module": "other"}, r"models at \['model'\]"),

@@ -156,7 +156,7 @@ def test_accuracy_is_reported_for_each_encoder(pretrained):
     def read_only_images(input_ids, sources, labels, **_):
         following = labels.roll(-1, dims=1)
         following[following > 1] *= sources[sources != TEXT] == IMAGE
-        return mock.Mock(logits=torch.nn.functional.one_hot(following.clamp(min=0)).float())
+        return mock.Mock(logits=torch.nn.functional.one_hot(following.clamp(min=0)).float(), loss=0.5)
 
     module.model.forward = read_only_images
     trainer = Trainer(accelerator="cpu", devices=1, logger=False, enable_progress_bar=False)

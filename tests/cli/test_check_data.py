@@ -63,10 +63,24 @@ def test_the_mix_has_the_lengths_that_training_gets(check, tmp_path, family):
 
 def test_sources_count_by_weight_and_validation_rows_are_only_checked(check, tmp_path):
     held_out = chats.write_rows(tmp_path / "val.jsonl", [chats.chat("Q" * 99, "A"), {}])
-    passed, output = check([chats.chat("Q", "A")] * 3, [chats.chat("<image>", "A")], weights=[1, 4], val_path=held_out)
+    passed, output = check(
+        [chats.chat("Q", "A")] * 3,
+        [chats.chat("<image>", "A"), chats.chat("Q123456", "A", id=1)],
+        weights=[1, 4],
+        val_path=held_out,
+    )
     assert [size.weight for size in Mix.load(tmp_path / "mix.json").samples] == [1, 4]
     assert not passed and f"{held_out}, row 2: " in output
-    assert f"stays text: 1, first {tmp_path}/1.jsonl, row 1" in output
+    assert "1.jsonl has an <image> tag without its image in 1 of 2 rows" in output and "1.jsonl, row 1.\n" in output
+    assert output.count("1.jsonl that are not trained on: id.") == 1
+
+
+def test_a_sample_is_shown_with_its_trained_tokens_marked_and_its_media_counted(check):
+    passed, output = check([chats.chat("Q", "A", "R", "B", image="0.png")], family="llava", last_turn_only=True)
+    assert passed and "0.jsonl, row 1 has 1 image and 60 tokens, of which the 3 in «» are trained:\n" in output
+    assert f"  user: <image>*16\\nQ assistant: A{chats.END} user: R assistant:« B{chats.END}»\n" in output
+    with pytest.raises(OptimusError, match="no row has any image"):
+        check([chats.chat("<image>", "A")])
 
 
 def test_workers_report_what_one_process_does(check):

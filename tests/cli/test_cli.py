@@ -181,7 +181,8 @@ def test_the_full_listing_is_reached_as_the_help_says(tmp_path):
 
 def test_a_run_prints_the_plan_one_bar_and_one_summary(tmp_path):
     output = run(OPTIMUS, "train", "trainer.max_steps=6", "trainer.accelerator=cpu", cwd=tmp_path)
-    lines = ("Optimus runs", r"Training .* 6/6 .*train/loss", "Bubble ratio", "MFU", "Step time", "Held-out", "Output")
+    lines = ("Optimus runs", r"Training .* 6/6 .*train/loss", "Bubble ratio", "MFU", "Step time")
+    lines += ("Held-out accuracy:", "Held-out loss:", "Output")
     assert re.fullmatch("".join(f"{line} .*\n" for line in lines), output), output
 
 
@@ -236,6 +237,9 @@ def test_train_help_names_every_option(optimus):
         ("train data.path=a.jsonl model.tune=full export=peft", "export=peft needs adapters"),
         ("train export=onnx", "export must be huggingface, peft or null"),
         ("train save_every=0", "save_every must be a number of steps"),
+        ("train val_every=0.5", "val_every must be a number of steps"),
+        ("train keep_best=true trainer.enable_checkpointing=false", "needs trainer.enable_checkpointing"),
+        ("train export_dtype=bfloat16", "needs an export"),
         ("train resume=gone", "resume=gone is not a run's output folder"),
         ("preprocess", "needs the model.name=NAME and data.path=FILE"),
         ("train seed=-1", "seed must be an integer"),
@@ -264,7 +268,7 @@ class Probe(Callback):
 """
 
 
-@pytest.mark.parametrize("strategy", ["optimus", "ddp"])
+@pytest.mark.parametrize("strategy", ["optimus", pytest.param("ddp", marks=pytest.mark.slow)])
 def test_train_runs_two_ranks_from_another_folder(tmp_path, strategy):
     (tmp_path / "probe.py").write_text(_PROBE)
     (tmp_path / "mine" / "experiment").mkdir(parents=True)

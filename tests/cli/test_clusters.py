@@ -124,7 +124,11 @@ OVERRIDES = (
 )
 
 
-@pytest.mark.parametrize(("launcher", "world"), [("lightning", 4), ("torchrun", 2), ("slurm", 2), ("kubeflow", 2)])
+# The plain script above meets these two launchers in every run.
+SLOW = [pytest.param(launcher, 2, marks=pytest.mark.slow) for launcher in ("torchrun", "slurm")]
+
+
+@pytest.mark.parametrize(("launcher", "world"), [("lightning", 4), ("kubeflow", 2), *SLOW])
 def test_optimus_train_on_two_nodes_has_one_folder_and_one_gradient(tmp_path, meeting, launcher, world):
     (tmp_path / "probe.py").write_text(PROBE)
     fake_srun(tmp_path)

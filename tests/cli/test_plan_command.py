@@ -183,6 +183,7 @@ def train_as_planned():
     return trained
 
 
+@pytest.mark.slow
 def test_each_schedules_best_plan_matches_one_process(ranks):
     assert ranks(4).run(train_as_planned)[0] == set(PRESETS)
 

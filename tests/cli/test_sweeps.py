@@ -24,15 +24,14 @@ RECIPE = Path(__file__).parents[2] / "recipes" / "sweep.py"
 SHORT = ("trainer.max_steps=5", "trainer.accelerator=cpu", "trainer.log_every_n_steps=1", "data.val_questions=4")
 
 PROBE = """
-import json, os, pathlib, time
+import json, os, pathlib
 from lightning.pytorch import Callback
 
 class Probe(Callback):
-    def __init__(self, stamp, crash=False, pause=0.0):
-        self.stamp, self.crash, self.pause = stamp, crash, pause
+    def __init__(self, stamp, crash=False):
+        self.stamp, self.crash = stamp, crash
 
     def on_train_batch_start(self, trainer, *_):
-        time.sleep(self.pause)
         if self.crash and trainer.global_rank == 1:
             raise KeyError("[red]broken[/red]")
 
@@ -42,7 +41,7 @@ class Probe(Callback):
             json.dump(report, file)
 """
 EXPERIMENTS = {
-    "two": "strategy: {llm: {pp: 2}, schedule: phases, microbatch_size: 8}\ncallbacks: {probe: {pause: 1.0}}",
+    "two": "strategy: {llm: {pp: 2}, schedule: phases, microbatch_size: 8}",
     "invalid": "strategy: {llm: {pp: 3}}",
     "crash": "callbacks: {probe: {crash: true}}",
     "one": "trainer: {devices: 1}\nstrategy: {microbatch_size: 16}",
@@ -75,7 +74,7 @@ def test_a_sweep_outlives_its_failures_and_matches_a_solo_run(tmp_path):
     command += ("+callbacks.probe.stamp=${now:%S-%f}",)
     options = {"cwd": tmp_path, "env": {"PYTHONPATH": python_path(tmp_path)}, "timeout": 400}
     output = run(*command, f"experiment={','.join(EXPERIMENTS)}", "-m", status=1, forks=4, **options)
-    run(*command, "experiment=two", "callbacks.probe.pause=0", "hydra.run.dir=solo", **options)
+    run(*command, "experiment=two", "hydra.run.dir=solo", **options)
 
     (sweep,) = tmp_path.glob("multirun/*/*")
     assert not (tmp_path / "outputs").exists()
@@ -89,13 +88,13 @@ def test_a_sweep_outlives_its_failures_and_matches_a_solo_run(tmp_path):
         ("ok", "1"),
     ]
     assert [row["rank"] for row in rows] == ["1", "2", "", ""]
-    faster, slower = (float(row["step_seconds"]) for row in rows[:2])
-    assert faster <= slower
+    lower, higher = (float(row["val_loss"]) for row in rows[:2])
+    assert lower < higher and "Ranked by held-out loss." in output
     assert "Plan(pp=3) does not fit 2 devices" in invalid["reason"]
     assert "rank 1" in crash["reason"] and "KeyError: '[red]broken[/red]'" in crash["reason"]
     assert f"Job 1 failed (experiment=invalid): {invalid['reason']}" in output
     assert f"Job 2 failed (experiment=crash): {crash['reason']}" in output
-    assert output.index(f"{faster:.4f}") <= output.index(f"{slower:.4f}")
+    assert output.index(f" {lower:.4g} ") <= output.index(f" {higher:.4g} ")
 
     # Each rank ran once, in a process of its own, on its job's config.
     ranks = {path.relative_to(sweep).as_posix(): json.loads(path.read_text()) for path in sweep.glob("*/rank*.json")}
@@ -113,11 +112,12 @@ def test_a_sweep_outlives_its_failures_and_matches_a_solo_run(tmp_path):
     assert float(two["peak_bytes"]) == pytest.approx(solo["peak_bytes"], rel=0.1)
     # Times differ from run to run, so they are compared with the job's own summary, which has a solo run's figures.
     own = json.loads((sweep / "0" / "summary.json").read_text())
-    assert own.keys() == solo.keys() and two["objective"] == two["step_seconds"]
+    assert own.keys() == solo.keys() and two["objective"] == two["val_loss"]
     for figure in ("step_seconds", "bubble_ratio", "mfu"):
         assert float(two[figure]) == pytest.approx(own[figure]) and float(one[figure]) > 0
 
 
+@pytest.mark.slow
 def test_optuna_on_submitit_goes_on_after_a_failed_trial(tmp_path):
     output = run(
         *(OPTIMUS, "train", "-m", "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep", *SHORT),
@@ -230,6 +230,19 @@ def test_text_stays_text(tmp_path):
     printed = console.file.getvalue()
     assert all(text in printed for text in [*texts, failed["reason"][1:]])
     assert "\x1b" not in printed
+
+
+@pytest.mark.parametrize(
+    ("key", "order"),
+    [("model.lr", "210"), ("+lr", "210"), ("data.batch_size", "210"), ("strategy.llm.pp", "012"), ("devices", "012")],
+)
+def test_jobs_that_learn_different_things_are_ranked_by_held_out_loss(tmp_path, key, order):
+    results = [
+        JobResult(job=job, overrides=["seed=1", f"{key}={job}"], folder="f", step_seconds=1.0 + job, val_loss=loss)
+        for job, loss in enumerate([float("nan"), 2.0, 1.0])
+    ]
+    write_csv(results, tmp_path / "results.csv")
+    assert "".join(row["job"] for row in table(tmp_path / "results.csv")) == order
 
 
 def test_step_time_leaves_out_warm_up_validation_and_saving(tmp_path, monkeypatch):

@@ -141,7 +141,7 @@ def test_a_clip_that_outlasts_the_encoders_window_keeps_no_transcript():
     with pytest.warns(match="index 0: .* a clip that outlasts"):
         assert epoch(module := data(rows, "qwen2_audio")) == [2]
     assert +module.counts == {"samples": 1, "truncated": 1, "dropped_items": 1, "too_long": 1}
-    assert module._lengths()[0].startswith("2 of 2 measured rows (100.0%) are too long")
+    assert module._lengths().startswith("2 of 2 measured rows (100.0%) are too long")
 
 
 def test_bad_rows_stop_the_run_or_are_counted(tmp_path):

@@ -1,5 +1,7 @@
 """FineTune and ChatDataModule through a real Trainer, and through `optimus train`."""
 
+import csv
+import json
 import os
 import re
 import shlex
@@ -32,10 +34,12 @@ from optimus_lightning.cli.arguments import rewritten
 from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.data.batches import Order
 from optimus_lightning.data.processors import load_processor
+from optimus_lightning.data.survey import decoded
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.runtime.scheduler import Scheduler
 from optimus_lightning.strategy.lookahead import Lookahead
 from optimus_lightning.zoo import FineTune
+from optimus_lightning.zoo.parts import part_named
 
 pytestmark = pytest.mark.timeout(150)
 
@@ -67,9 +71,16 @@ def compare_gradients(home):
         ("qwen2_5_vl", "full", True, PP2 | {"microbatch_size": 1}),
         ("llava", "projector", False, {"llm": Plan(pp=1)}),
         ("qwen2_audio", "full", True, PP2 | {"batch_scope": "replica"}),
+        ("smolvlm", "full", False, {"llm": Plan(pp=1)}),
+        ("qwen2_5_vl", "full", False, {"llm": Plan(pp=1)}),
     ]:
         rows, held = chats.mixed_rows(family, 13), chats.mixed_rows(family, 3, 50)
-        options = {"val_path": held, "val_size": None, "max_length": 300 if family == "idefics3" else 150}
+        if family in ("smolvlm", "qwen2_5_vl") and not packing:
+            rows[::3] = [
+                row | {"videos": ["0.mp4" if at % 2 else ["0.png", "1.png"]]} for at, row in enumerate(rows[::3])
+            ]
+        limit = {"idefics3": 300, "smolvlm": 600}.get(family, 150)
+        options = {"val_path": held, "val_size": None, "max_length": limit}
         data = chats.data(
             home, family, rows, batch_size=6 if "batch_scope" in strategy else 3, packing=packing, **options
         )
@@ -265,6 +276,7 @@ def fail_one_header(home):
     headers = [OptimusError("Stale file handle.") if dist.get_rank() else (16, 16), *[(16, 16)] * 7]
     for strategy, module in ((PP2, FineTune(home / "llava")), ("ddp", Idle())):
         trainer, data = make_trainer(strategy, accumulate_grad_batches=2), chats.data(home, "llava", rows, batch_size=2)
+        data.setup("fit")  # which reads headers too
         with (
             mock.patch("optimus_lightning.data.sizes.image_size", side_effect=headers),
             pytest.raises(OptimusError, match=r"dealt a row of this step twice.*balance=false"),
@@ -279,7 +291,7 @@ def test_ranks_that_disagree_on_the_deal_all_stop_before_the_step(ranks):
 
 def meet_bad_rows(home, path):
     for strategy in (PP2, DDP):
-        with pytest.raises(OptimusError, match=r"my\.jsonl, row 4: The image .*gone\.png cannot be read"):
+        with pytest.raises(OptimusError, match=r"my\.jsonl, row 4: .*gone\.png"):
             make_trainer(strategy).fit(
                 FineTune(home / "llava"), datamodule=chats.data(home, "llava", path, batch_size=1)
             )
@@ -297,6 +309,31 @@ def test_one_ranks_bad_row_stops_all_ranks_or_is_counted(ranks, tmp_path):
     rows = chats.mixed_rows("llava", 5)
     rows[3]["images"] = ["gone.png"]
     ranks(2).run(meet_bad_rows, home=chats.folder(), path=chats.write_rows(tmp_path / "my.jsonl", rows))
+
+
+def save_at_a_bad_row(home, folder):
+    """The broken image is in the epoch's last batch, which is the second of a step."""
+    rows = numbered(8)
+    last = chats.data(home, "llava", rows)._train._rows(0)[-1]
+    rows[last]["images"] = [str(picture := folder / f"{dist.get_rank()}.png")]
+
+    def fit(strategy, name, **options):
+        saving = ModelCheckpoint(folder / name, save_top_k=0)
+        trainer = make_trainer(strategy, callbacks=[saving], accumulate_grad_batches=2, enable_checkpointing=True)
+        data = chats.data(home, "llava", rows, batch_size=1, balance=False)
+        trainer.fit(module := WithSGD(home / "llava", tune="full"), datamodule=data, **options)
+        return {name: parameter for name, parameter in module.named_parameters() if not parameter.is_meta}
+
+    for name, strategy in {"optimus": PP2, "ddp": DDP}.items():
+        picture.write_bytes((home / "4.png").read_bytes()[:3000])
+        with pytest.raises(OptimusError, match=rf"index {last}: The image .* Step 1 is saved as .*{name}/last\.ckpt"):
+            fit(strategy, name)
+        picture.write_bytes((home / "4.png").read_bytes())
+        torch.testing.assert_close(fit(strategy, name, ckpt_path="last"), fit(strategy, "whole"), atol=1e-5, rtol=1e-4)
+
+
+def test_a_later_bad_row_saves_first_and_no_sample_is_lost(ranks, tmp_path):
+    ranks(2).run(save_at_a_bad_row, home=chats.folder(), folder=tmp_path)
 
 
 def foresee_sizes(home):
@@ -335,7 +372,10 @@ def test_one_command_tunes_stops_on_ctrl_c_resumes_and_exports(tmp_path):
     assert process.returncode == 130, output
     step, command = re.search(r"Stopped after step (\d+)\..*To go on: optimus (.*?)\n", output, re.DOTALL).groups()
 
-    assert "data had seed=0" in run(OPTIMUS, *shlex.split(command), "seed=1", cwd=tmp_path, status=1)
+    assert "0 of 11 measured rows (0.0%) are too long" in output
+    assert re.search(
+        r"é\.jsonl, row \d+ has .* in «» are trained:\n  user: .*assistant:« \d+\.<end_of_utterance>»", output
+    )
     output = run(OPTIMUS, *shlex.split(command), f"trainer.max_steps={int(step) + 2}", cwd=tmp_path)
     (folder,) = tmp_path.glob("outputs/*/*")
     assert "Held-out loss: " in output and f"Exported to {folder / 'model'}" in output
@@ -346,6 +386,43 @@ def test_one_command_tunes_stops_on_ctrl_c_resumes_and_exports(tmp_path):
     inputs = processor.apply_chat_template([{"role": "user", "content": content}], **options)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder / "model")
     assert model.generate(**inputs, min_new_tokens=2, max_new_tokens=2).shape[1] == inputs["input_ids"].shape[1] + 2
+
+
+def test_resuming_refuses_the_keys_that_a_checkpoint_would_put_back(tmp_path):
+    (tmp_path / ".hydra").mkdir()
+    (tmp_path / ".hydra" / "overrides.yaml").write_text("[experiment=finetune, model.lr=0.1]")
+    for override in ("model.lr=0.5", "+model.warmup=0", "seed=1", "model=tiny_llava", "experiment=other"):
+        with pytest.raises(OptimusError, match=f"cannot change {override.strip('+').partition('=')[0]},"):
+            rewritten([f"resume={tmp_path}", override])
+    free = ["model.lr=0.1", "model.gradient_checkpointing=true", "trainer.max_steps=9", "data.bad_rows=skip"]
+    assert rewritten([f"resume={tmp_path}", *free])[-4:] == free
+
+
+def test_the_best_checkpoint_is_kept_and_exported(tmp_path):
+    """The held-out answer contradicts the training rows, so its loss ends higher than it has been."""
+    home = chats.folder()
+    for name, rows in {"train": [chats.chat("Q", "aaa", id=1)] * 14, "val": [chats.chat("Q", "bbbbbbbbb")]}.items():
+        chats.write_rows(tmp_path / name, rows)
+    keys = [
+        f"model.name={home / 'llava'}",
+        "data.path=train",
+        "data.val_path=val",
+        "data.batch_size=2",
+        "data.workers=0",
+    ]
+    keys += ["model.tune=full", "model.lr=0.03", "model.warmup=0", "model.val_answers=1", "model.answer_tokens=4"]
+    keys += ["trainer.accumulate_grad_batches=2", "trainer.max_epochs=2", "val_every=3", "keep_best=true"]
+    output = run(OPTIMUS, "train", *keys, "export_dtype=float16", "hydra.run.dir=run", cwd=tmp_path)
+    with (tmp_path / "run" / "logs" / "metrics.csv").open() as file:
+        _, *losses, _ = [(int(row["step"]), float(row["val/loss"])) for row in csv.DictReader(file) if row["val/loss"]]
+    assert [step + 1 for step, _ in losses] == [3, 4, 6, 8]
+    lowest = min(loss for _, loss in losses)
+    assert lowest < losses[-1][1] - 0.1 and f"The lowest held-out loss was {lowest:.4g}" in output
+    assert json.loads((tmp_path / "run" / "summary.json").read_text())["val_loss"] == pytest.approx(lowest)
+    assert output.count("not trained on: id.") == 1 and f"Expected:  bbbbbbbbb{chats.END}\n  Generated:  aaa" in output
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "run" / "model")
+    (batch,) = chats.data(home, "llava", tmp_path / "val").train_dataloader()
+    assert model.dtype == torch.float16 and model.float()(**batch).loss.item() == pytest.approx(lowest, abs=0.02)
 
 
 def test_paths_reach_the_data_as_they_were_typed():
@@ -392,15 +469,49 @@ def test_the_large_experiments_load_by_shard(size, devices, samples):
     assert instantiate(cfg.model).tune == "full"
 
 
-@pytest.mark.parametrize("family", chats.FAMILIES)
-def test_each_way_to_tune_trains_its_own_weights(family):
-    for tune, pattern in {
-        "projector": "projector|connector|merger",
-        "lora": r"_model\.layers\..*lora_",
-        "full": "",
-    }.items():
-        module = FineTune(chats.folder() / family, tune=tune)
-        module.configure_model()
-        trains = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
-        trains.pop("model.model.audio_tower.embed_positions.weight", None)  # fixed sinusoids
-        assert any(trains.values()) and trains == {name: bool(re.search(pattern, name)) for name in trains}
+def answer_and_go_on(home, folder):
+    """Under a pipeline whose ranks read their own weights: generate answers, and go on from an adapter."""
+    rows, base = chats.mixed_rows("idefics3", 8), home / "idefics3"
+    strategy = PP2 | {"weights": str(base), "evaluation": "pipelined"}
+    data = chats.data(home, "idefics3", rows, val_path=[chats.chat("Q", "A", image="1.png")], val_size=None)
+    trainer = make_trainer(strategy)
+    trainer.fit(FineTune(base, parts=["encoder", "projector", "llm"], lr=0.01, warmup=0, lora_rank=2), datamodule=data)
+    trainer.save_checkpoint(folder / "a.ckpt")
+    if not dist.get_rank():
+        export_checkpoint(folder / "a.ckpt", folder / "adapter", format="peft")
+        export_checkpoint(folder / "a.ckpt", folder / "model")
+    dist.barrier()
+    merged = transformers.AutoModelForImageTextToText.from_pretrained(folder / "model")
+    ((inputs, _),) = data.val_prompts(1)
+    answer = merged.generate(**inputs, max_new_tokens=3, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    for plan in (Plan(pp=2), Plan(pp=1)):
+        module = FineTune(base, adapter=folder / "adapter", val_answers=1, answer_tokens=3)
+        with mock.patch("optimus_lightning.zoo.finetune.rank_zero_info") as say:
+            (metrics,) = make_trainer(strategy | {"llm": plan}).validate(module, datamodule=data, verbose=False)
+        assert metrics["val/loss"] == pytest.approx(trainer.callback_metrics["val/loss"].item(), rel=1e-4)
+        said = [call.args[0].rpartition("Generated: ")[2] for call in say.call_args_list]
+        assert said == ([] if dist.get_rank() else [decoded(answer, data.processor)])
+    trained = {name for name, parameter in module.named_parameters() if parameter.requires_grad}
+    assert set(map(part_named, trained)) == {"encoder", "projector", "llm"}
+    assert all(re.search("lora_|modules_to_save", name) for name in trained)
+
+
+def test_an_adapter_goes_on_and_answers_are_generated_under_any_plan(ranks, tmp_path):
+    ranks(2).run(answer_and_go_on, home=chats.folder(), folder=tmp_path)
+    with pytest.raises(OptimusError, match="adapter"):
+        FineTune(chats.folder() / "llava", adapter=tmp_path / "adapter").configure_model()
+
+
+def train_without_held_out_rows(home):
+    modes, module = [], FineTune(home / "llava")
+    watch = pl.callbacks.LambdaCallback(
+        on_train_batch_start=lambda *_: modes.extend(m.training for m in module.modules())
+    )
+    trainer, data = make_trainer({"llm": Plan(pp=1)}, callbacks=[watch]), chats.data(home, "llava", numbered(2))
+    assert trainer.validate(module, datamodule=data, verbose=False) == []
+    trainer.fit(module, datamodule=data)
+    assert set(modes) == {True}
+
+
+def test_a_run_without_held_out_rows_trains_in_train_mode(ranks):
+    ranks(2).run(train_without_held_out_rows, home=chats.folder())

@@ -81,12 +81,14 @@ def test_accuracy_counts_digits_and_nothing_else(data):
         def forward(self, input_ids, **_):
             following = input_ids.roll(-1, dims=1)
             wrong = (following == 7) | (following > 9)
-            return SimpleNamespace(logits=torch.nn.functional.one_hot(following.masked_fill(wrong, IMAGE)).float())
+            logits = torch.nn.functional.one_hot(following.masked_fill(wrong, IMAGE)).float()
+            return SimpleNamespace(logits=logits, loss=0.5)
 
     module = TinyLlava()
     module.model = ReadsAllButSevens()
     (metrics,) = one_device_trainer().validate(module, datamodule=data, verbose=False)
     assert metrics["val/accuracy"] == pytest.approx((data.val_set.digits[rows(data.val_set)] != 7).mean())
+    assert metrics["val/loss"] == 0.5
 
 
 def test_tiny_llava_learns_to_read():
