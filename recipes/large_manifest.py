@@ -82,7 +82,7 @@ def main(suffixes: list[str]) -> bool:
                 results.append(found := json.loads(subprocess.check_output(command, env=variables)))
                 met &= found["rows"] == count and found["seconds"] < 10 and found["added"] < 200
                 print(
-                    f"{suffix:7} {count:9,} rows, {path.stat().st_size / 1e6:3.0f} MB: opens in {found['seconds']:.2f} s "
+                    f"{suffix:7} {count:9,} rows: open in {found['seconds']:.2f} s "
                     f"with {found['added']:.0f} MB beyond the imports, {found['each'] * 1e6:.0f} µs for a random row",
                     flush=True,
                 )

@@ -22,7 +22,7 @@ from transformers.video_utils import load_video
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 COLOURS, ROWS, QUESTION = ("red", "green", "blue", "yellow"), 44, "What is there?"
-KEYS = ("data.image_size=64", "data.val_size=4", "data.video_frames=2", "data.workers=0", "model.lr=1e-3")
+KEYS = ("data.image_size=128", "data.val_size=4", "data.video_frames=2", "data.workers=0", "model.lr=1e-3")
 
 
 def square(number: int, shift: int = 0) -> Image.Image:
