@@ -135,7 +135,8 @@ def _module(cfg: DictConfig) -> LightningModule:
 
 
 def _data(cfg: DictConfig) -> Any:
-    data = instantiate(cfg.data, _convert_="all")
+    sampled = {"bad_rows": "skip"} if "bad_rows" in cfg.data else {}  # or every row would be read first
+    data = instantiate(cfg.data, **sampled, _convert_="all")
     data.prepare_data()
     data.setup("fit")
     return data

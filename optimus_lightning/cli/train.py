@@ -76,7 +76,8 @@ def _train(cfg: DictConfig) -> float | None:
     try:
         trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     except (SIGTERMException, OptimusError) as error:
-        has_saved = isinstance(error, SIGTERMException) or getattr(trainer.checkpoint_callback, "last_model_path", "")
+        last = getattr(trainer.checkpoint_callback, "last_model_path", "")  # which a bad row has saved
+        has_saved = isinstance(error, SIGTERMException) or bool(last)
         if has_saved and trainer.is_global_zero and HydraConfig.get().mode != RunMode.MULTIRUN:
             print(f"To go on: {resume_command(sys.argv[2:], _overrides(), folder)}", flush=True)
             if saver.received == signal.SIGINT:  # so that a script does not go on to its next command

@@ -27,7 +27,7 @@ def with_boxes(sample: Sample, processor: Any, mode: str) -> Sample:
             return match[0]
         if len(sizes) != 1:
             raise OptimusError(f"Its [{match[2]}] has no single image to follow. Use objects, or set data.boxes=keep.")
-        return f"{match[1]}{_scaled(values, *sizes, box_extent(processor, *sizes))}"
+        return f"{match[1]}{_scaled(values, size := sizes.pop(), box_extent(processor, size))}"
 
     texts = [message["content"] for message in sample.messages]
     if mode != "keep" and (sample.images or sample.videos):

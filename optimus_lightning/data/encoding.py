@@ -94,7 +94,7 @@ class SampleEncoder:
         elif self._settings.packing and is_gridded(self._processor):
             raise OptimusError("This model's videos cannot be packed. Set data.packing=false.")
         else:
-            frames = np.stack(load_video(source, *sampling)).transpose(0, 3, 1, 2)
+            frames = np.array(load_video(source, *sampling)).transpose(0, 3, 1, 2)
             inputs = {"videos": [frames], "video_metadata": [video_metadata(source, *sampling)], **_AS_GIVEN}
         features = dict(self._processor(text=text, add_special_tokens=False, return_tensors="pt", **inputs))
         features.pop("attention_mask", None)

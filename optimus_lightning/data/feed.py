@@ -8,6 +8,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -33,16 +34,20 @@ class _Line:
     def __init__(self, address: str, keys: tuple[bytes, bytes]) -> None:
         self.address, self.up = address, False
         self.ordered: dict[Order, Any] = {}  # with the answer, once it has come
-        self.socket = line = zmq.Context.instance().socket(zmq.DEALER)
+        line: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         line.curve_serverkey, line.curve_publickey, line.curve_secretkey = keys[0], *keys
-        line.linger, line.ipv6 = 0, address.startswith("[")
-        self._monitor = line.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSED)
+        line.linger, line.sndhwm, line.ipv6 = 0, 0, address.startswith("[")
+        self.socket, self._monitor = line, line.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSED)
         try:
             line.connect(f"tcp://{address}")
         except zmq.ZMQError as error:
             self.close()
             raise OptimusError(f"{address!r} is not a producer's address: {error.strerror}.") from None
-        line.send(b"settings")
+        self.send(b"settings")
+
+    def send(self, request: bytes) -> None:
+        with suppress(zmq.Again):  # The connection has just failed, which the next `read` reports.
+            self.socket.send(request, zmq.NOBLOCK)
 
     def read(self, identity: dict[str, Any]) -> None:
         """Take what has come. A producer that does not match raises an OptimusError, and a lost one ConnectionError."""
@@ -118,7 +123,7 @@ class Feed:
             up = [line for line in self._lines if line.up]
             for order in (order for order in queue if up and not any(order in line.ordered for line in up)):
                 line = up[(order.number + order.rank) % len(up)]
-                line.socket.send_json({"identity": name, "order": order})
+                line.send(json.dumps({"identity": name, "order": order}).encode())
                 line.ordered[order] = None
             maker = next((line for line in up if queue[0] in line.ordered), None)
             if maker is None or maker.ordered[queue[0]] is not None:

@@ -34,8 +34,9 @@ _NOTHING = frozenset(("nan", "none", "null", "na", "n/a", "#n/a", "<na>"))
 _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "good", "chosen", "accepted"), True)
 _FLAGS |= dict.fromkeys(("0", "0.0", "false", "no", "bad", "rejected"), False)
 _METADATA = re.compile(
-    r"rejected|(^|_)(u*ids?|idx|index|key|source|dataset|split|subset|category|type|lang|language|licen[cs]e|url|link"
-    r"|width|height|size|duration|date|hash|name|title|author|model|version|meta|metadata|exif|tags|topic|json|txt)$"
+    r"rejected|^title$|^txt$|(^|_)(u*ids?|idx|index|key|source|dataset|split|subset|category|type|lang|language|url"
+    r"|link|licen[cs]e|width|height|size|duration|date|hash|name|author|model|version|meta|metadata|exif|tags|topic"
+    r"|in_json)$"
 )
 _MASKS = re.compile(r"(^|_)(loss|weights?|mask|masked|labels?|offset|start|end)(_|$)")
 _GUESSES = {  # by a part of the name
@@ -120,7 +121,7 @@ class Fields:
 
     def take_flags(self, names: Sequence[str]) -> dict[str, bool]:
         """Those of these fields that say yes or no, by their own names."""
-        found = {}
+        found: dict[str, bool] = {}
         for name in self._left.keys() & names:
             found |= {own: _FLAGS[word] for own, value in self._left[name] if (word := str(value).lower()) in _FLAGS}
             self._left[name] = [each for each in self._left[name] if each[0] not in found]

@@ -58,7 +58,7 @@ def _prompt_and_answer(row: Fields, has_media: bool) -> tuple[list[Message], boo
     replied = row.peek(REPLIES) is not None
     asks = row.peek(("text",) if row.names.isdisjoint(PROMPTS) else PROMPTS) is not None
     # Neither a question nor a title stands in for an answer that was left empty.
-    group = ANSWERS if row.given.isdisjoint(CAPTIONS) else (*REPLIES, *CAPTIONS)
+    group: tuple[str, ...] = ANSWERS if row.given.isdisjoint(CAPTIONS) else (*REPLIES, *CAPTIONS)
     group = REPLIES if asks and not row.names.isdisjoint(REPLIES) else group
     answer = row.take(group)
     prompts = row.take_all(PROMPTS[:-1])

@@ -187,6 +187,8 @@ class ChatDataModule(LightningDataModule):
         world, manifests = self._world(), self._sources.manifests
         rank, ranks = (0, 1) if world is None else (world.rank(), world.size())
         counts, lines = [Counter[tuple[str, str]]() for _ in manifests], []
+        if self._train.settings.bad_rows == "raise" and (total := sum(map(len, manifests))) > 100 * _MEASURED:
+            rank_zero_info(f"Checking {total:,} rows and their files. data.bad_rows=skip starts without that.")
         with self._attempt.guard():
             for manifest, found in zip(manifests, counts, strict=True):
                 step = 1 if self._train.settings.bad_rows == "raise" else len(manifest) // (10 * _MEASURED) + 1

@@ -42,6 +42,7 @@ class Producer:
         self._guard.configure_curve_callback("*", self)
         self._socket = listener = self._context.socket(zmq.ROUTER)
         listener.curve_secretkey, listener.curve_server, listener.maxmsgsize = secret, True, _LONGEST_REQUEST
+        listener.sndhwm = 0  # A trainer's prefetch bounds what waits for it. A limit here would drop batches.
         try:
             host = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
             listener.ipv6 = ":" in host

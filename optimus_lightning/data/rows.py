@@ -105,16 +105,16 @@ def _content(row: Fields, content: Any, placed: Media) -> str:
             segments.append(as_text(part, "A message's content"))
             continue
         fields = row.inner(part, "A part")
-        name = fields.take(("type",)) or next((key for key in _PART_KINDS if fields.peek((key,)) is not None), None)
+        name: Any = fields.take(("type",)) or next(
+            (key for key in _PART_KINDS if fields.peek((key,)) is not None), None
+        )
         if (kind := _PART_KINDS.get(name) if isinstance(name, str) else None) is None:
             raise OptimusError(f"A part has the type {reprlib.repr(name)}. Use text, image, audio or video.")
         fields.take(("index",))
         if kind in MEDIA:
-            value, encoded = (
-                fields.take((name, kind, f"{kind}_url", "url", "path", "value", "source")),
-                ("base64", "data"),
-            )
-            placed[kind].append(value if fields.peek(encoded) is None else {"data": fields.take(encoded)})
+            value = fields.take((name, kind, f"{kind}_url", "url", "path", "value", "source"))
+            encoded = fields.take(("base64", "data"))
+            placed[kind].append(value if encoded is None else {"data": encoded})
             segments.append(f"<{kind}>")
         elif (text := fields.take(("text", "value", name))) is None and not isinstance(text := part.get("text"), str):
             raise OptimusError("A text part has no text.")

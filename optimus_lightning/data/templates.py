@@ -62,7 +62,7 @@ class Template:
         end = self._end_token.match(self._render(Sample([question, answer])).partition(_ANSWER_END)[2])
         self._end, self._takes_tools = end[1] if end else "", False
         call = {"type": "function", "function": {"name": "f", "arguments": {}}}
-        turns = [question, answer | {"tool_calls": [call]}, {"role": "tool", "content": "result"}, answer]
+        turns: list[Any] = [question, answer | {"tool_calls": [call]}, {"role": "tool", "content": "result"}, answer]
         with suppress(OptimusError):
             text = self._render(Sample(turns, tools=[{"type": "function", "function": {"name": "offered"}}]))
             shown = f"offered.*!{_TEXT_END}.*{_CALL_END}.*{re.escape(self._end)}.*result{_TEXT_END}"

@@ -7,10 +7,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -50,7 +51,7 @@ class TextTable(Table):
             chunks = iter(lambda: list(islice(texts, BATCH)), [])
             kind = pa.struct({"number": pa.int64(), "text": pa.large_string()})
             batches = (pa.RecordBatch.from_struct_array(pa.array(chunk, kind)) for chunk in chunks)
-            super().__init__(name, (key, encoding, repr(self._parse) * isinstance(self._parse, _Header)), batches)
+            super().__init__(name, (key, encoding, self._parse is parse_json or self._parse), batches)
 
     def origin(self, index: int) -> str:
         return f"{self.name}, row {super().read(index)['number']}"
@@ -148,7 +149,8 @@ def _table(value: Any) -> list[Any] | None:
     return [{name: column[label] for name, column in value.items() if label in column} for label in labels]
 
 
-class _Header(NamedTuple):
+@dataclass(frozen=True)
+class _Header:
     """The names of a CSV file's columns, which stand in its line ``number``. Calling it parses a row."""
 
     names: list[str]

@@ -57,7 +57,7 @@ class Lora:
             targets = [name for name in targets if name.endswith(tuple(f".{end}" for end in self.targets))]
         found = (_PROJECTOR.search(name) for name, _ in model.named_parameters())
         projectors = sorted({_module_of(model, match) for match in found if match and "projector" in parts})
-        options = {"r": self.rank, "lora_alpha": self.alpha, "lora_dropout": self.dropout}
+        options: dict[str, Any] = {"r": self.rank, "lora_alpha": self.alpha, "lora_dropout": self.dropout}
         return peft.get_peft_model(
             model, peft.LoraConfig(**options, target_modules=targets, modules_to_save=projectors)
         )

@@ -77,7 +77,8 @@ def test_sources_count_by_weight_and_validation_rows_are_only_checked(check, tmp
 
 def test_a_sample_is_shown_with_its_trained_tokens_marked_and_its_media_counted(check):
     passed, output = check([chats.chat("Q", "A", "R", "B", image="0.png")], family="llava", last_turn_only=True)
-    assert passed and "0.jsonl, row 1 has 1 image and 60 tokens, of which the 3 in «» are trained:\n" in output
+    tokens = len("user: \nQ assistant: A user: R assistant: B") + 16 + 2  # with the image's, and two end tokens
+    assert passed and f"0.jsonl, row 1 has 1 image and {tokens} tokens, of which the 3 in «» are trained:\n" in output
     assert f"  user: <image>*16\\nQ assistant: A{chats.END} user: R assistant:« B{chats.END}»\n" in output
     with pytest.raises(OptimusError, match="no row has any image"):
         check([chats.chat("<image>", "A")])

@@ -230,6 +230,7 @@ ASKED = [  # fields beside a question and an answer, and the guess
     ({"hint": "x"}, "hint:prompt"),
     ({"solution": "x"}, "solution:reasoning"),
     ({"response": "x"}, "answer:ignore"),
+    ({"question_title": "x"}, "question_title:prompt"),
     ({"img": "0.png"}, "img:image"),
     ({"scan": {"bytes": b"x"}}, "scan:image"),
     ({"photo_url": "https://127.0.0.1/1"}, "photo_url:image"),
