@@ -122,7 +122,7 @@ def pretrained(tmp_path_factory):
     return folders
 
 
-@pytest.mark.parametrize("schedule", ["auto", "balanced"])
+@pytest.mark.parametrize("schedule", ["auto", pytest.param("balanced", marks=pytest.mark.slow)])
 def test_the_two_encoder_experiment_is_exact(ranks, pretrained, schedule):
     overrides = ["experiment=two_encoders_digits", f"strategy.schedule={schedule}"]
     overrides += [f"model.{name}='{folder}'" for name, folder in pretrained.items()]

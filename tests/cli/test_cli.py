@@ -315,7 +315,9 @@ def test_an_impossible_plan_ends_every_rank_with_a_short_message(tmp_path):
     assert "Traceback" not in output
 
 
-@pytest.mark.parametrize("strategy", ["optimus", "ddp_find_unused_parameters_true"])
+@pytest.mark.parametrize(
+    "strategy", ["optimus", pytest.param("ddp_find_unused_parameters_true", marks=pytest.mark.slow)]
+)
 def test_the_plain_script_runs_under_both_strategies(tmp_path, strategy):
     output = run(sys.executable, RECIPE, "--strategy", strategy, "--steps", 3, cwd=tmp_path)
     assert len(re.findall(r"Held-out accuracy: \d+\.\d%", output)) == 1

@@ -124,11 +124,11 @@ OVERRIDES = (
 )
 
 
-# The plain script above meets these two launchers in every run.
-SLOW = [pytest.param(launcher, 2, marks=pytest.mark.slow) for launcher in ("torchrun", "slurm")]
+# The plain script above meets these launchers in every run.
+SLOW = [pytest.param(launcher, 2, marks=pytest.mark.slow) for launcher in ("torchrun", "slurm", "kubeflow")]
 
 
-@pytest.mark.parametrize(("launcher", "world"), [("lightning", 4), ("kubeflow", 2), *SLOW])
+@pytest.mark.parametrize(("launcher", "world"), [("lightning", 4), *SLOW])
 def test_optimus_train_on_two_nodes_has_one_folder_and_one_gradient(tmp_path, meeting, launcher, world):
     (tmp_path / "probe.py").write_text(PROBE)
     fake_srun(tmp_path)

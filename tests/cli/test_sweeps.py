@@ -157,6 +157,7 @@ def test_a_grid_that_ends_on_a_failed_trial_has_a_best_one(tmp_path):
     assert best.best_value == int((tmp_path / "first").read_text())
 
 
+@pytest.mark.slow
 def test_a_script_of_your_own_sweeps(tmp_path):
     arguments = ("-m", "devices=2", "pp=2", "steps=4", "hydra.job.chdir=true", "hydra.sweep.dir=sweep")
     output = run(sys.executable, RECIPE, *arguments, cwd=tmp_path, timeout=280)

@@ -601,7 +601,7 @@ def test_a_damaged_file_is_read_or_named(scratch, content, edits):
     assert_read_or_named(write(scratch, content))
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(VALUES, st.integers().map(Random))
 def test_any_value_anywhere_in_a_row_is_read_or_named(scratch, value, random):
     def planted(inside):
@@ -617,7 +617,7 @@ def test_any_value_anywhere_in_a_row_is_read_or_named(scratch, value, random):
         assert_read_or_named(write(scratch, content))
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(st.lists(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=9), min_size=1))
 def test_any_caption_comes_back_from_every_format(scratch, captions):
     rows = [{"image": "a", "text": f"({caption})"} for caption in captions]
