@@ -22,21 +22,8 @@ from optimus_lightning.errors import OptimusError
 
 SUFFIXES = {
     "image": (
-        *(
-            ".jpg",
-            ".jpeg",
-            ".jpe",
-            ".jfif",
-            ".jif",
-            ".pjpeg",
-            ".mpo",
-            ".jp2",
-            ".j2k",
-            ".jxl",
-            ".heic",
-            ".heif",
-            ".avif",
-        ),
+        *(".jpg", ".jpeg", ".jpe", ".jfif", ".jif", ".pjpeg", ".mpo"),
+        *(".jp2", ".j2k", ".jxl", ".heic", ".heif", ".avif"),
         *(".png", ".apng", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".qoi"),
     ),
     "audio": (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au", ".m4a", ".aac"),

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, SumMetric
 
 from optimus_lightning import internals
 from optimus_lightning.checkpoint.provenance import portable
@@ -112,8 +112,9 @@ class FineTune(LightningModule):
         self.gradient_checkpointing, self.attn_implementation = gradient_checkpointing, attn_implementation
         self.strict_loading = False
         self.model: Any = None
-        # NaN stays NaN. With "disable", they would ignore weights.
-        self.train_loss, self.val_loss = MeanMetric(nan_strategy=torch.nan), MeanMetric(nan_strategy=torch.nan)
+        # NaN stays NaN. A mean that takes weights looks for it, and so would wait for the device in every batch.
+        self.loss_sum, self.targets = SumMetric(nan_strategy="disable"), SumMetric(nan_strategy="disable")
+        self.val_loss = MeanMetric(nan_strategy=torch.nan)
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -152,15 +153,15 @@ class FineTune(LightningModule):
         if not self._pipelined:  # A batch may have no labels, or reach nothing that trains, which DDP does not allow.
             trained = next(parameter for parameter in self.model.parameters() if parameter.requires_grad)
             loss = torch.where(tokens > 0, loss, 0.0) + 0 * trained.flatten()[0]
-        self.train_loss.update(torch.where(tokens > 0, loss.detach(), 0.0), tokens)
+        self.loss_sum.update(torch.where(tokens > 0, loss.detach().float() * tokens, 0.0))
+        self.targets.update(tokens)
         return loss
 
     def on_train_batch_end(self, outputs: Any, batch: dict[str, Any], batch_idx: int) -> None:
         """Log once for each optimizer step, as a single batch may have few labels or none."""
         if not internals.should_accumulate(self.trainer.fit_loop)():
-            self.train_loss.update(0.0, 0.0)  # With batch_scope="replica", most ranks have run no step.
-            self.log("train/loss", self.train_loss.compute(), prog_bar=True, batch_size=len(batch["labels"]))
-            self.train_loss.reset()
+            loss, targets = map(_drained, (self.loss_sum, self.targets))
+            self.log("train/loss", loss / targets, prog_bar=True, batch_size=len(batch["labels"]))
 
     def on_validation_start(self) -> None:
         self.val_loss.reset()  # After trainer.validate(), it holds inference tensors.
@@ -310,6 +311,13 @@ def _checked_lora(tune: str, adapter: Any, rank: int, alpha: Any, dropout: Any, 
     if adapter and (given or rank != _RANK):
         raise OptimusError(f"The adapter has its own {given[0] if given else 'lora_rank'}. Leave that out.")
     return Lora(rank, alpha or 2 * rank, dropout, None if targets is None else _names("lora_targets", targets))
+
+
+def _drained(metric: SumMetric) -> Tensor:
+    metric.update(0.0)  # With batch_scope="replica", most ranks have run no step.
+    total = metric.compute()
+    metric.reset()
+    return total
 
 
 def _supervised(batch: dict[str, Any]) -> Tensor:
