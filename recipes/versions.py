@@ -17,6 +17,7 @@ import tomllib
 
 ROOT = Path(__file__).parents[1]
 TESTS = ("tests/test_internals.py", "tests/model/test_families.py", "tests/runtime/test_shortcuts.py")
+TESTS += ("tests/runtime/test_plans.py::test_a_family_with_its_encoder_cut",)
 JOB = ("train", "strategy.llm.pp=2", "trainer.max_steps=20", "trainer.enable_progress_bar=false")
 
 

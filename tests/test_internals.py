@@ -27,6 +27,8 @@ OTHERS = {"_exit", "_getframe", "_current_frames", "_replace", "_asdict", "_make
 
 @pytest.mark.parametrize("attribute", ATTRIBUTES, ids=lambda each: f"{each.owner}.{each.name}")
 def test_a_private_attribute_is_where_we_look_for_it(attribute):
+    if attribute is internals.kernels_device:  # Earlier versions ignore it.
+        pytest.importorskip("transformers", minversion="5.27")
     owner = pkgutil.resolve_name(attribute.owner)
     written = [each for each in getattr(owner, "__mro__", [owner]) if inspect.getmodule(each).__spec__.has_location]
     assert hasattr(owner, attribute.name) or any(

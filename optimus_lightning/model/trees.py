@@ -57,8 +57,8 @@ def children(value: Any) -> dict[Any, Any] | None:
         fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
         if not isinstance(value, Mapping):
             return fields
-        # A Hugging Face output has a key for each field that is set, and may have more of either.
-        return {name: part for name, part in fields.items() if part is not None} | dict(value)
+        # A Hugging Face output has a key for each field that is set, and may have more keys or attributes.
+        return {name: part for name, part in (fields | vars(value)).items() if part is not None} | dict(value)
     return dict(value) if isinstance(value, Mapping) else None
 
 
@@ -68,7 +68,7 @@ def rebuild(value: Any, entries: Mapping[Any, Any]) -> Any:
         return type(value)(*entries.values()) if hasattr(value, "_fields") else type(value)(entries.values())
     other = copy.copy(value)
     for key, part in entries.items():
-        if isinstance(other, Mapping):
+        if isinstance(other, Mapping) and (key in other or not dataclasses.is_dataclass(other)):
             other[key] = part  # type: ignore[index]
         else:
             object.__setattr__(other, key, part)

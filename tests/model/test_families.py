@@ -9,6 +9,8 @@ from support import families
 from support.steps import Llava, cases, check, notices
 from support.training import compare, loader, make_trainer
 from torch.nn import functional as F
+from transformers import LlavaModel
+from transformers.modeling_outputs import BaseModelOutput
 
 from optimus_lightning import Plan
 from optimus_lightning.runtime.dispatch import Dispatch
@@ -110,7 +112,24 @@ class SkipsTheShift(Llava):
         return int((batch["labels"] != -100).sum())
 
 
-@cases(ReversesImages, SkipsTheShift)
+class FeaturesInAnAttribute(Llava):
+    """As several towers of Transformers 5.17 return them."""
+
+    by_targets = True
+
+    def build(self):
+        self.model.model.__class__ = WithAnAttribute
+
+
+class WithAnAttribute(LlavaModel):
+    def get_image_features(self, *args, **kwargs):
+        real = LlavaModel.get_image_features(self, *args, **kwargs)
+        output = BaseModelOutput(last_hidden_state=real.last_hidden_state)
+        output.pooler_output = real.pooler_output
+        return output
+
+
+@cases(ReversesImages, SkipsTheShift, FeaturesInAnAttribute)
 def test_a_model_that_breaks_a_convention(ranks, case):
     ranks(2).run(check, case=case)
 
