@@ -89,7 +89,8 @@ class Sizer:
             return _Item(*(frames * each for each in self._image(about["width"], about["height"])))
         counts = internals.count_media_tokens(processor)(video_sizes=[[frames, about["height"], about["width"]]])
         tokens = int(counts["num_video_tokens"][0])
-        return _Item(tokens, 1, tokens * processor.video_processor.merge_size**2)
+        videos = processor.video_processor
+        return _Item(tokens, ceil(frames / videos.temporal_patch_size), tokens * videos.merge_size**2)
 
     @functools.lru_cache(maxsize=10_000)  # noqa: B019 (a process makes few Sizers)
     def _image(self, width: int, height: int) -> _Item:

@@ -34,29 +34,31 @@ class FlopCounter(KernelMode):
     def __init__(self, leads: bool = True, causal: bool = False) -> None:
         super().__init__()
         self._leads, self._causal, self._dividing = leads, causal, False
-        self._nodes: list[range] = []  # the sequence numbers of the autograd nodes of divided work
+        self._nodes: dict[range, bool] = {}  # by the sequence numbers of its autograd nodes, whether work is divided
         self.flops = 0
         self.counting = False
         self._backward = False
 
     def start_backward(self) -> None:
         self._backward = True
-        self._nodes.append(range(internals.next_sequence_number(), 2**62))  # those of recomputed layers
+        self._nodes[range(internals.next_sequence_number(), 2**62)] = True  # those of recomputed layers
 
     @contextmanager
-    def divided(self) -> Iterator[None]:
-        first, outer, self._dividing = internals.next_sequence_number(), self._dividing, True
+    def divided(self, divides: bool) -> Iterator[None]:
+        first, outer, self._dividing = internals.next_sequence_number(), self._dividing, divides
         try:
             yield
         finally:
             self._dividing = outer
-            self._nodes.append(range(first, internals.next_sequence_number()))
+            self._nodes[range(first, internals.next_sequence_number())] = divides
 
     def _is_own(self) -> bool:
         if self._leads or self._dividing:
             return True
-        node = internals.current_node() if self._backward else None
-        return node is not None and any(internals.sequence_number(node)() in nodes for nodes in self._nodes)
+        if not self._backward or (node := internals.current_node()) is None:
+            return False
+        around = [nodes for nodes in self._nodes if internals.sequence_number(node)() in nodes]
+        return bool(around) and self._nodes[min(around, key=len)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -147,8 +147,8 @@ class Stopwatch:
         self.profiler.add("tp", *self._breaks[-1])
         return result
 
-    def divided(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.counter is None else self.counter.divided()
+    def divided(self, divides: bool = True) -> AbstractContextManager[Any]:
+        return nullcontext() if self.counter is None else self.counter.divided(divides)
 
     def seconds(self) -> tuple[float, float]:
         """Those in which the task ran, and those in its breaks."""

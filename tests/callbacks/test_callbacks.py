@@ -82,6 +82,22 @@ def test_flops_agree_with_an_independent_count(ranks, world, strategy, frozen):
     ranks(world).run(counted, strategy=strategy, frozen=frozen, steps=SAME_TEXT)
 
 
+def mixture_flops(plan, **text):
+    model, flops = families.model("qwen3_vl_moe", **text), Flops()
+    samples = [families.sample("qwen3_vl_moe", 0, 0, 60)] * 2
+    trainer = make_trainer({"llm": plan}, callbacks=[MFU(peak_flops=PEAK), flops])
+    trainer.fit(families.Wrapper(model), loader(samples, families.collate, 1))
+    return flops.steps[0]
+
+
+@pytest.mark.parametrize("heads", [1, 2], ids=["repeated attention", "split attention"])
+def test_a_mixture_counts_its_active_experts_and_no_work_twice(ranks, heads):
+    """Of eight experts two are active, as both of two are. The larger router adds a little."""
+    two, _ = ranks(2).run(mixture_flops, plan=Plan(pp=2), num_key_value_heads=heads, num_experts=2)
+    eight, _ = ranks(2).run(mixture_flops, plan=Plan(pp=1, ep=2), num_key_value_heads=heads, num_experts=8)
+    assert two < eight < 1.05 * two
+
+
 def test_recomputation_is_not_counted(ranks):
     ranks(2).run(counted, strategy={}, frozen=(), steps=SAME_TEXT, checkpointing=True)
 

@@ -215,6 +215,8 @@ def test_a_video_has_the_inputs_of_the_models_own_processor(kind):
     assert data.processor.decode(batch.pop("labels")[0][-5:]).startswith("This")
     torch.testing.assert_close(batch, dict(expected), check_dtype=False)
     assert data.sample_sizes()[0][0].tokens == pytest.approx(batch["input_ids"].shape[1], abs=30 * (kind == "Qwen3VL"))
+    frames = 4 if kind == "smolvlm" else int(batch["video_grid_thw"][0, 0])
+    assert data.sample_sizes()[0][0].items == {"vision": frames} and frames > 1
     assert (data.processor.video_processor.fps, data.kinds) == (4, {"video"}) and using.video_processor.fps != 4
 
 

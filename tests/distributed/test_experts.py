@@ -32,6 +32,8 @@ def with_router_loss(name, plan, asked_by):
     model = tiny_model(name)
     model.router_aux_loss_coef = model.config.text_config.router_aux_loss_coef = 0.5
     model.config.text_config.output_router_logits = asked_by == "config"
+    if plan == BOTH:
+        model.gradient_checkpointing_enable()
     batches, asked = Batches(model), {"output_router_logits": True} if asked_by == "call" else {}
     steps = [[batches(rows[rank % 2]) | asked for rank in range(dist.get_world_size())] for rows in architectures.STEPS]
     assert model(**steps[0][0]).aux_loss > 0

@@ -13,6 +13,8 @@ from tiny_models import WORDS, tiny_config, tiny_model
 from torch.nn.utils.rnn import pad_sequence
 
 from optimus_lightning import Plan
+from optimus_lightning.model.sizes import sizes_in
+from optimus_lightning.model.spec import ModelSpec
 from optimus_lightning.runtime.dispatch import Dispatch
 
 PP2 = Plan(pp=2)
@@ -113,6 +115,16 @@ def several_modalities(name, **options):
 def test_videos_beside_other_media_after_a_step_without_any(ranks, name, world):
     (pieces, lines), *_ = ranks(world).run(several_modalities, name=name, schedule="phases")
     assert pieces > 1 and not lines  # this rank's batches have one video each, so it was divided by frames
+
+
+def test_the_planner_sees_each_frame_as_an_item():
+    model = tiny_model("qwen3_vl")
+    sizes = sizes_in(mixed(model, [[6], [], ["image", 3]]), ModelSpec(architectures.Step(model)))
+    assert [(size.items.get("vision"), size.encoder_tokens("vision")) for size in sizes] == [
+        (6, 48),
+        (None, 0),
+        (4, 64),
+    ]
 
 
 def test_frames_that_a_tower_mixes_stay_together(ranks):

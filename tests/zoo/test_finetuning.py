@@ -71,8 +71,8 @@ def compare_gradients(home):
         ("qwen2_5_vl", "full", True, PP2 | {"microbatch_size": 1}),
         ("llava", "projector", False, {"llm": Plan(pp=1)}),
         ("qwen2_audio", "full", True, PP2 | {"batch_scope": "replica"}),
-        ("smolvlm", "full", False, {"llm": Plan(pp=1)}),
-        ("qwen2_5_vl", "full", False, {"llm": Plan(pp=1)}),
+        ("smolvlm", "full", False, PP2),
+        ("qwen2_5_vl", "full", False, PP2),
     ]:
         rows, held = chats.mixed_rows(family, 13), chats.mixed_rows(family, 3, 50)
         if family in ("smolvlm", "qwen2_5_vl") and not packing:

@@ -24,8 +24,8 @@ class Runner(Protocol):
     def collective(self, start: Callable[[], Wait], gathers: bool = False) -> Tensor:
         """Start a collective, spend the time that it takes, and return its result."""
 
-    def divided(self) -> AbstractContextManager[Any]:
-        """Marks code in which the TP ranks do different work."""
+    def divided(self, divides: bool = True) -> AbstractContextManager[Any]:
+        """Marks code in which the TP ranks do different work or, within such code, the same."""
 
 
 _thread = threading.local()

@@ -52,6 +52,8 @@ class SplitModule:
         held = set(all_modules(layer for layer in splitting.layers if not any(p.is_meta for p in layer.parameters())))
         self._heads = [(owner, name) for owner, name in splitting.heads if owner in held]
         self._inside = {part for region in splitting.regions for part in region.modules() if part is not region}
+        columns = set(splitting.columns)
+        self._divided = {region for region in splitting.regions if not columns.isdisjoint(region.modules())}
         self._numbers = {part: number for layer in splitting.layers for number, part in enumerate(layer.modules())}
         self._kinds = {layer: tuple(map(type, layer.children())) for layer in splitting.layers}
         self._experts_in = {module: experts.number for module, experts in splitting.experts.items()}
@@ -134,7 +136,8 @@ class SplitModule:
         part = hidden_argument(real, call)[1]
         args, kwargs = _replace(call, part, self._gather(part))
         self._reseed(module, alike=True)
-        result = real(*args, **kwargs)
+        with runner().divided(module in self._divided):
+            result = real(*args, **kwargs)
         self._reseed(module, alike=False)
         return _map_first(result, lambda output: own_part(output, self.tp_group))
 
