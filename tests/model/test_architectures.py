@@ -27,6 +27,7 @@ KINDS = {
     "llama4": "a projector outside the tower",
     "voxtral": "audio alone",
     "minicpmv4_6": "images side by side",
+    "molmo2": "crops, with a table that pools them",
     "fuyu": "no tower",
 }
 
@@ -34,9 +35,14 @@ KINDS = {
 @pytest.mark.parametrize("world", GRIDS)
 @pytest.mark.parametrize("name", KINDS)
 def test_an_architecture_is_exact_on_two_stages(ranks, name, world):
-    for outcome in ranks(world).run(architectures.check, name=name, plan=PP2):
+    for outcome, lines in ranks(world).run(with_notices, name=name):
         assert outcome.result == "exact", outcome.details[0]
-        assert outcome.media != "text"
+        assert outcome.media != "text" and not lines
+
+
+def with_notices(name):
+    with notices() as lines:
+        return architectures.check(name, PP2), lines
 
 
 def test_a_decoder_that_loops_is_refused_and_trains_without_a_pipeline(ranks):
