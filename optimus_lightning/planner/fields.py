@@ -13,7 +13,6 @@ from optimus_lightning.errors import OptimusError
 T = TypeVar("T")
 S = TypeVar("S", bound="Stored")
 
-_VERSION = 1
 _LARGEST_FILE = 64 * 2**20
 _LARGEST_NUMBER = 1e30
 _NOUNS = {int: "a whole number of at least 0", float: "a number of at least 0", str: "text", bool: "true or false"}
@@ -52,6 +51,7 @@ class Stored:
     """Lets a dataclass be saved as JSON, under the name and version of its format."""
 
     FORMAT: ClassVar[str]
+    VERSION: ClassVar[int] = 1
 
     @classmethod
     def load(cls: type[S], path: str | Path) -> S:
@@ -64,14 +64,14 @@ class Stored:
             _expect(isinstance(value, dict), "The file", "a JSON object", value)
             _expect(value.get("format") == cls.FORMAT, "format", repr(cls.FORMAT), value.pop("format", None))
             found = parse(int, value.pop("version", None), "version")
-            wanted = f"from 1 to {_VERSION} (a later one needs a newer release)"
-            _expect(1 <= found <= _VERSION, "version", wanted, found)
+            wanted = f"from 1 to {cls.VERSION} (a later one needs a newer release)"
+            _expect(1 <= found <= cls.VERSION, "version", wanted, found)
             return parse(cls, value, "")
         except (OSError, ValueError, RecursionError) as error:
             raise OptimusError(f"{path} cannot be read as an {cls.FORMAT} file: {error}") from error
 
     def to_json(self: Any) -> dict[str, Any]:
-        return {"format": self.FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
+        return {"format": self.FORMAT, "version": self.VERSION, **dataclasses.asdict(self)}
 
     def save(self, path: str | Path) -> None:
         Path(path).expanduser().write_text(json.dumps(self.to_json(), indent=1) + "\n", encoding="utf-8")

@@ -18,6 +18,7 @@ class SavedPlan(Stored):
     """The settings that run a plan. ``batch_size`` is the loader's. With no ``precision``, the Trainer's stays."""
 
     FORMAT = "optimus-plan"
+    VERSION = 2  # Version 1 has no ep, which is then 1.
     devices: int
     num_nodes: int
     batch_size: int

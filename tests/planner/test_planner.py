@@ -194,7 +194,7 @@ def test_a_mix_is_drawn_in_proportion_and_stays_small():
     assert len(many.samples) == 4096 and sum(s.tokens for s in many.samples) / 4096 == pytest.approx(5000, rel=1e-3)
 
 
-FILES = {"plan-1.json": SavedPlan, "profile-1.json": Profile, "mix-1.json": Mix}
+FILES = {"plan-2.json": SavedPlan, "profile-1.json": Profile, "mix-1.json": Mix}
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -203,6 +203,11 @@ def test_saved_files_open_whole(name, tmp_path):
     assert json.loads((tmp_path / name).read_text()) == json.loads((FIXTURES / name).read_text())
     (tmp_path / name).write_text((FIXTURES / name).read_text(), encoding="utf-16", newline="\r\n")
     assert asdict(FILES[name].load(tmp_path / name)) == asdict(FILES[name].load(FIXTURES / name))
+
+
+def test_a_plan_of_version_1_opens_without_expert_parallelism():
+    old, new = (SavedPlan.load(FIXTURES / f"plan-{version}.json") for version in (1, 2))
+    assert old == replace(new, devices=2, llm=replace(new.llm, ep=1))
 
 
 def paths(value, path=()):
