@@ -120,6 +120,6 @@ def tiny_model(name: str) -> Any:
     torch.manual_seed(0)
     model = kind(config)
     for path, parameter in model.named_parameters():
-        if path.endswith("A_log") or not (parameter.any() and parameter.isfinite().all()):
+        if path.endswith(("A_log", "layer_scale.gamma")) or not (parameter.any() and parameter.isfinite().all()):
             torch.nn.init.normal_(parameter, std=0.1)
     return model.train()
