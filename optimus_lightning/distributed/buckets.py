@@ -11,6 +11,7 @@ from optimus_lightning.distributed.collectives import Communicator, Wait
 from optimus_lightning.model.watched import Watched, storage_users
 
 BUCKET_BYTES = 32 << 20
+HOST_BUCKET_BYTES = 4 << 20  # malloc reuses such blocks, where it maps fresh pages for large ones at every step
 
 
 def batches(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
@@ -19,7 +20,7 @@ def batches(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
         batch: list[nn.Parameter] = []
         size = 0
         for parameter in (parameter for parameter in parameters if parameter.dtype == dtype):
-            if batch and size + parameter.nbytes > BUCKET_BYTES:
+            if batch and size + parameter.nbytes > (HOST_BUCKET_BYTES if parameter.is_cpu else BUCKET_BYTES):
                 yield batch
                 batch, size = [], 0
             batch.append(parameter)

@@ -24,7 +24,7 @@ TIMEOUT = timedelta(seconds=40)
 def gradients(plan):
     """The second step sums its gradients in the middle of its program, in several buckets."""
     build = lambda: toy.Toy(depth=4)  # noqa: E731
-    with nccl_rules() as made, mock.patch.object(buckets, "BUCKET_BYTES", 4096):
+    with nccl_rules() as made, mock.patch.object(buckets, "HOST_BUCKET_BYTES", 4096):
         run = train(build, steps=3, arguments={"llm": plan, "encoders": Plan(pp=1), "timeout": TIMEOUT})
     groups = run.trainer.strategy._engine.groups
     communicators = [*groups.tp_groups.values(), *groups.dp_groups.values()]

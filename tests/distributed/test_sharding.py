@@ -362,7 +362,7 @@ def sums_started_in_backward():
         return reduce(bucket, whole)
 
     strategy = {"layout": toy.ENDS_IN_STEP, "llm": Plan(pp=1)}
-    with mock.patch.object(buckets, "BUCKET_BYTES", 4096), mock.patch.object(buckets.Bucket, "reduce", spy):
+    with mock.patch.object(buckets, "HOST_BUCKET_BYTES", 4096), mock.patch.object(buckets.Bucket, "reduce", spy):
         compare_unobserved(toy.Toy, [toy.sample(n, images=1, clips=1) for n in range(16)], toy.collate, strategy)
     return [within for llm, within in inside if llm][-4:]
 
