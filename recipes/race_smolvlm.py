@@ -1,6 +1,7 @@
 """Race strategy="optimus" against DDP on SmolVLM with LoRA, on padded chats with 0 to 4 images.
 
     python recipes/race_smolvlm.py --steps 10
+    python recipes/race_smolvlm.py --steps 10 --against expert_ddp
 
 Each contender has two CPU ranks of one thread. They take turns on the same batches, a step at a time, so a machine
 whose speed drifts slows both alike. It needs two cores, Linux, and about 12 GB of memory.
@@ -22,14 +23,16 @@ import lightning as L
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from peft import LoraConfig, get_peft_model
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler
 
 from optimus_lightning import OptimusStrategy, Plan
 from optimus_lightning.zoo import SmolVLM, SmolVLMDigits
-from optimus_lightning.zoo.digits import Question
+from optimus_lightning.zoo.digits import IGNORED, Question
 
 RANKS, BATCH, WARMUP = 2, 4, 2
 MOST_IMAGES, MOST_WORDS = 4, 120
+WORDS_PER_IMAGE = 32  # of equal work: the frozen tower runs 64 patches forward, and the decoder a word both ways
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class Racer(SmolVLM):
         self.pipe = pipe
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self.pause()
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.pause()
 
     def on_train_end(self) -> None:
         self.pause()
@@ -63,6 +67,30 @@ class Racer(SmolVLM):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=self.lr, fused=True)
+
+
+class Expert(Racer):
+    """Takes one chat at a time, so nothing is padded, and computes logits only where there is a label."""
+
+    def training_step(self, batch: dict[str, torch.Tensor], batch_idx: int) -> torch.Tensor:
+        labels = batch.pop("labels")[0, 1:]
+        places = (labels != IGNORED).nonzero()[:, 0]
+        return F.cross_entropy(self.model(**batch, logits_to_keep=places).logits[0], labels[places])
+
+
+def dealt(chats: list[Chat], rank: int) -> list[Chat]:
+    """This rank's chats, if each step's go to the rank that has least to do, the longest first."""
+
+    def work(*some: Chat) -> int:
+        return sum(chat.words + WORDS_PER_IMAGE * len(chat.digits) for chat in some)
+
+    own = []
+    for first in range(0, len(chats), RANKS * BATCH):
+        hands: list[list[Chat]] = [[] for _ in range(RANKS)]
+        for chat in sorted(chats[first : first + RANKS * BATCH], key=work, reverse=True):
+            min((hand for hand in hands if len(hand) < BATCH), key=lambda hand: work(*hand)).append(chat)
+        own += hands[rank]
+    return own
 
 
 def train(name: str, rank: int, port: int, args: argparse.Namespace, pipe: Connection) -> None:
@@ -79,11 +107,16 @@ def train(name: str, rank: int, port: int, args: argparse.Namespace, pipe: Conne
         questions.append(Chat(pool.images[rows], pool.digits[rows].tolist(), words))
     sampler: Any = DistributedSampler(questions, RANKS, rank, shuffle=False)
     strategy: Any = OptimusStrategy(llm=Plan(pp=args.pp), microbatch_size=args.microbatch_size)
-    if name == "ddp":
+    if name != "optimus":
         strategy = DDPStrategy(find_unused_parameters=True, gradient_as_bucket_view=True)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=RANKS, max_epochs=1, limit_val_batches=0, **quiet)
-    trainer.fit(Racer(pipe), DataLoader(questions, BATCH, sampler=sampler, collate_fn=data.collate))
+    options = {"accelerator": "cpu", "devices": RANKS, "max_epochs": 1, "limit_val_batches": 0, **quiet}
+    if name == "expert_ddp":
+        trainer = L.Trainer(strategy=strategy, accumulate_grad_batches=BATCH, use_distributed_sampler=False, **options)
+        trainer.fit(Expert(pipe), DataLoader(dealt(questions, rank), collate_fn=data.collate))
+    else:
+        trainer = L.Trainer(strategy=strategy, **options)
+        trainer.fit(Racer(pipe), DataLoader(questions, BATCH, sampler=sampler, collate_fn=data.collate))
 
 
 def start(name: str, args: argparse.Namespace) -> list[Connection]:
@@ -103,11 +136,12 @@ def start(name: str, args: argparse.Namespace) -> list[Connection]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Race the strategy against DDP on SmolVLM.")
     parser.add_argument("--steps", type=int, default=10, choices=range(2, 1000), metavar="N", help="timed steps")
+    parser.add_argument("--against", choices=("ddp", "expert_ddp"), default="ddp")
     parser.add_argument("--microbatch-size", type=int, default=None)
     parser.add_argument("--pp", type=int, choices=(1, 2), help="by default, the strategy chooses")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    pipes = {name: start(name, args) for name in ("ddp", "optimus")}
+    pipes = {name: start(name, args) for name in (args.against, "optimus")}
     seconds: dict[str, list[float]] = {name: [] for name in pipes}
     peaks = {}
     for step in range(WARMUP + args.steps):
@@ -123,10 +157,10 @@ def main() -> None:
         process.join()
     for name in pipes:
         print(f"{name}: {fmean(seconds[name]):.2f} s a step, at most {peaks[name]:.0f} MiB resident on a rank")
-    ratios = [ddp / ours for ddp, ours in zip(seconds["ddp"], seconds["optimus"], strict=True)]
+    ratios = [theirs / ours for theirs, ours in zip(seconds[args.against], seconds["optimus"], strict=True)]
     speed, error = geometric_mean(ratios), stdev(ratios) / len(ratios) ** 0.5
-    memory = peaks["optimus"] / peaks["ddp"]
-    print(f"Real compute: {speed:.2f} ±{error:.2f} times DDP's speed, in {memory:.2f} of its memory")
+    memory = peaks["optimus"] / peaks[args.against]
+    print(f"Real compute: {speed:.2f} ±{error:.2f} times the speed of {args.against}, in {memory:.2f} of its memory")
 
 
 if __name__ == "__main__":
