@@ -27,6 +27,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler
 
 from optimus_lightning import OptimusStrategy, Plan
+from optimus_lightning.bench.chats import deal
 from optimus_lightning.zoo import SmolVLM, SmolVLMDigits
 from optimus_lightning.zoo.digits import IGNORED, Question
 
@@ -38,6 +39,9 @@ WORDS_PER_IMAGE = 32  # of equal work: the frozen tower runs 64 patches forward,
 @dataclass(frozen=True)
 class Chat(Question):
     words: int  # of the text that comes before the question
+
+    def work(self) -> int:
+        return self.words + WORDS_PER_IMAGE * len(self.digits)
 
 
 class Chats(SmolVLMDigits):
@@ -79,18 +83,9 @@ class Expert(Racer):
 
 
 def dealt(chats: list[Chat], rank: int) -> list[Chat]:
-    """This rank's chats, if each step's go to the rank that has least to do, the longest first."""
-
-    def work(*some: Chat) -> int:
-        return sum(chat.words + WORDS_PER_IMAGE * len(chat.digits) for chat in some)
-
-    own = []
-    for first in range(0, len(chats), RANKS * BATCH):
-        hands: list[list[Chat]] = [[] for _ in range(RANKS)]
-        for chat in sorted(chats[first : first + RANKS * BATCH], key=work, reverse=True):
-            min((hand for hand in hands if len(hand) < BATCH), key=lambda hand: work(*hand)).append(chat)
-        own += hands[rank]
-    return own
+    """This rank's chats, if each step's are evened out over the ranks."""
+    steps = (chats[first : first + RANKS * BATCH] for first in range(0, len(chats), RANKS * BATCH))
+    return [chat for step in steps for chat in deal(step, RANKS, Chat.work, most=BATCH)[rank]]
 
 
 def train(name: str, rank: int, port: int, args: argparse.Namespace, pipe: Connection) -> None:

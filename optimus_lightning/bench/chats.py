@@ -1,8 +1,10 @@
 """The LLaVA's samples, and their batches: padded as they come, or dealt to the ranks by length and packed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from itertools import accumulate
+from math import inf
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from optimus_lightning.bench.llava import IGNORED, PATCH
 from optimus_lightning.bench.settings import CHAT_BATCH, Settings
 from optimus_lightning.bench.workload import IMAGE_TOKEN, UNIFORM_COUNT, Batch, Dimensions, Workload
+
+_Sample = TypeVar("_Sample")
 
 _MOST_IMAGES = 4
 _TEXT_SPREAD, _SHORTEST, _LONGEST = 0.8, 1 / 8, 3  # of the lognormal lengths, the last two in typical lengths
@@ -57,25 +61,29 @@ class Chats(Workload):
             samples = [self.samples[index] for index in self.indices(step)]
             groups = [samples[start : start + CHAT_BATCH] for start in range(0, len(samples), CHAT_BATCH)][rank::ranks]
             if packed:
-                groups = self._deal(self._deal(samples, ranks)[rank], count // ranks)
+                groups = deal(deal(samples, ranks, self._cost)[rank], count // ranks, self._cost)
             for group in groups:
                 images = torch.cat([one["pixel_values"] for one in group])
                 batch = (_pack if packed else _pad)(group) | ({"pixel_values": images} if len(images) else {})
                 batches.append(batch | {"share": torch.tensor(count * _targets(group) / _targets(samples))})
         return batches
 
-    def _deal(self, samples: list[Batch], count: int) -> list[list[Batch]]:
-        """The costliest sample first, each to the group with the least work so far."""
-        groups: list[list[Batch]] = [[] for _ in range(count)]
-        for sample in sorted(samples, key=self._cost, reverse=True):
-            min(groups, key=lambda group: sum(map(self._cost, group))).append(sample)
-        return groups
-
     def _cost(self, sample: Batch) -> float:
         """In passes of a layer over a token. A frozen layer makes one, and it has three quarters of the weights."""
         size, tokens = self.dimensions, len(sample["input_ids"])
         llm = 3 * size.llm_layers * tokens * (1 + tokens / (16 * size.width))
         return llm + 0.75 * size.encoder_layers * size.patches * len(sample["pixel_values"])
+
+
+def deal(
+    samples: Sequence[_Sample], count: int, cost: Callable[[_Sample], float], most: float = inf
+) -> list[list[_Sample]]:
+    """The costliest sample first, each to the group with the least work so far. A group takes ``most`` at most."""
+    groups: list[list[_Sample]] = [[] for _ in range(count)]
+    for sample in sorted(samples, key=cost, reverse=True):
+        with_room = (group for group in groups if len(group) < most)
+        min(with_room, key=lambda group: sum(map(cost, group))).append(sample)
+    return groups
 
 
 def _targets(samples: Sequence[Batch]) -> int:
