@@ -11,7 +11,7 @@ from optimus_lightning.distributed.collectives import Communicator, Wait
 from optimus_lightning.model.watched import Watched, storage_users
 
 BUCKET_BYTES = 32 << 20
-HOST_BUCKET_BYTES = 4 << 20  # malloc reuses such blocks, where it maps fresh pages for large ones at every step
+HOST_BUCKET_BYTES = 4 << 20  # on the CPU, larger ones leave a longer wait after the last backward
 
 
 def batches(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
