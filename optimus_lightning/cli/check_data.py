@@ -3,28 +3,33 @@
 import inspect
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from torch.utils.data import DataLoader
 
-from optimus_lightning.data import Sample, read_manifest
-from optimus_lightning.data.inspection import Inspector, Tally
+from optimus_lightning.data import Sample, read_manifest, survey
+from optimus_lightning.data.encoding import SampleEncoder
 from optimus_lightning.data.loader import usable_cores
+from optimus_lightning.data.manifest import listed
 from optimus_lightning.data.module import ChatDataModule
 from optimus_lightning.data.processors import load_processor
 from optimus_lightning.data.settings import Settings, check_options, checked_weights
-from optimus_lightning.data.sources import listed
-from optimus_lightning.data.survey import notes
+from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.planner.mix import Mix
+from optimus_lightning.planner.mix import Mix, Size
 from optimus_lightning.report.spread import plot_spread, quantile
 from optimus_lightning.report.sweep_table import one_line
 from optimus_lightning.zoo.smolvlm import PRETRAINED
 
+_CHUNK = 16  # rows that a worker takes at a time
 _PANELS = {"audio": "clips", "video": "videos"}  # that are drawn only for data that has such media
 
 
@@ -46,29 +51,32 @@ def check_data(given: Mapping[str, Any], folder: Path) -> bool:
         _say(f"{error} So only the rows and their media are checked, and no mix is saved.")
 
     limit, workers = options["max_length"], options["workers"]
-    inspector = Inspector(processor, settings)
-    tally = _inspect(inspector, sources, (usable_cores() if usable_cores() > 1 else 0) if workers is None else workers)
-    _say(f"Checked {sum(map(len, sources)):,} rows: {tally.lengths.total():,} good, {tally.bad:,} bad.")
-    if tally.bad:
+    workers = (usable_cores() if usable_cores() > 1 else 0) if workers is None else workers
+    encode = None if processor is None else SampleEncoder(Sizer(processor, settings))
+    titles = [f"Data set {number} of {len(sources)}" for number in range(1, len(sources) + 1)]
+    found = [_inspect(source, title, encode, workers) for source, title in zip(sources, titles, strict=True)]
+    total = sum((counts for counts, _ in found), Counter[survey.Trait]())
+    good, bad = total["rows", ""], sum(map(len, sources)) - total["rows", ""]
+    _say(f"Checked {good + bad:,} rows: {good:,} good, {bad:,} bad.")
+    if bad:
         _say("Mend the bad rows, or train with data.bad_rows=skip.")
-    if not tally.lengths:
+    if not good:
         return False
-    for number, path in enumerate((*paths, *val_paths)):
-        for line in (*tally.shown.get(number, ()), *notes(str(path), tally.traits[number])):
+    for path, (counts, examples) in zip((*paths, *val_paths), found, strict=True):
+        for line in (*examples, *survey.notes(str(path), counts)):
             _say(line)
-    if tally.first_stray:
-        _say(f"The first tag without its media is in {tally.first_stray}.")
 
     unit = "characters" if processor is None else "tokens"
-    panels = {unit: tally.lengths, "images": tally.items["image"]}
-    panels |= {name: tally.items[kind] for kind, name in _PANELS.items() if max(tally.items[kind])}
+    panels = {unit: survey.values(total, "length"), "images": survey.values(total, "image")}
+    panels |= {name: survey.values(total, kind) for kind, name in _PANELS.items() if total["has", kind]}
     if processor is not None:
         _say(f"Tokens are those of {model}.")
-    for name, counts in panels.items():
-        _say(f"{name.capitalize()} per sample: {min(counts):,} to {max(counts):,}, median {quantile(counts, 0.5):,}.")
-    if tally.truncated or tally.left_out:
-        _say(f"Too long for data.max_length={limit}: {tally.truncated:,} truncated, {tally.left_out:,} left out.")
-    sizes = tally.sizes(weights or [None] * len(paths))
+    for name, spread in panels.items():
+        _say(f"{name.capitalize()} per sample: {min(spread):,} to {max(spread):,}, median {quantile(spread, 0.5):,}.")
+    if (truncated := total["fate", "truncated"]) + (left_out := total["fate", "left out"]):
+        _say(f"Too long for data.max_length={limit}: {truncated:,} truncated, {left_out:,} left out.")
+    shares: Sequence[float | None] = [None] * len(paths) if weights is None else weights  # Validation data has none.
+    sizes = [size for (counts, _), share in zip(found, shares, strict=False) for size in _sizes(counts, share)]
     try:
         plot_spread(folder / "sizes.png", panels, None if processor is None else limit)
         _say(f"Plot: {folder / 'sizes.png'}")
@@ -81,7 +89,7 @@ def check_data(given: Mapping[str, Any], folder: Path) -> bool:
             _say("No sample is left to train on. Raise data.max_length, or lower data.image_size.")
     except OSError as error:
         raise OptimusError(f"Cannot write to {folder}: {error}. Choose another hydra.run.dir.") from error
-    return not tally.bad and (bool(sizes) or processor is None)
+    return not bad and (bool(sizes) or processor is None)
 
 
 def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,18 +105,41 @@ def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _inspect(inspector: Inspector, sources: Sequence[Sequence[Sample]], workers: int) -> Tally:
-    """Inspect every row. Bad rows go to standard output as they are found, and the bar to standard error."""
-    tally, console = Tally(), Console(stderr=True, soft_wrap=True)
-    for number, source in enumerate(sources):
-        findings = inspector.findings(source, workers)  # forks, so before the bar's thread starts
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty()) as bar:
-            for finding in bar.track(findings, len(source), description=f"Data set {number + 1} of {len(sources)}"):
-                tally.add(finding, number)
-                if isinstance(finding, str):
-                    _say(finding)
-    return tally
+def _inspect(
+    source: Sequence[Sample], title: str, encode: SampleEncoder | None, workers: int
+) -> tuple[Counter[survey.Trait], list[str]]:
+    """The traits of a source's good rows, and its examples. Bad rows go to standard output, and the bar to errors."""
+    counts, shown, stray, indices = Counter[survey.Trait](), list[str](), list[str](), cast(Any, range(len(source)))
+    workers, check = min(workers, len(source) // _CHUNK), partial(_check_rows, source, encode)
+    chunks = iter(DataLoader(indices, _CHUNK, num_workers=workers, collate_fn=check))  # forks before the bar's thread
+    columns, console = (*Progress.get_default_columns(), MofNCompleteColumn()), Console(stderr=True, soft_wrap=True)
+    with Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty()) as bar:
+        for index, finding in enumerate(bar.track(chain.from_iterable(chunks), len(source), description=title)):
+            if isinstance(finding, str):
+                _say(finding)
+                continue
+            counts.update(finding[0])
+            shown = shown or finding[1]
+            if not stray and "tag" in dict(finding[0]):
+                stray = [f"The first tag without its media is in {source[index].origin}."]
+    return counts, shown + stray
+
+
+def _check_rows(source: Sequence[Sample], encode: SampleEncoder | None, indices: list[int]) -> list[Any]:
+    found: list[Any] = []
+    for index in indices:
+        try:
+            found.append(survey.inspect(source[index], encode))
+        except OptimusError as error:
+            found.append(str(error))
+    return found
+
+
+def _sizes(counts: Counter[survey.Trait], weight: float | None) -> list[Size]:
+    """The sizes of a source's samples. Together they count as much as its weight, or with None as its rows."""
+    sizes = survey.values(counts, "size") if weight != 0 else Counter()
+    share = 1.0 if weight is None else weight / max(sizes.total(), 1)
+    return [Size(tokens, dict(items), dict(each), rows * share) for (tokens, items, each), rows in sizes.items()]
 
 
 def _say(text: str) -> None:

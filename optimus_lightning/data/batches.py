@@ -1,6 +1,5 @@
 """Makes any batch of any rank from its number alone, so it is the same whichever process makes it."""
 
-import heapq
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optimus_lightning.data.encoding import Encoded, SampleEncoder, fill_rows, packed, padded
+from optimus_lightning.data.encoding import Encoded, SampleEncoder, even_out, fill_rows, packed, padded
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.settings import Settings
 from optimus_lightning.data.sizes import Sizer
-from optimus_lightning.data.sources import Sources, draw_epoch
+from optimus_lightning.data.sources import draw_epoch
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.mix import Size
 from optimus_lightning.report.sweep_table import one_line
@@ -62,7 +61,7 @@ class Batches:
     """One split's batches. A step takes the epoch's next rows, however they are then dealt to the ranks."""
 
     def __init__(
-        self, sources: Sources, pools: Sequence[np.ndarray], sizer: Sizer, settings: Settings, shuffle: bool
+        self, sources: Sequence[Sample], pools: Sequence[np.ndarray], sizer: Sizer, settings: Settings, shuffle: bool
     ) -> None:
         self.settings, self._sources, self.pools, self._sizer, self._shuffle = settings, sources, pools, sizer, shuffle
         self.encode = SampleEncoder(sizer)
@@ -80,8 +79,7 @@ class Batches:
         drift = _checksum(rows) - _checksum(unbalanced[:: order.ranks].tolist())
         for row in rows:
             try:
-                sample = self._sources[row]
-                encoded = self.encode(sample)
+                encoded = self.encode(sample := self._sources[row])
             except OptimusError as problem:
                 if self.settings.bad_rows == "raise":
                     error = f"{problem} {SKIPPING}"
@@ -89,15 +87,16 @@ class Batches:
                 counts["bad"] += 1
                 problems.append(str(problem))
                 continue
-            if not encoded.length or (encoded.cut and self.settings.too_long == "skip"):
+            if not encoded.length:
                 counts["too_long"] += 1
                 problems.append(one_line(f"{sample.origin}: {_TOO_LONG.format(self.settings.max_length)}"))
                 continue
             samples.append(encoded)
             dropped = (sum(map(len, sample.media.values())) - len(encoded.media)) * encoded.cut
             counts.update(samples=1, truncated=int(encoded.cut), dropped_items=dropped)
-        coming = self.foresee(order) if order.foresees else None
-        return Made(self._collate(samples or [self.encode.blank()]), dict(counts), problems, error, coming, drift)
+        samples, processor, settings = samples or [self.encode.blank()], self._sizer.processor, self.settings
+        batch = packed(samples, processor, settings.max_length or 0) if settings.packing else padded(samples, processor)
+        return Made(batch, dict(counts), problems, error, self.foresee(order) if order.foresees else None, drift)
 
     def deal(self, order: Order) -> list[list[int]]:
         """The rows of each of this rank's batches, in the step that has the ordered one."""
@@ -111,7 +110,7 @@ class Batches:
             shares = [step[rank :: order.ranks].tolist() for rank in group]
             sizes = {row: self._size(row) for share in shares for row in share}
             costs = {row: self._sizer.cost(size) for row, size in sizes.items()}
-            own = _even_out(shares, costs)[group.index(order.rank)]
+            own = even_out(costs, list(map(len, shares)))[group.index(order.rank)]
             if self.settings.packing:  # Packed batches are best about equally long, and padded ones each of one length.
                 return [own[start::batches] for start in range(batches)]
             own.sort(key=lambda row: sizes[row].tokens)
@@ -133,9 +132,7 @@ class Batches:
         problems = []
         for row in self._rows(0)[:_PROBED].tolist():
             try:
-                sample = self._sources[row]
-                encoded = self.encode(sample)
-                if encoded.length and not (encoded.cut and self.settings.too_long == "skip"):
+                if (encoded := self.encode(sample := self._sources[row])).length:
                     return sample, encoded
                 advice = "Raise max_length, lower image_size, or split the clip."
                 problems.append(f"{sample.origin}: {_TOO_LONG.format(self.settings.max_length)} {advice}")
@@ -161,23 +158,6 @@ class Batches:
                 size = _NOTHING
             self._sizes[row] = replace(size, tokens=min(size.tokens, self.settings.max_length or size.tokens))
         return self._sizes[row]
-
-    def _collate(self, samples: Sequence[Encoded]) -> dict[str, Any]:
-        if self.settings.packing:
-            return packed(samples, self._sizer.processor, self.settings.max_length or 0)
-        return padded(samples, self._sizer.processor)
-
-
-def _even_out(shares: Sequence[list[int]], costs: dict[int, float]) -> list[list[int]]:
-    """Deal the rows again, the costliest first, each to the least loaded rank. Ranks keep their numbers of rows."""
-    dealt: list[list[int]] = [[] for _ in shares]
-    loads = [(0.0, rank) for rank, share in enumerate(shares) if share]
-    for row in sorted((row for share in shares for row in share), key=lambda row: -costs[row]):
-        load, rank = heapq.heappop(loads)
-        dealt[rank].append(row)
-        if len(dealt[rank]) < len(shares[rank]):
-            heapq.heappush(loads, (load + costs[row], rank))
-    return dealt
 
 
 def _checksum(rows: Sequence[int]) -> int:

@@ -1,6 +1,7 @@
 """Turns one sample into the model's inputs, within a length limit, and lays those out as a batch, padded or packed."""
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from math import ceil, inf
 from typing import Any, NamedTuple
@@ -12,9 +13,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from optimus_lightning.data.boxes import with_boxes
+from optimus_lightning.data.faults import naming
 from optimus_lightning.data.media import load_audio, load_image
 from optimus_lightning.data.processors import is_gridded, padded_size
-from optimus_lightning.data.rows import naming
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.sizes import Sizer
 from optimus_lightning.data.video import load_video, video_metadata
@@ -49,20 +50,20 @@ class SampleEncoder:
     """Encodes samples. Items are processed singly, so their tokens and features are kept or dropped together."""
 
     def __init__(self, sizer: Sizer) -> None:
-        self._sizer, self._processor, self._settings = sizer, (processor := sizer.processor), sizer.settings
+        self.sizer, self._processor, self._settings = sizer, (processor := sizer.processor), sizer.settings
         self._types = [key for key in processor(text="a", return_tensors="pt") if key in _TYPES]
 
     def __call__(self, sample: Sample) -> Encoded:
-        """The sample up to its last supervised token that fits, or an empty one if none does."""
-        with naming(sample.origin):
-            found = self._sizer.template.tokenise(with_boxes(sample, self._processor, self._settings.boxes))
+        """The sample up to its last supervised token that fits, or an empty one if it is to be left out."""
+        with naming(sample.origin, ValueError):
+            found = self.sizer.template.tokenise(with_boxes(sample, self._processor, self._settings.boxes))
             sources, places = {kind: iter(media) for kind, media in sample.media.items()}, iter(found.items)
             columns: dict[str, list[int]] = {key: [] for key in ("input_ids", "labels", *self._types)}
             media: list[dict[str, Tensor]] = []
             length, items, cut = 0, 0, False
             for token, learnt in zip(found.ids, found.supervised, strict=True):
                 new = {"input_ids": [token], "labels": [token if learnt and columns["labels"] else IGNORED_LABEL]}
-                if token in self._sizer.template.placeholders:
+                if token in self.sizer.template.placeholders:
                     kind, text = next(places)
                     new, features, cut = self._item(kind, text, next(sources[kind]))
                     media.append(features)
@@ -72,6 +73,8 @@ class SampleEncoder:
                     column += new.get(key) or [IGNORED_LABEL if key == "labels" else 0] * len(new["input_ids"])
                 if columns["labels"][-1] != IGNORED_LABEL:
                     length, items = len(columns["labels"]), len(media)
+        if cut and self._settings.too_long == "skip":
+            length = 0
         tokens = {key: torch.tensor(column[:length], dtype=torch.long) for key, column in columns.items()}
         return Encoded(tokens, media[:items], cut)
 
@@ -90,7 +93,7 @@ class SampleEncoder:
             inputs["images"][0].paste(image)
         elif kind == "audio":
             clip = load_audio(source, rate := self._processor.feature_extractor.sampling_rate)
-            inputs, clipped = {"audio": [clip], "sampling_rate": rate}, self._sizer.outlasts(len(clip) / rate)
+            inputs, clipped = {"audio": [clip], "sampling_rate": rate}, self.sizer.outlasts(len(clip) / rate)
         elif self._settings.packing and is_gridded(self._processor):
             raise OptimusError("This model's videos cannot be packed. Set data.packing=false.")
         else:
@@ -141,17 +144,22 @@ def packed(samples: Sequence[Encoded], processor: Any, max_length: int) -> dict[
 
 def fill_rows(lengths: Sequence[int], limit: int) -> list[list[int]]:
     """The samples of each row. The rows are few and about equally long, as the shorter ones are padded."""
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     for count in range(ceil(sum(lengths) / limit), len(lengths)):
-        rows: list[list[int]] = [[] for _ in range(count)]
-        used = [0] * count
-        for index in order:
-            emptiest = used.index(min(used))
-            rows[emptiest].append(index)
-            used[emptiest] += lengths[index]
-        if max(used) <= limit:
+        rows = even_out(dict(enumerate(lengths)), [len(lengths)] * count)
+        if max(sum(lengths[index] for index in row) for row in rows) <= limit:
             return rows
-    return [[index] for index in order]
+    return even_out(dict(enumerate(lengths)), [1] * len(lengths))
+
+
+def even_out(costs: Mapping[int, float], rooms: Sequence[int]) -> list[list[int]]:
+    """Deal the keys, the costliest first, each to the least loaded group that has room for one more."""
+    groups, loads = [list[int]() for _ in rooms], [(0.0, group) for group, room in enumerate(rooms) if room]
+    for key in sorted(costs, key=lambda key: -costs[key]):
+        load, group = heapq.heappop(loads)
+        groups[group].append(key)
+        if len(groups[group]) < rooms[group]:
+            heapq.heappush(loads, (load + costs[key], group))
+    return groups
 
 
 def _padding(key: str, processor: Any) -> int:

@@ -6,58 +6,41 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
-from functools import cached_property
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from optimus_lightning.data.batches import Batches, Made, Order
 from optimus_lightning.planner.mix import Size
 
-Supply = Callable[[Iterable[Order]], Generator[Made, None, None]]
-
-
-class Share(NamedTuple):
-    """A loader's rank, the number of ranks that load, and the batches that make a step."""
-
-    rank: int
-    ranks: int
-    accumulate: int
+Supply = Callable[[Batches, Iterable[Order], int], Generator[Made, None, None]]  # The number is how many to keep ready.
+Share = tuple[int, int, int]  # a loader's rank, the number of ranks that load, and the batches that make a step
 
 
 class Loader:
     """Iterates over one rank's batches for ``ChatDataModule``, and can resume at any of them.
 
     Args:
-        share: Is asked once, when it is first needed.
+        share: By default, that of this process in torch's default group, once there is one.
         note: Is told of each batch before it is handed out. The last of a step has the whole step's ``drift``.
-        trained: Gives the epoch's batches that a Trainer has done, if one is training. An iteration begins there, as
-            Lightning does not restore a loader that ``estimated_stepping_batches`` made it create early.
     """
 
     batch_sampler = None  # Lightning expects it of whatever has a sampler.
 
-    def __init__(
-        self,
-        batches: Batches,
-        supply: Supply,
-        share: Callable[[], Share],
-        note: Callable[[Made], None],
-        trained: Callable[[], int | None],
-    ) -> None:
+    def __init__(self, batches: Batches, supply: Supply, share: Share | None, note: Callable[[Made], None]) -> None:
         self.batch_size, self._batches = batches.settings.batch_size, batches
-        self._supply, self._ask_share, self._note, self._trained = supply, share, note, trained
+        self._supply, self._share, self._note = supply, share, note
         self._epoch = self._done = self._start = 0
         self._foresees = False
         self._coming: list[list[Size]] | None = None
         self._running: Generator[Made, None, None] | None = None
 
-    @cached_property
+    @property
     def share(self) -> Share:
-        return self._ask_share()
+        return self._share or ((dist.get_rank(), dist.get_world_size(), 1) if dist.is_initialized() else (0, 1, 1))
 
     @property
     def sampler(self) -> "Loader":
@@ -87,43 +70,34 @@ class Loader:
         return self._coming
 
     def __len__(self) -> int:
-        return self._batches.count(self.share.ranks)
+        return self._batches.count(self.share[1])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The epoch's remaining batches. It starts lazily, as Lightning sets the epoch after this call."""
         self.close()
-        self._done, self._start = self._trained() or self._start, 0
-        self._running = running = self._supply(self._orders(self._epoch, self._done))
+        self._done, self._start, count, window, drifts = self._start, 0, len(self), self.share[2], list[int]()
+        numbers = range(self._done, count)
+        orders = (Order(self._epoch, n, *self.share, self._foresees and (n + 1) % window == 0) for n in numbers)
+        self._running = running = self._supply(self._batches, orders, window)
         atexit.register(running.close)  # before multiprocessing waits for the workers
-        drifts: list[int] = []
         try:
-            with closing(running):
-                for made in running:
-                    self._done, self._coming = self._done + 1, made.coming
-                    first = (self._done - 1) // self.share.accumulate * self.share.accumulate  # of the step
-                    drifts = [made.drift] if self._done - 1 == first else [*drifts, made.drift]
-                    whole = len(drifts) == min(self.share.accumulate, len(self) - first)
-                    self._note(made._replace(drift=sum(drifts) if whole else 0))
-                    yield made.batch
+            for made in running:
+                drifts = [*drifts, made.drift] if self._done % window else [made.drift]
+                whole = len(drifts) == min(window, count - self._done // window * window)
+                self._done, self._coming = self._done + 1, made.coming
+                self._note(made._replace(drift=sum(drifts) if whole else 0))
+                yield made.batch
         finally:
+            running.close()
             atexit.unregister(running.close)
 
     def close(self) -> None:
         if self._running is not None:
             self._running.close()
-        self._running = None
-
-    def _orders(self, epoch: int, start: int) -> Iterator[Order]:
-        for index in range(start, len(self)):
-            ends_step = (index + 1) % self.share.accumulate == 0
-            yield Order(epoch, index, *self.share, foresees=self._foresees and ends_step)
 
 
-def locally(batches: Any, workers: int, orders: Iterable[Order], ready: int = 0) -> Generator[Made, None, None]:
-    """Make the batches on this node, and keep at least ``ready`` ahead.
-
-    The DataLoader has its own generator, to leave the run's random numbers alone.
-    """
+def locally(workers: int, batches: Any, orders: Iterable[Order], ready: int) -> Generator[Made, None, None]:
+    """Make the batches on this node. The DataLoader has its own generator, to leave the run's random numbers alone."""
     yield from DataLoader(
         batches,
         batch_size=None,

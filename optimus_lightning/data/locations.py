@@ -8,9 +8,9 @@ import stat
 import urllib.parse
 import urllib.request
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import aiohttp
 import pyarrow as pa
@@ -33,6 +33,7 @@ SUFFIXES = {
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]{20,}")  # a JPEG, PNG, GIF, WebP or WAV file
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,20})://", re.IGNORECASE)
 _LONGEST_PATH = 4096
+Embedded: TypeAlias = bytes | pa.Buffer  # a file that came with the row
 
 
 @dataclass(frozen=True)
@@ -51,19 +52,6 @@ class Member:
 
     def __str__(self) -> str:
         return f"{self.shard}/{self.name}"
-
-
-@dataclass(frozen=True)
-class Embedded:
-    """A file whose bytes came with the row."""
-
-    data: bytes | pa.Buffer = field(repr=False)
-
-    def read_bytes(self) -> bytes:
-        return bytes(self.data)
-
-    def __str__(self) -> str:
-        return f"the embedded file of {len(self.data)} bytes"
 
 
 @dataclass(frozen=True)
@@ -86,7 +74,7 @@ def kind_of(value: Any) -> str | None:
     if isinstance(value, list | tuple):
         return next(filter(None, map(kind_of, value)), None)
     if not isinstance(value, str | os.PathLike | Member):
-        return "image" if isinstance(value, bytes | pa.Buffer | Image.Image) else None
+        return "image" if isinstance(value, Embedded | Image.Image) else None
     name = str(value).strip()
     if name.startswith("data:") or _BASE64.fullmatch(name):
         return next((kind for kind in SUFFIXES if name.startswith(kind, 5)), "image")
@@ -101,7 +89,7 @@ def locate(text: str, root: Path, allow_urls: bool) -> Path | Embedded | Url:
         kind, _, payload = text.partition(",")
         data = urllib.parse.unquote_to_bytes(payload)
         try:
-            return Embedded(base64.b64decode(data + b"==") if kind.lower().endswith(";base64") else data)
+            return base64.b64decode(data + b"==") if kind.lower().endswith(";base64") else data
         except ValueError as error:
             raise OptimusError(f"Its data URI is not valid base64: {error}.") from None
     if match := _SCHEME.match(text):
@@ -130,22 +118,13 @@ def open_file(path: str | os.PathLike[str]) -> IO[bytes]:
 def open_media(source: Any) -> IO[bytes]:
     if isinstance(source, str):
         source = locate(source, Path(), allow_urls=False)
-    file = io.BytesIO(source.read_bytes()) if isinstance(source, Member | Embedded | Url) else open_file(source)
+    source = source.read_bytes() if isinstance(source, Member | Url) else source
+    file = io.BytesIO(source) if isinstance(source, Embedded) else open_file(source)
     if not file.read(1):
         file.close()
         raise OSError("The file is empty")
     file.seek(0)
     return file
-
-
-def cause(error: BaseException) -> str:
-    """An error as a sentence, without the path that an OSError repeats."""
-    if isinstance(error, UnicodeDecodeError):
-        near = error.object[max(error.start - 20, 0) : error.end + 20].decode(error.encoding, "replace").strip()
-        advice = "Save it as UTF-8, or name its encoding: encoding=cp1252 is that of Excel on Western Windows."
-        return f"It is not {error.encoding.upper()} text, near {near!r}. {advice}"
-    text = getattr(error, "strerror", None) or getattr(error, "error_string", None) or str(error)
-    return f"{text or type(error).__name__}".rstrip(".") + "."
 
 
 def download(address: str) -> bytes:

@@ -6,23 +6,24 @@ import math
 import os
 import re
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, pairwise, starmap
 from pathlib import Path
 from typing import Any, Literal, overload
 
 from braceexpand import braceexpand
 
 from optimus_lightning.data import limits
+from optimus_lightning.data.faults import naming
 from optimus_lightning.data.fields import checked_columns
-from optimus_lightning.data.locations import cause
 from optimus_lightning.data.rows import parse_row
 from optimus_lightning.data.sample import Sample
-from optimus_lightning.data.shards import Groups, open_pairs, open_shard
+from optimus_lightning.data.settings import check_choice
+from optimus_lightning.data.shards import Groups, caption_suffixes, open_pairs, shard_groups
 from optimus_lightning.data.tables import Table, arrow_batches, plain_row, remote_files, unpacked
-from optimus_lightning.data.text_files import RowError, TextTable, encoding_of
+from optimus_lightning.data.text_files import encoding_of, open_text
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import one_line
 
@@ -42,6 +43,9 @@ class Given:
     """Rows that are already open: a list, or a data set of ``datasets``, whose media are left undecoded."""
 
     def __init__(self, name: str, rows: Any) -> None:
+        if not (hasattr(rows, "__len__") and hasattr(rows, "__getitem__")) or hasattr(rows, "keys"):
+            kinds = "a path, a list of rows or one split of a `datasets` object that is not streamed"
+            raise OptimusError(f"A source is {kinds}, not {type(rows).__name__}.")
         self._is_arrow = hasattr(rows, "with_format") and rows.format["type"] is None
         self.name, self._rows = name, rows.with_format("arrow", rows.format["columns"]) if self._is_arrow else rows
 
@@ -55,7 +59,7 @@ class Given:
         return plain_row(self._rows[index], 0) if self._is_arrow else self._rows[index]
 
 
-Rows = Table | Groups | Given
+Rows = Table | Given
 
 
 @dataclass
@@ -68,29 +72,30 @@ class Reading:
     columns: Any = None
 
     def __post_init__(self) -> None:
-        if not isinstance(root := self.media_root, str | os.PathLike | None):
-            raise OptimusError(f"media_root must be a path, not {root!r:.200}.")
-        self.media_root = None if root is None else Path(root).expanduser().absolute()
-        if root is not None and not os.path.isdir(self.media_root):
-            raise OptimusError(one_line(f"media_root must be a folder, but {self.media_root} is not."))
-        if not isinstance(self.allow_urls, bool):
-            raise OptimusError(f"allow_urls must be true or false, not {self.allow_urls!r:.200}.")
-        try:
+        if (root := self.media_root) is not None:
+            if not isinstance(root, str | os.PathLike) or not os.path.isdir(root := os.path.expanduser(root)):
+                raise OptimusError(f"media_root must be a folder, not {root!r:.200}.")
+            self.media_root = Path(root).absolute()
+        check_choice("allow_urls", self.allow_urls, True, False)
+        with naming(f"encoding must name an encoding, such as cp1252, not {self.encoding!r:.200}"):
             "a".encode("utf-8" if self.encoding is None else self.encoding)
-        except (LookupError, TypeError, ValueError):
-            raise OptimusError(f"encoding must name an encoding, such as cp1252, not {self.encoding!r:.200}.") from None
         self.columns = checked_columns(self.columns)
 
 
 class Manifest(Sequence[Sample]):
-    """Samples that are read when indexed. ``skipped`` has a message for each row that ``bad_rows="skip"`` left out."""
+    """Samples that are read when indexed. ``skipped`` has a message for each row that ``bad_rows="skip"`` left out.
 
-    def __init__(self, files: Sequence[Rows], reading: Reading) -> None:
-        self._files, self._reading = files, reading
-        self._starts = [0, *accumulate(map(len, files))]
+    Each source has one of ``names``, and one of ``spans`` with the numbers of its rows, bad ones included.
+    """
+
+    def __init__(self, sources: Sequence[Any], reading: Reading) -> None:
+        self.names = [str(s if isinstance(s, str | os.PathLike) else f"Data set {n}") for n, s in enumerate(sources, 1)]
+        opened = [_open(source, name, reading) for source, name in zip(sources, self.names, strict=True)]
+        self.reading, self._files, self.skipped = reading, list(chain.from_iterable(opened)), list[str]()
+        self.spans = list(starmap(range, pairwise([0, *accumulate(sum(map(len, files)) for files in opened)])))
+        self._starts = [0, *accumulate(map(len, self._files))]
         self._kept: Sequence[int] = range(self._starts[-1])
-        self._roots = [reading.media_root or self._root(rows) for rows in files]
-        self.skipped: list[str] = []
+        self._roots = [reading.media_root or self._root(rows) for rows in self._files]
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -106,21 +111,17 @@ class Manifest(Sequence[Sample]):
         return self._read(self._files[which], position - self._starts[which], self._roots[which])
 
     def _read(self, rows: Rows, index: int, root: Path) -> Sample:
-        origin, reading = one_line(rows.origin(index)), self._reading
-        try:
-            row = rows.read(index)
-        except Exception as error:  # A user's own data set raises errors of every kind.
-            raise OptimusError(one_line(f"{origin}: {cause(error)}")) from error
-        if isinstance(row, Sample):
-            return row
-        return parse_row(row, root, origin, allow_urls=reading.allow_urls, columns=reading.columns)
+        with naming(origin := one_line(rows.origin(index))):
+            if isinstance(row := rows.read(index), Sample):
+                return row
+        return parse_row(row, root, origin, allow_urls=self.reading.allow_urls, columns=self.reading.columns)
 
     def _root(self, rows: Rows) -> Path:
         """Where a file's relative paths start: in its folder, or in the working folder if its media are only there."""
         if isinstance(rows, Given) or "://" in rows.name:
             return Path.cwd()
         own = Path(rows.name) if os.path.isdir(rows.name) else Path(rows.name).parent
-        for root in (own, Path.cwd()) if isinstance(rows, Table) else ():
+        for root in () if isinstance(rows, Groups) else (own, Path.cwd()):
             for index in range(0, len(rows), len(rows) // _PROBED_FOR_ROOT + 1):
                 with suppress(OptimusError):
                     if any(f.is_relative_to(root) and os.path.isfile(f) for f in _files(self._read(rows, index, root))):
@@ -174,15 +175,9 @@ def read_manifest(
         bad_rows: ``"raise"`` parses the first 10,000 rows on opening, for an early error. ``"skip"`` parses all,
             and leaves out those that are bad or name a missing file. ``"defer"`` parses none.
     """
-    names = [path] if isinstance(path, str | os.PathLike) else path
-    if not isinstance(names, Sequence) or not names or not all(isinstance(each, str | os.PathLike) for each in names):
-        raise OptimusError(f"path must be a path or a list of paths, not {names!r:.200}.")
-    if bad_rows not in ("raise", "skip", "defer"):
-        raise OptimusError(f"bad_rows must be raise, skip or defer, not {bad_rows!r:.200}.")
-    reading = Reading(media_root, allow_urls, encoding, columns)
-    manifest = Manifest([rows for name in names for rows in _open(os.path.expanduser(name), reading)], reading)
-    if not manifest:
-        raise OptimusError(one_line(f"{', '.join(map(str, names))} has no rows."))
+    check_choice("bad_rows", bad_rows, "raise", "skip", "defer")
+    if not (manifest := Manifest(listed(path), Reading(media_root, allow_urls, encoding, columns))):
+        raise OptimusError(one_line(f"{', '.join(manifest.names)} has no rows."))
     if bad_rows == "skip":
         manifest._skip_bad_rows()
     for index in range(min(len(manifest), _CHECKED_ON_OPENING) if bad_rows == "raise" else 0):
@@ -190,39 +185,37 @@ def read_manifest(
     return manifest
 
 
-@contextmanager
-def _opening(name: object) -> Iterator[None]:
-    try:
-        yield
-    except OptimusError as error:
-        raise OptimusError(one_line(f"{name}, {error}" if isinstance(error, RowError) else str(error))) from None
-    except Exception as error:  # Decompressors, file systems and Arrow raise errors of every kind.
-        where = getattr(error, "filename", None) or name
-        raise OptimusError(one_line(f"{where} cannot be read: {cause(error)}")) from error
+def listed(sources: Any) -> list[Any]:
+    """The argument as a list of sources. A list of rows is one source."""
+    is_many = isinstance(sources, list | tuple) and sources and not hasattr(sources[0], "keys")
+    return list(sources) if is_many else [sources]
 
 
-def _open(name: str, reading: Reading) -> list[Rows]:
-    """The rows of each file that a name stands for."""
-    if not name or "\0" in name:
-        raise OptimusError(f"{name!r} is not a path.")
-    hub, found = _HUB_NAME.fullmatch(name), list[Rows]()
+def _open(source: Any, name: str, reading: Reading) -> list[Rows]:
+    """The rows of each file that a source stands for."""
+    if not isinstance(source, str | os.PathLike):
+        return [Given(name, source)]
+    hub = _HUB_NAME.fullmatch(name := os.path.expanduser(source))
     if hub and not os.path.lexists(hub[1]) and not _is(name, *_TEXT, *_ARROW, ".json", ".tar"):
         import datasets
 
         repository, subset, split = (*name.split(":", 2), "", "")[:3]
-        with _opening(f"There is no file or folder {name}, and the Hub's data set of that name"):
+        with naming(f"There is no file or folder {name}, and the Hub's data set of that name cannot be read"):
             return [Given(name, datasets.load_dataset(repository, subset or None, split=split or "train"))]
-    with _opening(name.partition("?")[0]):
-        for pattern in [name] if os.path.lexists(name) else _braces(name):
-            if "://" in pattern:
-                found += [_open_file(shown, copy, reading) for shown, copy in remote_files(pattern)]
-                continue
-            is_plain = os.path.lexists(pattern) or not glob.has_magic(pattern)
-            if not (matches := [pattern] if is_plain else sorted(glob.glob(pattern, recursive=True))):
-                raise OptimusError(f"No file matches {Path(pattern).absolute()}.")
-            for path in (Path(match).absolute() for match in matches):
-                found += _open_folder(path, reading) if path.is_dir() else [_open_file(str(path), path, reading)]
-    return found
+    with naming(f"{name.partition('?')[0]} cannot be read"):
+        found = [each for pattern in ([name] if os.path.lexists(name) else _braces(name)) for each in _matches(pattern)]
+    return [_open_file(shown, path, reading) for shown, path in found]
+
+
+def _matches(pattern: str) -> Iterable[tuple[str, Path]]:
+    """The name and the local path of each file or folder."""
+    if "://" in pattern:
+        return remote_files(pattern)
+    is_plain = pattern and (os.path.lexists(pattern) or not glob.has_magic(pattern))
+    if not (matches := [pattern] if is_plain else sorted(glob.glob(pattern, recursive=True))):
+        raise OSError(f"No file matches {Path(pattern).absolute()}")
+    paths = (Path(match).absolute() for match in matches)
+    return [(str(file), file) for path in paths for file in (_in_folder(path) if path.is_dir() else [path])]
 
 
 def _braces(name: str) -> list[str]:
@@ -238,20 +231,23 @@ def _is(name: object, *suffixes: str) -> bool:
     return _COMPRESSED.sub("", str(name).lower().replace(".tgz", ".tar")).endswith(suffixes)
 
 
-def _open_file(name: str, path: Path, reading: Reading) -> Rows:
-    with _opening(name):
+def _open_file(name: str, path: Path, reading: Reading) -> Table:
+    with naming(f"{name} cannot be read"):
+        if path.is_dir():
+            return open_pairs(path, reading.encoding)
         path, key, head = unpacked(path)
         if head[257:263] in (b"ustar\0", b"ustar ") or head.startswith(bytes(512)):
-            return open_shard(name, path, reading.encoding)
+            return Groups(name, key, path, shard_groups(path), reading.encoding)
         if head.startswith((b"PAR1", b"ARROW1", b"\xff" * 4)):
             return Table(name, key, arrow_batches(path, head))
         for start, advice in _REFUSED.items():
             if re.match(start, head):
-                raise OptimusError(f"{name} {advice}.")
-        return TextTable(name, key, path, encoding_of(head, reading.encoding), reading.columns)
+                raise ValueError(f"It {advice}")
+        return open_text(name, key, path, encoding_of(head, reading.encoding), reading.columns)
 
 
-def _open_folder(folder: Path, reading: Reading) -> list[Rows]:
+def _in_folder(folder: Path) -> list[Path]:
+    """The files that list a folder's samples, or the folder itself if it has captions beside its media."""
     names = sorted(entry.name for entry in os.scandir(folder) if not entry.name.startswith((".", "~$")))
 
     def ending(*suffixes: str) -> list[Path]:
@@ -259,16 +255,15 @@ def _open_folder(folder: Path, reading: Reading) -> list[Rows]:
 
     found = [path for path in ending(*_TEXT, *_ARROW, ".json") if path.name.lower().startswith("metadata.")]
     if (shards := ending(".tar")) and all(path.suffix == ".json" for path in found):
-        return [_open_file(str(path), path, reading) for path in shards]
-    if not (found := found or ending(*_TEXT)) and (pairs := open_pairs(folder, reading.encoding)) is not None:
-        return [pairs]
+        return shards
+    found = found or ending(*_TEXT) or [folder] * bool(caption_suffixes(names))
     # Subfolders are usually splits, which must not be mixed unasked. A Hub repository keeps its shards in data/.
     found = found or ending(*_ARROW) or ending(".json") or sorted(folder.glob("data/*.parquet"))
     found = found or [path for path in sorted(folder.glob("*/metadata.*")) if _is(path, *_TEXT, *_ARROW)]
     if len({path.parent / _SHARD.sub("", path.name) for path in found}) > 1:
-        listed = ", ".join(str(path.relative_to(folder)) for path in found[:10])
-        raise OptimusError(f"{folder} has several files that may list samples: {listed}. Name one, or use a glob.")
+        several = ", ".join(str(path.relative_to(folder)) for path in found[:10])
+        raise OptimusError(f"It has several files that may list samples: {several}. Name one, or use a glob.")
     if not found:
         needs = "a table such as metadata.jsonl with file_name and text, a .txt beside each picture, or .tar shards"
-        raise OptimusError(f"{folder} has no samples. It needs {needs}.")
-    return [_open_file(str(path), path, reading) for path in found]
+        raise OptimusError(f"It has no samples. It needs {needs}.")
+    return found

@@ -1,35 +1,25 @@
 """Decodes images and audio, and reads their sizes from their headers."""
 
 import contextlib
+import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from scipy.io import wavfile
 
 from optimus_lightning.data import limits
-from optimus_lightning.data.locations import cause, open_media
+from optimus_lightning.data.faults import naming
+from optimus_lightning.data.locations import Embedded, open_media
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.report.sweep_table import one_line
 
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 _WAV_SIZES = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)  # libsndfile logs this, and reads on.
 _WAV_STREAMED = 0x7FFF0000  # Programs that write to a pipe claim a size above this.
 _RATES = f"from {limits.AUDIO_RATES[0]:,} to {limits.AUDIO_RATES[-1]:,}"
 _TOO_MANY_PIXELS = f"It has more than the limit of {limits.PIXELS:,} pixels. Scale it down."
-
-
-@dataclass(frozen=True, eq=False)
-class Waveform:
-    """Audio that is already decoded: one channel, or channels along the shorter axis."""
-
-    values: np.ndarray
-    rate: int
-
-    def __str__(self) -> str:
-        return "in the row"
 
 
 def load_image(path: Any) -> Image.Image:
@@ -57,13 +47,8 @@ def load_audio(path: Any, rate: int = 16_000) -> np.ndarray:
 
     if not isinstance(rate, int) or rate not in limits.AUDIO_RATES:
         raise OptimusError(f"rate must be a whole number {_RATES}, not {rate!r}.")
-    with reading("audio", path):
-        if isinstance(path, Waveform):
-            values, own_rate = _channels_last(path), path.rate
-        else:
-            with _sound(path) as sound:
-                values, own_rate = sound.read(dtype="float32", always_2d=True), sound.samplerate
-        _check_audio(len(values), values.shape[1], own_rate)
+    with _sound(path) as sound:
+        values, own_rate = sound.read(dtype="float32", always_2d=True), sound.samplerate
         _check_audio(-(-len(values) * rate // own_rate), 1, rate)
         if not np.isfinite(values).all():
             raise ValueError("It holds NaN or infinite values")
@@ -73,23 +58,21 @@ def load_audio(path: Any, rate: int = 16_000) -> np.ndarray:
 
 def audio_seconds(path: Any) -> float:
     """The length of what ``load_audio`` gives, without decoding."""
-    with reading("audio", path):
-        if isinstance(path, Waveform):
-            frames, channels = _channels_last(path).shape
-            _check_audio(frames, channels, path.rate)
-            return frames / path.rate
-        with _sound(path) as sound:
-            return sound.frames / sound.samplerate
+    with _sound(path) as sound:
+        return sound.frames / sound.samplerate
 
 
-@contextlib.contextmanager
-def reading(kind: str, source: Any) -> Iterator[None]:
-    """Name the source in a decoder's error."""
-    try:
-        yield
-    except Exception as error:  # Decoders raise errors of every kind on damaged files.
-        name = "in the row" if isinstance(source, Image.Image) else f"{source!s:.4096}"
-        raise OptimusError(one_line(f"The {kind} {name} cannot be read: {cause(error)}")) from error
+def as_wav(values: Any, rate: Any) -> bytes:
+    """Decoded audio as a file, without loss. It has one channel, or channels along the shorter axis."""
+    with naming("Decoded audio needs an array of numbers and a sampling_rate"):
+        values = np.atleast_2d(np.asarray(values, dtype=np.float32))
+        wavfile.write(file := io.BytesIO(), int(rate), values.T if len(values) <= values.shape[1] else values)
+    return file.getvalue()
+
+
+def reading(kind: str, source: Any) -> contextlib.AbstractContextManager[None]:
+    name = "in the row" if isinstance(source, Image.Image | Embedded) else f"{source!s:.4096}"
+    return naming(f"The {kind} {name} cannot be read")
 
 
 @contextlib.contextmanager
@@ -142,16 +125,11 @@ def _rgb(image: Image.Image) -> Image.Image:
 def _sound(source: Any) -> Iterator[Any]:
     import soundfile
 
-    with open_media(source) as file, soundfile.SoundFile(file) as sound:
+    with reading("audio", source), open_media(source) as file, soundfile.SoundFile(file) as sound:
         _check_audio(sound.frames, sound.channels, sound.samplerate)
         if (sizes := _WAV_SIZES.search(sound.extra_info)) and int(sizes[2]) + 1 < int(sizes[1]) < _WAV_STREAMED:
             raise ValueError(f"It is cut short, at {sizes[2]} of {sizes[1]} bytes")
         yield sound
-
-
-def _channels_last(waveform: Waveform) -> np.ndarray:
-    values = np.atleast_2d(waveform.values)
-    return values.T if values.shape[0] <= values.shape[1] else values
 
 
 def _check_audio(frames: int, channels: int, rate: int) -> None:

@@ -21,14 +21,14 @@ from optimus_lightning.data import survey
 from optimus_lightning.data.batches import COUNTS, SKIPPING, Batches, Made, Order
 from optimus_lightning.data.boxes import with_boxes
 from optimus_lightning.data.encoding import PACKABLE, padded, prompt_of
+from optimus_lightning.data.faults import naming
 from optimus_lightning.data.feed import Feed
-from optimus_lightning.data.loader import Loader, Share, Supply, locally, usable_cores
-from optimus_lightning.data.manifest import Reading, check_files
+from optimus_lightning.data.loader import Loader, Supply, locally, usable_cores
+from optimus_lightning.data.manifest import Manifest, Reading, check_files, listed
 from optimus_lightning.data.processors import IMAGE_SIZE, describe_processor, load_processor
-from optimus_lightning.data.rows import naming
 from optimus_lightning.data.settings import Settings, check_options, checked_weights
 from optimus_lightning.data.sizes import Sizer
-from optimus_lightning.data.sources import Sources, digest, hold_out, listed
+from optimus_lightning.data.sources import digest, fingerprint, hold_out
 from optimus_lightning.data.wire import KEY_FILE
 from optimus_lightning.distributed.consensus import Attempt, gather_objects
 from optimus_lightning.distributed.groups import host_world
@@ -129,13 +129,14 @@ class ChatDataModule(LightningDataModule):
         settings = Settings(batch_size, max_length, too_long, bad_rows, packing, balance, shares, seed, *turns)
         check_options(workers, val_size, bool(val_paths))
         self._workers = workers
-        self._feed = Feed(producers, producer_key, prefetch, producer_timeout) if producers else None
         named = isinstance(processor, str | os.PathLike)
         if not named and image_size not in (None, IMAGE_SIZE):
             raise OptimusError("A processor object is used as it is. Set its image size, or pass the model's name.")
 
-        self._sources = Sources([*paths, *val_paths], Reading(media_root, allow_urls, encoding, columns))
-        pools = [self._sources.rows(number) for number in range(len(paths) + len(val_paths))]
+        self._sources = sources = Manifest([*paths, *val_paths], Reading(media_root, allow_urls, encoding, columns))
+        if not all(sources.spans):
+            raise OptimusError(f"{sources.names[sources.spans.index(range(0))]} has no rows.")
+        pools = [np.arange(span.start, span.stop) for span in sources.spans]
         self._rows = [len(pool) for pool in pools[: len(paths)]]
         if val_paths:
             pools, self._held_out = pools[: len(paths)], np.concatenate(pools[len(paths) :])
@@ -148,6 +149,7 @@ class ChatDataModule(LightningDataModule):
         self._train = Batches(self._sources, pools, self._sizer, settings, shuffle=True)
         self._val = Batches(self._sources, [self._held_out], self._sizer, replace(settings, balance=False), False)
         self._preview = survey.preview(*self._train.first_usable(), self.processor)
+        self._feed = Feed(producers, producer_key, prefetch, producer_timeout, self._identity) if producers else None
         self.kinds: set[str] | None = None
         self.counts: Counter[str] = Counter()
         self._loaders: list[Loader] = []
@@ -156,12 +158,12 @@ class ChatDataModule(LightningDataModule):
 
     @cached_property
     def _described(self) -> list[str]:
-        return self._sources.describe()
+        return list(map(partial(fingerprint, self._sources), self._sources.names, self._sources.spans))
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
         """All that decides the training batches."""
-        data = {"path": self._described, "val_size": len(self._held_out), "columns": self._sources.columns}
+        data = {"path": self._described, "val_size": len(self._held_out), "columns": self._sources.reading.columns}
         model = describe_processor(self._sizer.processor) | {"model's config": digest(self._sizer.shares)}
         return data | asdict(self._train.settings) | model
 
@@ -177,30 +179,30 @@ class ChatDataModule(LightningDataModule):
         with self._attempt.guard():
             self.state_dict()  # takes the digest before a file can change under the run
             if self._feed is not None:
-                self._feed.meet(self._identity)
+                self._feed.meet()
         self._settle()
 
     def _survey(self) -> None:
         """Read every row, a share on each rank, so that a bad one stops the run before step 1. Say what they hold."""
         if self.kinds is not None:
             return
-        world, manifests = self._world(), self._sources.manifests
+        world, sources, checks_all = self._world(), self._sources, self._train.settings.bad_rows == "raise"
         rank, ranks = (0, 1) if world is None else (world.rank(), world.size())
-        counts, lines = [Counter[tuple[str, str]]() for _ in manifests], []
-        if self._train.settings.bad_rows == "raise" and (total := sum(map(len, manifests))) > 100 * _MEASURED:
-            rank_zero_info(f"Checking {total:,} rows and their files. data.bad_rows=skip starts without that.")
+        counts, lines = [Counter[survey.Trait]() for _ in sources.spans], []
+        if checks_all and len(sources) > 100 * _MEASURED:
+            rank_zero_info(f"Checking {len(sources):,} rows and their files. data.bad_rows=skip starts without that.")
         with self._attempt.guard():
-            for manifest, found in zip(manifests, counts, strict=True):
-                step = 1 if self._train.settings.bad_rows == "raise" else len(manifest) // (10 * _MEASURED) + 1
-                for index in range(len(manifest) * rank // ranks, len(manifest) * (rank + 1) // ranks, step):
+            for rows, found in zip(sources.spans, counts, strict=True):
+                step = 1 if checks_all else len(rows) // (10 * _MEASURED) + 1
+                for row in rows[len(rows) * rank // ranks : len(rows) * (rank + 1) // ranks : step]:
                     with self._unless_skipped():
-                        found.update(survey.traits(check_files(manifest[index])))
+                        found.update(survey.traits(check_files(sources[row])))
             lines = [self._lengths()] if rank == 0 and self._in_trainer else []
         self._settle()
         if world is not None:
             counts = [sum(each, Counter()) for each in zip(*gather_objects(counts, world), strict=True)]
-        lines += [line for each in zip(self._sources.names, counts, strict=True) for line in survey.notes(*each)]
-        self.kinds = {kind for found in counts for trait, kind in found if trait == "has"}
+        lines += [line for each in zip(sources.names, counts, strict=True) for line in survey.notes(*each)]
+        self.kinds = set(survey.values(sum(counts, Counter()), "has"))
         if "video" in self.kinds:  # An export then picks frames as training did.
             self.processor = self._sizer.processor
         if self._in_trainer:
@@ -211,7 +213,7 @@ class ChatDataModule(LightningDataModule):
         rows, settings, long = np.concatenate(self._train.pools), self._train.settings, []
         for row in rows[:: -(-len(rows) // _MEASURED)].tolist():
             with self._unless_skipped():
-                with naming((sample := self._sources[row]).origin):
+                with naming((sample := self._sources[row]).origin, ValueError):
                     sample = with_boxes(sample, self.processor, settings.boxes)
                 long.append(self._sizer.is_too_long(sample))
         share = f"{sum(long):,} of {len(long):,} measured rows ({sum(long) / max(len(long), 1):.1%})"
@@ -256,21 +258,14 @@ class ChatDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Loader:
         self._survey()
-        window = self.trainer.accumulate_grad_batches if self.trainer is not None else 1
-        supply: Supply = partial(locally, self._train, self._worker_count(), ready=window)
-        if self._feed is not None:
-            supply = partial(self._feed.supply, self._identity, self._train)
-        loader = self._loader(self._train, supply, training=True)
-        self._ranks = loader.share.ranks if self._in_trainer else 1
-        return loader
+        return self._loader(self._train, self._feed.supply if self._feed else None)
 
     def sample_sizes(self) -> list[list[Size]]:
         """The size of each row of some training batches, for which the strategy plans. Nothing is decoded."""
         return self._train.foresee(Order(0, -1, 0, 1, _SAMPLED))
 
     def val_dataloader(self) -> Loader | list[Loader]:
-        supply = partial(locally, self._val, self._worker_count())
-        return self._loader(self._val, supply, training=False) if len(self._held_out) else []
+        return self._loader(self._val, None) if len(self._held_out) else []
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Save and stop all ranks if one has met a bad row. Every rank calls this hook for every batch."""
@@ -301,29 +296,16 @@ class ChatDataModule(LightningDataModule):
     def _in_trainer(self) -> bool:
         return self.trainer is not None and self.trainer.state.status == TrainerStatus.RUNNING
 
-    def _loader(self, batches: Batches, supply: Supply, training: bool) -> Loader:
-        share = partial(self._share, training)
-        if self._in_trainer:  # The strategy's answer depends on the Trainer's stage, so it is taken now.
-            share = partial(Share, *share())
-        note, done = partial(self._note, training), partial(self._done, training)
-        self._loaders.append(Loader(batches, supply, share, note, done))
+    def _loader(self, batches: Batches, supply: Supply | None) -> Loader:
+        trainer, training, share = self.trainer, batches is self._train, None
+        if trainer is not None and self._in_trainer:  # The strategy's answer depends on the Trainer's stage.
+            place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+            share = place["rank"], place["num_replicas"], trainer.accumulate_grad_batches if training else 1
+            self._ranks = place["num_replicas"] if training else self._ranks
+        spare = max(0, min(_MOST_WORKERS, usable_cores() // (trainer.num_devices if trainer else 1) - 1))
+        supply = supply or partial(locally, spare if self._workers is None else self._workers)
+        self._loaders.append(Loader(batches, supply, share, partial(self._note, training)))
         return self._loaders[-1]
-
-    def _share(self, training: bool) -> Share:
-        if self.trainer is None or not self._in_trainer:
-            return Share(dist.get_rank(), dist.get_world_size(), 1) if dist.is_initialized() else Share(0, 1, 1)
-        shares = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-        return Share(shares["rank"], shares["num_replicas"], self.trainer.accumulate_grad_batches if training else 1)
-
-    def _done(self, training: bool) -> int | None:
-        if self.trainer is None or not (training and self._in_trainer):
-            return None
-        return self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
-
-    def _worker_count(self) -> int:
-        if self._workers is not None:
-            return self._workers
-        return max(0, min(_MOST_WORKERS, usable_cores() // (self.trainer.num_devices if self.trainer else 1) - 1))
 
     def _note(self, training: bool, made: Made) -> None:
         for problem in made.problems[: max(0, _SHOWN - self._shown)]:
@@ -360,8 +342,6 @@ class ChatDataModule(LightningDataModule):
     def _close(self) -> None:
         for loader in self._loaders:
             loader.close()
-        if self._feed is not None:
-            self._feed.close()
 
 
 def _check_same_data(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -3,11 +3,11 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from math import isqrt
 from typing import Any
 
+from optimus_lightning.data.faults import naming
 from optimus_lightning.data.sources import digest
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.plan import check_count
@@ -34,13 +34,8 @@ def load_processor(name: str | os.PathLike[str], image_size: int | None = IMAGE_
     return processor
 
 
-@contextmanager
-def loading(what: str, name: object) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, ImportError) as error:
-        reason = " ".join(str(error).split())
-        raise OptimusError(f"Cannot load the {what} of {name}. Give a Hub name or a folder. {reason:.500}") from error
+def loading(what: str, name: object) -> AbstractContextManager[None]:
+    return naming(f"Cannot load the {what} of {name}, as a Hub name or a folder", (OSError, ValueError, ImportError))
 
 
 def for_videos(processor: Any, fps: float, frames: int) -> Any:

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import signal
 import socket
-from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,11 +14,10 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from optimus_lightning.data import wire
 from optimus_lightning.data.batches import Batches, Order
-from optimus_lightning.data.sources import digest
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.plan import check_count
 
-_LONGEST_REQUEST = 2**16  # bytes
+_LONGEST_REQUEST = 2**20  # bytes
 
 
 class Producer:
@@ -28,11 +26,10 @@ class Producer:
     def __init__(self, batches: Batches, identity: dict[str, Any], address: str, workers: int, key_file: Any) -> None:
         check_count("workers", workers)
         (host, port), (self._public, secret) = wire.address_of(address), wire.key_pair(key_file, create=True)
-        self._settings = json.dumps({"settings": wire.VERSION | identity}).encode()
         self._workers: dict[Connection, Any] = {}
         for _ in range(workers):  # They are forked before ZeroMQ starts its threads.
             ours, theirs = multiprocessing.Pipe()
-            arguments = theirs, [ours, *self._workers], batches, digest(identity)
+            arguments = theirs, [ours, *self._workers], batches, wire.VERSION | identity
             self._workers[ours] = multiprocessing.get_context("fork").Process(target=_work, args=arguments, daemon=True)
             self._workers[ours].start()
             theirs.close()
@@ -42,7 +39,6 @@ class Producer:
         self._guard.configure_curve_callback("*", self)
         self._socket = listener = self._context.socket(zmq.ROUTER)
         listener.curve_secretkey, listener.curve_server, listener.maxmsgsize = secret, True, _LONGEST_REQUEST
-        listener.sndhwm = 0  # A trainer's prefetch bounds what waits for it. A limit here would drop batches.
         try:
             host = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
             listener.ipv6 = ":" in host
@@ -58,24 +54,15 @@ class Producer:
 
     def serve(self) -> None:
         """Serve until a worker dies. The whole producer then ends, so that trainers turn to the others at once."""
-        waiting: deque[list[bytes]] = deque()
-        busy: dict[Connection, bytes] = {}  # with the trainer that each works for
+        idle, pipes = list(self._workers), {pipe.fileno(): pipe for pipe in self._workers}
         try:
             while True:
-                ready, _, _ = zmq.select([self._socket, *(pipe.fileno() for pipe in self._workers)], [], [])
-                if self._socket in ready:
-                    trainer, request, *_ = self._socket.recv_multipart()
-                    if request == b"settings":
-                        self._socket.send_multipart([trainer, self._settings, b""])
+                for ready in zmq.select([*pipes, self._socket] if idle else list(pipes), [], [])[0]:
+                    if ready is self._socket:
+                        idle.pop().send(self._socket.recv_multipart())
                     else:
-                        waiting.append([trainer, request])
-                for pipe in self._workers:
-                    if pipe.fileno() in ready:
-                        answer = pipe.recv()
-                        self._socket.send_multipart([busy.pop(pipe), *answer], copy=False)
-                    if waiting and pipe not in busy:
-                        busy[pipe], request = waiting.popleft()
-                        pipe.send_bytes(request)
+                        self._socket.send_multipart(pipes[ready].recv(), copy=False)
+                        idle.append(pipes[ready])
         except (EOFError, OSError):
             raise OptimusError("A worker has died, perhaps for lack of memory. Start with fewer workers.") from None
         finally:
@@ -89,8 +76,8 @@ class Producer:
         self._context.destroy(linger=0)
 
 
-def _work(pipe: Connection, parents: list[Connection], batches: Batches, identity: str) -> None:
-    """A worker's loop, which answers orders until the producer ends."""
+def _work(pipe: Connection, parents: list[Connection], batches: Batches, identity: dict[str, Any]) -> None:
+    """A worker's loop, which answers requests until the producer ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
@@ -98,12 +85,15 @@ def _work(pipe: Connection, parents: list[Connection], batches: Batches, identit
         end.close()
     with suppress(EOFError, OSError):
         while True:
-            request, data = pipe.recv_bytes(), b""
-            try:
-                if (asked := json.loads(request))["identity"] != identity:
-                    raise OptimusError("its data settings differ")
-                header, data = wire.encode(batches[Order(*asked["order"])])
-                header["order"] = asked["order"]
-            except Exception as error:  # If the fault is not this node's, the trainer meets it when it makes the batch.
-                header = {"refusal": f"{type(error).__name__}: {error}"}
-            pipe.send([json.dumps(header).encode(), data])
+            trainer, request, *_ = pipe.recv()
+            pipe.send([trainer, *_answer(request, batches, identity)])
+
+
+def _answer(request: bytes, batches: Batches, identity: dict[str, Any]) -> list[bytes]:
+    try:
+        theirs, order = json.loads(request)
+        if key := next((key for key in identity if identity[key] != theirs.get(key)), None):
+            return [wire.DIFFERS, f"has {key}={identity[key]}, but this trainer has {key}={theirs.get(key)}".encode()]
+        return [wire.DONE, *(wire.encode(batches[Order(*order)]) if order else ())]
+    except Exception as error:  # If the fault is not this node's, the trainer meets it when it makes the batch.
+        return [wire.FAILED, repr(error).encode()]

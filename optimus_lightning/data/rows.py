@@ -3,23 +3,20 @@
 import os
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 from PIL import Image
 
+from optimus_lightning.data.faults import naming
 from optimus_lightning.data.fields import FILES, MEDIA, Fields
 from optimus_lightning.data.layouts import Message, conversation, tools_of
 from optimus_lightning.data.locations import Embedded, Member, Url, kind_of, locate
-from optimus_lightning.data.media import Waveform
+from optimus_lightning.data.media import as_wav
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.values import as_list, as_text, blank
 from optimus_lightning.errors import OptimusError
-from optimus_lightning.report.sweep_table import one_line
 
 _PART_KINDS = dict.fromkeys(("text", "input_text", "output_text"), "text")
 _PART_KINDS |= dict.fromkeys(("reasoning", "thinking"), "reasoning")
@@ -36,17 +33,8 @@ def parse_row(
     Media may also be what Hugging Face ``datasets`` gives: Pillow images, or dicts of ``bytes`` and ``path``, or of
     ``array`` and ``sampling_rate``.
     """
-    with naming(origin):
+    with naming(origin, ValueError):
         return _sample(Fields(row, "A row", columns), Path(root or "").absolute(), origin, allow_urls)
-
-
-@contextmanager
-def naming(origin: str) -> Iterator[None]:
-    """Begin a row's errors with its origin. Processors refuse media with ValueError."""
-    try:
-        yield
-    except ValueError as error:
-        raise OptimusError(one_line(f"{origin}: {error}")) from error
 
 
 def _sample(row: Fields, root: Path, origin: str, allow_urls: bool) -> Sample:
@@ -141,19 +129,14 @@ def _source(value: Any, kind: str, root: Path, allow_urls: bool) -> Any:
         return [_source(frame, "image", root, allow_urls) for frame in value]
     if isinstance(value, Mapping):
         if kind == "audio" and value.get("array") is not None:
-            try:
-                return Waveform(np.asarray(value["array"], dtype=np.float32), int(value["sampling_rate"]))
-            except (KeyError, TypeError, ValueError, OverflowError):
-                raise OptimusError("Decoded audio needs an array of numbers and a sampling_rate.") from None
+            return as_wav(value["array"], value.get("sampling_rate"))
         if isinstance(value.get("data"), str):  # OpenAI's input_audio, and Anthropic's source
             value = value["data"] if value["data"].startswith("data:") else f"data:;base64,{value['data']}"
         else:
             value = next((value[key] for key in ("bytes", "path", "url") if not blank(value.get(key))), value)
     if isinstance(value, str | os.PathLike):
         return locate(os.fspath(value), root, allow_urls)
-    if isinstance(value, bytes | pa.Buffer):
-        return Embedded(value)
-    if isinstance(value, Member | Embedded | Url | (Image.Image if kind == "image" else Waveform)):
+    if isinstance(value, Member | Embedded | Url) or (kind == "image" and isinstance(value, Image.Image)):
         return value
     raise OptimusError(f"Its {kind} must be a path, not {reprlib.repr(value)}.")
 

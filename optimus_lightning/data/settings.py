@@ -8,9 +8,6 @@ from typing import Any
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.plan import check_count
 
-_CHOICES: dict[str, tuple[Any, ...]] = dict.fromkeys(("packing", "balance", "last_turn_only"), (True, False))
-_CHOICES |= {"too_long": ("truncate", "skip"), "bad_rows": ("raise", "skip"), "boxes": ("auto", "pixels", "keep")}
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -34,11 +31,12 @@ class Settings:
         check_count("seed", self.seed, 0)
         check_count("max_length", 2 if self.max_length is None else self.max_length, 2)
         check_count("video_frames", self.video_frames, 2)
-        for name, allowed in _CHOICES.items():
-            if getattr(self, name) not in allowed:
-                raise OptimusError(f"{name} takes {' or '.join(map(repr, allowed))}, not {getattr(self, name)!r}.")
-        if not (is_number(self.video_fps) and self.video_fps):
-            raise OptimusError(f"video_fps must be a positive number, not {self.video_fps!r}.")
+        for name in ("packing", "balance", "last_turn_only"):
+            check_choice(name, getattr(self, name), True, False)
+        check_choice("too_long", self.too_long, "truncate", "skip")
+        check_choice("bad_rows", self.bad_rows, "raise", "skip")
+        check_choice("boxes", self.boxes, "auto", "pixels", "keep")
+        check_positive("video_fps", self.video_fps)
         if self.packing and self.max_length is None:
             raise OptimusError("packing needs a max_length, which is the length of a row.")
 
@@ -46,6 +44,16 @@ class Settings:
 def is_number(value: Any) -> bool:
     """Whether it is finite and at least 0."""
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def check_choice(name: str, value: Any, *allowed: Any) -> None:
+    if value not in allowed:
+        raise OptimusError(f"{name} takes {' or '.join(map(repr, allowed))}, not {value!r:.200}.")
+
+
+def check_positive(name: str, value: Any) -> None:
+    if not (is_number(value) and value):
+        raise OptimusError(f"{name} must be a positive number, not {value!r}.")
 
 
 def checked_weights(weights: Any, sources: int) -> list[float]:

@@ -6,10 +6,10 @@ from math import ceil, inf
 from typing import Any, NamedTuple
 
 from optimus_lightning import internals
+from optimus_lightning.data.faults import naming
 from optimus_lightning.data.locations import Url
 from optimus_lightning.data.media import audio_seconds, image_size
 from optimus_lightning.data.processors import IMAGE_SIZE, for_videos, is_gridded, is_tiled, padded_size
-from optimus_lightning.data.rows import naming
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.settings import Settings
 from optimus_lightning.data.templates import Template
@@ -43,7 +43,7 @@ class Sizer:
     def __call__(self, sample: Sample, fetch: bool = True) -> Size:
         """The sample's size. Without ``fetch``, media at URLs count as of one fixed size."""
         found: dict[str, list[_Item]] = {"vision": [], "audio": []}
-        with naming(sample.origin):
+        with naming(sample.origin, ValueError):
             tokens, media = self.template.tokenise(sample), {kind: iter(each) for kind, each in sample.media.items()}
             length = len(tokens.ids) - len(tokens.items)
             for kind, text in tokens.items:

@@ -1,80 +1,38 @@
-"""Several data sets as one list of rows, split for validation and drawn by weight."""
+"""Tells sources apart, splits their rows for validation, and draws them by weight."""
 
 import hashlib
 import json
 import os
 import zlib
-from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from optimus_lightning.data.manifest import Given, Manifest, Reading, read_manifest
-from optimus_lightning.data.sample import Sample
+from optimus_lightning.data.manifest import Manifest
 from optimus_lightning.errors import OptimusError
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 256
 _PROBED_ROWS, _HASHED_BYTES = 64, 2**30
 
 
-def listed(sources: Any) -> list[Any]:
-    """The argument as a list of sources. A list of rows is one source."""
-    is_many = isinstance(sources, list | tuple) and sources and not hasattr(sources[0], "keys")
-    return list(sources) if is_many else [sources]
-
-
-class Sources:
-    """Several data sets, with their rows numbered through all of them. A bad row raises when it is read."""
-
-    def __init__(self, sources: Sequence[Any], reading: Reading) -> None:
-        self._paths = [source if isinstance(source, str | os.PathLike) else None for source in sources]
-        self.names = [str(path or f"Data set {number}") for number, path in enumerate(self._paths, 1)]
-        self.manifests = [_opened(source, name, reading) for source, name in zip(sources, self.names, strict=True)]
-        self.columns = reading.columns
-        self._starts = [0, *accumulate(map(len, self.manifests))]
-
-    def rows(self, source: int) -> np.ndarray:
-        return np.arange(self._starts[source], self._starts[source + 1])
-
-    def __getitem__(self, row: int) -> Sample:
-        number = bisect_right(self._starts, row) - 1
-        return self.manifests[number][row - self._starts[number]]
-
-    def describe(self) -> list[str]:
-        """Each source's fingerprint, wherever it lies: its length, a file's first GiB, and some rows' text."""
-        found = []
-        for number, path in enumerate(self._paths):
-            checksum, rows = 0, self.rows(number)
-            if path is not None and os.path.isfile(path := os.path.expanduser(path)):
-                with open(path, "rb") as file:
-                    while file.tell() < _HASHED_BYTES and (block := file.read(2**22)):
-                        checksum = zlib.crc32(block, checksum)
-            texts = [self._text(int(row)) for row in rows[:: -(-len(rows) // _PROBED_ROWS)]]
-            found.append(f"{len(rows)} rows with digest {digest([checksum, texts])}")
-        return found
-
-    def _text(self, row: int) -> Any:
+def fingerprint(manifest: Manifest, name: str, rows: range) -> str:
+    """What tells a source from others, wherever it lies: its length, a file's first GiB, and some rows' text."""
+    checksum, texts = 0, list[Any]()
+    if os.path.isfile(path := os.path.expanduser(name)):
+        with open(path, "rb") as file:
+            while file.tell() < _HASHED_BYTES and (block := file.read(2**22)):
+                checksum = zlib.crc32(block, checksum)
+    for row in rows[:: -(-len(rows) // _PROBED_ROWS)]:
         try:
-            return self[row].messages
+            texts.append(manifest[row].messages)
         except OptimusError:
-            return None
+            texts.append(None)
+    return f"{len(rows)} rows with digest {digest([checksum, texts])}"
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
-
-
-def _opened(source: Any, name: str, reading: Reading) -> Manifest:
-    if isinstance(source, str | os.PathLike):
-        return read_manifest(source, bad_rows="defer", **vars(reading))
-    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")) or hasattr(source, "keys"):
-        kinds = "a path, a list of rows or one split of a `datasets` object that is not streamed"
-        raise OptimusError(f"A source is {kinds}, not {type(source).__name__}.")
-    if not len(source):
-        raise OptimusError(f"{name} has no rows.")
-    return Manifest([Given(name, source)], reading)
 
 
 def hold_out(pools: Sequence[np.ndarray], size: float | None) -> tuple[list[np.ndarray], np.ndarray]:

@@ -6,32 +6,63 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from optimus_lightning.data.encoding import Encoded
+from optimus_lightning.data.encoding import Encoded, SampleEncoder
+from optimus_lightning.data.faults import naming
+from optimus_lightning.data.media import load_audio, load_image
 from optimus_lightning.data.rows import counted
 from optimus_lightning.data.sample import Sample
+from optimus_lightning.data.video import load_video
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import one_line
 from optimus_lightning.runtime.loss import IGNORED_LABEL
 
 _SHOWN = 300  # characters at each end of a long text
+_LOADERS: dict[str, Any] = {"image": load_image, "audio": load_audio, "video": load_video}
+Trait = tuple[str, Any]  # what is counted, and a row's value of it
 
 
-def traits(sample: Sample) -> list[tuple[str, str]]:
+def traits(sample: Sample) -> list[Trait]:
     """What is counted of a row: itself, its kinds of media, its tags that lack media, and its unused fields."""
     asked = "".join(message["content"] for message in sample.messages if message["role"] == "user")
     kinds = [("has" if media else "tag", kind) for kind, media in sample.media.items() if media or f"<{kind}>" in asked]
     return [("rows", ""), *kinds, *(("unused", name) for name in sample.unused)]
 
 
-def notes(name: str, counts: Counter[tuple[str, str]]) -> list[str]:
+def inspect(sample: Sample, encode: SampleEncoder | None) -> tuple[list[Trait], list[str]]:
+    """Put a row through what training does. This gives its traits, with its sizes, and its preview if it is trained.
+
+    Without ``encode``, only its media are decoded, and its length is in characters.
+    """
+    found = traits(sample) + [(kind, len(media)) for kind, media in sample.media.items()]
+    length, shown, decoded = sum(len(message["content"]) for message in sample.messages), [], 0
+    if encode is not None:
+        encoded, whole = encode(sample), encode.sizer(sample)
+        length, decoded = whole.tokens, len(encoded.media)
+        found.append(("fate", "left out" if not encoded.length else "truncated" if encoded.cut else "whole"))
+        if encoded.length:
+            found.append(("size", (encoded.length, tuple(whole.items.items()), tuple(whole.item_tokens.items()))))
+            shown = preview(sample, encoded, encode.sizer.processor)
+    items = [(kind, source) for kind, media in sample.media.items() for source in media]
+    with naming(sample.origin, ValueError):
+        for kind, source in items if decoded < len(items) else ():  # A larger max_length would reach the others.
+            _LOADERS[kind](source)
+    return [*found, ("length", length)], shown
+
+
+def values(counts: Counter[Trait], wanted: str) -> Counter[Any]:
+    """How many rows have each value of one trait."""
+    return Counter({value: rows for (trait, value), rows in counts.items() if trait == wanted})
+
+
+def notes(name: str, counts: Counter[Trait]) -> list[str]:
     """Lines about a source whose traits these are. One that has lost its media is refused."""
     rows, found = counts["rows", ""], []
-    for kind in (kind for trait, kind in sorted(counts) if trait == "tag"):
+    for kind in sorted(values(counts, "tag")):
         tags = f"{name} has an <{kind}> tag without its {kind} in {counts['tag', kind]:,} of {counted(rows, 'row')}"
         if not counts["has", kind] and 2 * counts["tag", kind] > rows:
             raise OptimusError(one_line(f"{tags}, and no row has any {kind}. Name their field with data.columns."))
         found.append(f"{tags}. There it stays text.")
-    if unused := sorted(field for trait, field in counts if trait == "unused"):
+    if unused := sorted(values(counts, "unused")):
         found.append(f"Fields of {name} that are not trained on: {', '.join(unused):.1000}.")
     return list(map(one_line, found))
 

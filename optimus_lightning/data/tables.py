@@ -10,7 +10,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,10 @@ from pyarrow import parquet
 from optimus_lightning.data import limits
 from optimus_lightning.data.locations import open_file
 
-BATCH = 256  # rows
-_BATCH_BYTES = 2**25
-_VERSION = 1  # Raise it when a reader finds other rows than before.
+Texts = Iterator[tuple[Any, str]]  # what each row is called after "row", and its text
+_TEXT = pa.struct({"label": pa.string(), "text": pa.large_string()})
+_BATCH, _BATCH_BYTES = 256, 2**25  # the most rows, and about the most bytes of a Parquet file's
+_VERSION = 2  # Raise it when a reader finds other rows than before.
 _STAMPS = ("size", "mtime", "created", "updated", "ETag", "etag", "LastModified", "Last-Modified", "blob_id")
 _UNPACKERS: dict[bytes, Callable[[str], Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -91,9 +92,12 @@ def _check_expansion(expanded: int, path: Path) -> None:
 
 
 class Table:
-    """A file's rows in the cache. ``batches`` are read only if ``key`` is new. It holds no open file."""
+    """A file's rows in the cache. ``batches`` are read only if ``key`` is new. It holds no open file.
 
-    def __init__(self, name: str, key: Any, batches: Iterator[pa.RecordBatch]) -> None:
+    With ``parse``, they come from ``text_batches``, and a row's text is parsed when it is read.
+    """
+
+    def __init__(self, name: str, key: Any, batches: Iterator[pa.RecordBatch], parse: Any = None) -> None:
         def write(target: str) -> None:
             first, starts = next(batches, pa.record_batch([])), [0]
             with pa.ipc.new_file(target, first.schema) as writer:
@@ -102,16 +106,19 @@ class Table:
                     starts.append(starts[-1] + len(batch))
             Path(target).with_suffix(".json").write_text(json.dumps(starts))
 
-        self.name, self._path = name, _cached(("table", key), write)
+        self.name, self._parse, self._path = name, parse, _cached(("table", key), write)
         self._starts: list[int] = json.loads(self._path.with_suffix(".json").read_text())
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def origin(self, index: int) -> str:
-        return f"{self.name}, row {index + 1}"
+        return f"{self.name}, row {self._stored(index)['label'] if self._parse else index + 1}"
 
     def read(self, index: int) -> Any:
+        return self._parse(self._stored(index)["text"]) if self._parse else self._stored(index)
+
+    def _stored(self, index: int) -> dict[str, Any]:
         number = bisect_right(self._starts, index) - 1
         return plain_row(_mapped(self._path).get_batch(number), index - self._starts[number])
 
@@ -150,6 +157,18 @@ def _plain(value: pa.Scalar) -> Any:
     return json.loads(value.as_py()) if isinstance(value.type, pa.JsonType) else value.as_py()
 
 
+def text_batches(texts: Texts) -> Iterator[pa.RecordBatch]:
+    while batch := [(str(label), checked_length(label, text)) for label, text in islice(texts, _BATCH)]:
+        yield pa.RecordBatch.from_struct_array(pa.array(batch, _TEXT))
+
+
+def checked_length(label: object, text: str) -> str:
+    if len(text) > limits.ROW_CHARACTERS:
+        advice = 'Keep media in files of their own, and save from pandas with orient="records".'
+        raise ValueError(f"Row {label} is longer than the limit of {limits.ROW_CHARACTERS:,} characters. {advice}")
+    return text
+
+
 def arrow_batches(path: Path, head: bytes) -> Iterator[pa.RecordBatch]:
     """The rows of a Parquet file, an Arrow file or an Arrow stream."""
     with pa.OSFile(str(path)) as file:
@@ -157,7 +176,7 @@ def arrow_batches(path: Path, head: bytes) -> Iterator[pa.RecordBatch]:
             reader = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             size = sum(reader.metadata.row_group(number).total_byte_size for number in range(reader.num_row_groups))
             _check_expansion(size, path)
-            rows = min(BATCH, _BATCH_BYTES * reader.metadata.num_rows // max(size, 1) + 1)
+            rows = min(_BATCH, _BATCH_BYTES * reader.metadata.num_rows // max(size, 1) + 1)
             batches = reader.iter_batches(rows, use_threads=False)
         elif head.startswith(b"ARROW1"):
             batches = map((reader := pa.ipc.open_file(file)).get_batch, range(reader.num_record_batches))

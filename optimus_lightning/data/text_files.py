@@ -5,19 +5,16 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, count, islice, product, tee
 from pathlib import Path
-from typing import IO, Any
-
-import pyarrow as pa
+from typing import IO, Any, NamedTuple
 
 from optimus_lightning.data import limits
 from optimus_lightning.data.fields import ANSWERS, CHATS, FIELDS, LAYOUTS, Cells, field_name
-from optimus_lightning.data.tables import BATCH, Table
+from optimus_lightning.data.tables import Table, Texts, checked_length, text_batches
 from optimus_lightning.data.values import BLANK, DECODER, invalid_json, parse_json
 from optimus_lightning.errors import OptimusError
 
@@ -26,14 +23,13 @@ _GAP = re.compile(f"[{BLANK},]*")
 _CHUNK = 2**20  # characters
 _SEPARATORS = ",;\t|"
 
-Texts = Iterator[tuple[int, str]]  # each row's number and text
 
+class _Header(NamedTuple):
+    """The names of a CSV file's columns, which stand in its line ``number``."""
 
-class RowError(OptimusError):
-    """A fault after which no further row can be found. The caller adds the file's name."""
-
-    def __init__(self, number: int, message: str) -> None:
-        super().__init__(f"row {number}: {message}")
+    names: list[str]
+    separator: str
+    number: int
 
 
 def encoding_of(head: bytes, given: str | None) -> str:
@@ -42,61 +38,35 @@ def encoding_of(head: bytes, given: str | None) -> str:
     return given if given and found == "utf-8" else found
 
 
-class TextTable(Table):
-    """The text of each row, which is parsed when it is read. So rows may differ in their fields and types."""
-
-    def __init__(self, name: str, key: Any, path: Path, encoding: str, columns: Mapping[str, str]) -> None:
-        with path.open(encoding=encoding, newline="") as file:
-            texts, self._parse = _recognise(file, columns)
-            chunks = iter(lambda: list(islice(texts, BATCH)), [])
-            kind = pa.struct({"number": pa.int64(), "text": pa.large_string()})
-            batches = (pa.RecordBatch.from_struct_array(pa.array(chunk, kind)) for chunk in chunks)
-            super().__init__(name, (key, encoding, self._parse is parse_json or self._parse), batches)
-
-    def origin(self, index: int) -> str:
-        return f"{self.name}, row {super().read(index)['number']}"
-
-    def read(self, index: int) -> Any:
-        return self._parse(super().read(index)["text"])
+def open_text(name: str, key: Any, path: Path, encoding: str, columns: Mapping[str, str]) -> Table:
+    """A table of each row's text, which is parsed when it is read. So rows may differ in their fields and types."""
+    with path.open(encoding=encoding, newline="") as file:
+        texts, header = _recognise(file, columns)
+        parse = partial(_cells, header) if header else parse_json
+        return Table(name, (key, encoding, header), text_batches(texts), parse)
 
 
-def _recognise(file: IO[str], columns: Mapping[str, str]) -> tuple[Texts, Callable[[str], Any]]:
-    """The texts of a file's rows, which are found on demand, and the function that turns one into its fields."""
+def _recognise(file: IO[str], columns: Mapping[str, str]) -> tuple[Texts, _Header | None]:
+    """The texts of a file's rows, which are found on demand, and its header if it is a CSV file."""
     head = file.read(_CHUNK)
     file.seek(0)
     lines = list(islice(io.StringIO(head.replace("\0", "\ufffd"), newline=""), 100))
-    if not (filled := [line.rstrip(BLANK) for line in lines if line.strip(BLANK)]):
-        return _json_lines(file), parse_json
-    first, is_json = filled[0].lstrip(BLANK), _JSON.match(head.lstrip(BLANK))
-    if not is_json and (header := _known_header(lines, columns)):
-        return header.rows(file), header
+    first, *others = [line.strip(BLANK) for line in lines if line.strip(BLANK)] or ["{}"]
     # In JSON Lines, a line is a whole object, and the first does not open an array or an object around the others.
     encloses = first.endswith(("{", "[")) or (first[0] == "[" and first[-1] != "]")
-    whole = any(line[0] + line.rstrip(",")[-1:] == "{}" for line in (first, *filled[1:20]))
-    if (whole and not encloses) or (first[0] == "{" and len(filled) == 1):
-        return _unwrapped(_json_lines(file)), parse_json
-    if is_json:
-        return _unwrapped(_json_values(file)) if first[0] == "{" else _json_values(file), parse_json
-    if header := _any_header(lines):
-        return header.rows(file), header
-    raise RowError(1, f"The file is neither JSON nor a table with {LAYOUTS}. It begins with {first[:100]!r}.")
+    whole = any(line[0] + line.rstrip(",")[-1:] == "{}" for line in (first, *others[:20]))
+    is_json, by_line = _JSON.match(head.lstrip(BLANK)), (whole and not encloses) or (first[0] == "{" and not others)
+    if not is_json and lines and (header := _header(lines, columns, guess=not by_line)):
+        return _csv_rows(file, header), header
+    if not (is_json or by_line):
+        raise ValueError(f"It is neither JSON nor a table with {LAYOUTS}. It begins with {first[:100]!r}.")
+    texts = (row for row in _lines(file) if row[1].strip(BLANK)) if by_line else _json_values(file)
+    return _unwrapped(texts) if first[0] == "{" else texts, None
 
 
-def _check_length(number: int, length: int) -> None:
-    if length > limits.ROW_CHARACTERS:
-        advice = 'Close any open quote, keep media in files of their own, and save from pandas with orient="records".'
-        raise RowError(number, f"It is longer than the limit of {limits.ROW_CHARACTERS:,} characters. {advice}")
-
-
-def _lines(file: IO[str]) -> Iterator[str]:
-    return iter(partial(file.readline, limits.ROW_CHARACTERS + 1), "")
-
-
-def _json_lines(file: IO[str]) -> Texts:
-    for number, line in enumerate(_lines(file), 1):
-        _check_length(number, len(line))
-        if line.strip(BLANK):
-            yield number, line
+def _lines(file: IO[str]) -> Texts:
+    for number, line in enumerate(iter(partial(file.readline, limits.ROW_CHARACTERS + 1), ""), 1):
+        yield number, checked_length(number, line)
 
 
 def _json_values(file: IO[str]) -> Texts:
@@ -108,21 +78,19 @@ def _json_values(file: IO[str]) -> Texts:
             at, in_array = at + 1, not in_array
             continue
         try:
-            end = DECODER.raw_decode(text, at)[1]
+            start, at = at, DECODER.raw_decode(text, at)[1]
         except (ValueError, RecursionError) as error:
             if len(text) - at <= limits.ROW_CHARACTERS and (more := file.read(max(_CHUNK, len(text) - at))):
                 text, at = text[at:] + more, 0
                 continue
             if at == len(text):
                 break
-            if isinstance(error, json.JSONDecodeError):  # It may be due to the cut at the limit.
-                _check_length(number, (len(text) if error.msg.startswith("Unterminated") else error.pos) - at)
-            raise RowError(number, invalid_json(error)) from None
-        _check_length(number, end - at)
-        yield number, text[at:end]
-        at, number = end, number + 1
+            checked_length(number, text[at : None if "Unterminated" in str(error) else getattr(error, "pos", at)])
+            raise ValueError(f"Row {number} is damaged. {invalid_json(error)}") from None
+        yield number, text[start:at]
+        number += 1
     if in_array:
-        raise RowError(number, "The file is cut short: its array has no closing ].")
+        raise ValueError(f"It is cut short before row {number}: its array has no closing ].")
 
 
 def _unwrapped(texts: Texts) -> Texts:
@@ -149,50 +117,36 @@ def _table(value: Any) -> list[Any] | None:
     return [{name: column[label] for name, column in value.items() if label in column} for label in labels]
 
 
-@dataclass(frozen=True)
-class _Header:
-    """The names of a CSV file's columns, which stand in its line ``number``. Calling it parses a row."""
-
-    names: list[str]
-    separator: str
-    number: int
-
-    def rows(self, file: IO[str]) -> Texts:
-        if twice := [name for name, times in Counter(self.names).items() if name and times > 1]:
-            raise RowError(self.number, f"The header has two columns named {twice[0]}.")
-        taken = io.StringIO()
-
-        def take(line: str) -> str:
-            _check_length(number, taken.write(line) and taken.tell())
-            return line
-
-        reader = _reader(map(take, islice(_lines(file), self.number, None)), self.separator)
-        for number in count(self.number + 1):
-            taken, first = io.StringIO(), reader.line_num
-            try:
-                if (cells := next(reader, None)) is None:
-                    return
-            except csv.Error:
-                if reader.line_num > first + 1:  # It has swallowed an unknown number of rows.
-                    raise RowError(number, "A quote opens here and is not closed.") from None
-                cells = [taken.getvalue()]
-            # A header comes again where files were joined.
-            repeated = cells and field_name(cells[-1][:100]) == self.names[-1] and _names(cells) == self.names
-            if not repeated and "".join(cells).strip(BLANK):
-                yield number, taken.getvalue()
-
-    def __call__(self, text: str) -> Cells:
+def _csv_rows(file: IO[str], header: _Header) -> Texts:
+    if twice := [name for name, times in Counter(header.names).items() if name and times > 1]:
+        raise ValueError(f"Its header, in row {header.number}, has two columns named {twice[0]}.")
+    lines, copies = tee(line for number, line in _lines(file) if number > header.number)
+    reader = _reader(lines, header.separator)
+    for number in count(header.number + 1):
+        first, cells = reader.line_num, ["?"]
         try:
-            cells = next(_reader(io.StringIO(text, newline=""), self.separator))
-        except csv.Error:
-            if self.separator != "\t":
-                raise OptimusError('Its quotes do not match. Quote the whole cell, and double each " in it.') from None
-            cells = text.split("\t")  # Many programs write tab-separated files without quoting.
-        if any(cell.strip(BLANK) for cell in cells[len(self.names) :]):
-            advice = f"Put quotes around text that holds {self.separator!r}."
-            raise OptimusError(f"It has {len(cells)} cells, but the header has {len(self.names)}. {advice}")
-        names = [name or f"column_{number}" for number, name in enumerate(self.names, 1)]
-        return Cells(dict.fromkeys(names) | {name: cell.strip(BLANK) for name, cell in zip(names, cells, strict=False)})
+            cells = next(reader, [])
+        except csv.Error:  # One in a single line is raised again when the row is read.
+            if reader.line_num > first + 1:
+                raise ValueError(f"A quote opens in row {number}, and is not closed.") from None
+        if not (text := "".join(islice(copies, reader.line_num - first))):
+            return
+        if "".join(cells).strip(BLANK) and _names(cells) != header.names:  # which come again where files were joined
+            yield number, text
+
+
+def _cells(header: _Header, text: str) -> Cells:
+    names = [name or f"column_{number}" for number, name in enumerate(header.names, 1)]
+    try:
+        cells = next(_reader(io.StringIO(text, newline=""), header.separator))
+    except csv.Error:
+        if header.separator != "\t":
+            raise OptimusError('Its quotes do not match. Quote the whole cell, and double each " in it.') from None
+        cells = text.split("\t")  # Many programs write tab-separated files without quoting.
+    if any(cell.strip(BLANK) for cell in cells[len(names) :]):
+        advice = f"Put quotes around text that holds {header.separator!r}."
+        raise OptimusError(f"It has {len(cells)} cells, but the header has {len(names)}. {advice}")
+    return Cells(dict.fromkeys(names) | {name: cell.strip(BLANK) for name, cell in zip(names, cells, strict=False)})
 
 
 def _reader(lines: Iterable[str], separator: str, strict: bool = True) -> Any:
@@ -204,27 +158,15 @@ def _names(cells: Iterable[str]) -> list[str]:
     return [field_name(cell[:100].strip(BLANK).strip('"')) for cell in cells]
 
 
-def _headers(lines: list[str]) -> Iterator[_Header]:
-    """Each line as a header, under each separator."""
-    declared = re.match(r'"?sep=([^"\r\n])', lines[0], re.IGNORECASE)
-    for number, line in enumerate(lines, 1):
-        for separator in declared[1] if declared else _SEPARATORS:
-            yield _Header(_names(next(_reader([line], separator, strict=False), [])), separator, number)
-
-
-def _known_header(lines: list[str], columns: Mapping[str, str]) -> _Header | None:
-    """The first line whose cells name a layout."""
-    for header in _headers(lines):
-        known = FIELDS.intersection(columns.get(name, name) for name in header.names)
-        following = next((each for each in lines[header.number :] if each.strip(BLANK + _SEPARATORS)), "[{")
-        is_title = sum(map(bool, header.names)) < 2 and "[{" not in following.replace(" ", "")
-        if (known & set(CHATS) and not is_title) or (known & set(ANSWERS) and len(known) > 1):
+def _header(lines: list[str], columns: Mapping[str, str], guess: bool) -> _Header | None:
+    """The first line that names a layout. The ``guess`` for other names is the first of the shape with most cells."""
+    declared, others = re.match(r'"?sep=([^"\r\n])', lines[0], re.IGNORECASE), []
+    for (number, line), separator in product(enumerate(lines, 1), declared[1] if declared else _SEPARATORS):
+        header = _Header(names := _names(next(_reader([line], separator, strict=False), [])), separator, number)
+        known, several = FIELDS.intersection(columns.get(name, name) for name in names), sum(map(bool, names)) > 1
+        following = next((each for each in lines[number:] if each.strip(BLANK + _SEPARATORS)), "[{").replace(" ", "")
+        if (known & set(CHATS) and (several or "[{" in following)) or (known & set(ANSWERS) and len(known) > 1):
             return header
-    return None
-
-
-def _any_header(lines: list[str]) -> _Header | None:
-    """The first of the lines whose separator and length account for the most cells. Its names are the user's own."""
-    headers = [header for header in _headers(lines) if sum(map(bool, header.names)) > 1]
-    shapes = Counter((header.separator, len(header.names)) for header in headers)
-    return max(headers, key=lambda each: shapes[each.separator, len(each.names)] * len(each.names), default=None)
+        others += [header] * (guess and several)
+    shapes = Counter((header.separator, len(header.names)) for header in others)
+    return max(others, key=lambda each: shapes[each.separator, len(each.names)] * len(each.names), default=None)

@@ -125,9 +125,19 @@ def test_a_parquet_file_expands_within_the_limit(tmp_path, monkeypatch, use_dict
 def test_a_file_is_scanned_once_until_it_changes(tmp_path):
     path = write(tmp_path / "data", lines(GOOD))
     read_manifest(path)
-    with mock.patch.object(text_files, "_lines", side_effect=AssertionError("scanned")):
+    with mock.patch.object(text_files, "checked_length", side_effect=AssertionError("scanned")):
         assert read_manifest(path)[0].messages == chat("Q", "A")
     assert read_manifest(write(path, lines(GOOD | {"response": "B"})))[0].messages == chat("Q", "B")
+
+
+def test_a_shard_is_indexed_once_and_a_folder_again_when_it_gains_a_sample(tmp_path):
+    path = write(tmp_path / "data", tar(("a.png", b"x"), ("a.txt", "A")))
+    read_manifest(path)
+    with mock.patch("tarfile.open", side_effect=AssertionError("scanned")):
+        assert read_manifest(path)[0].messages == chat("<image>", "A")
+    for count, name in enumerate("ab", 1):
+        write(write(tmp_path / "set" / f"{name}.png", b"x").with_suffix(".txt"), name)
+        assert len(read_manifest(tmp_path / "set")) == count
 
 
 def test_fsspec_urls_may_be_patterns(tmp_path):

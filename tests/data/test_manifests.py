@@ -390,10 +390,10 @@ BAD_FILES = [
     ("[]", " has no rows"),
     ("file_name,text\n\n", " has no rows"),
     ("photo,label\na,b\n", ", row 2: .*file_name and text.*{photo:image,label:answer}"),
-    ("Just some words\n", ", row 1: The file is neither JSON nor a table"),
-    ("Title\ntext,image,Text\n", ", row 2: The header has two columns named text"),
+    ("Just some words\n", " cannot be read: It is neither JSON nor a table"),
+    ("Title\ntext,image,Text\n", " cannot be read: Its header, in row 2, has two columns named text"),
     ('image,text\na,"b\nc"\n\nd,e, f\n', ", row 4: It has 3 cells, but the header has 2"),
-    ('image,text\na,b\nc,"d\ne,f\ng,"h"\n', ", row 3: A quote opens here"),
+    ('image,text\na,b\nc,"d\ne,f\ng,"h"\n', " cannot be read: A quote opens in row 3"),
     ('image,text\na,"b" c\n', ", row 2: Its quotes do not match"),
     ("images,text\n[a b],c\n", ", row 2: Its images is neither a JSON list nor a Python list"),
     ("images,text\n" + "[" * 10_000 + "]" * 10_000 + ",c\n", ", row 2: .*64 levels"),
@@ -402,18 +402,18 @@ BAD_FILES = [
     ('{"query": "Q",\n' + lines(GOOD), ", row 1: It is not valid JSON"),
     ("# comment\n" + lines(GOOD), ", row 1: It is not valid JSON"),
     (lines([1], GOOD), ", row 1: A row must be an object"),
-    (json.dumps([GOOD, GOOD])[:-5], ", row 2: It is not valid JSON"),
-    (json.dumps([GOOD, GOOD])[:-1], ", row 3: The file is cut short"),
-    ("[" * 100_000, ", row 1: .*64 levels"),
+    (json.dumps([GOOD, GOOD])[:-5], " cannot be read: Row 2 is damaged. It is not valid JSON"),
+    (json.dumps([GOOD, GOOD])[:-1], " cannot be read: It is cut short before row 3"),
+    ("[" * 100_000, " cannot be read: Row 1 .*64 levels"),
     (lines(GOOD) + '{"a":' * 100_000, ", row 2: .*64 levels"),
     ('{"id": ' + "1" * 5000 + "}", ", row 1: .*too many digits"),
     (lines(GOOD).encode("utf-16")[:-1], " cannot be read: It is not UTF-16-LE text"),
     (gzip.compress(b"{}")[:-9], " cannot be read: Compressed file ended"),
-    (b"PK\x03\x04", " is a spreadsheet"),
+    (b"PK\x03\x04", " cannot be read: It is a spreadsheet"),
     (b"PAR1", " cannot be read: .*Parquet"),
-    (png("red"), " is a picture"),
-    (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x" * 2000))[:3000], ", row 2: The shard is damaged or cut short"),
-    (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x"))[:2100], ", row 1: The shard is damaged or cut short"),
+    (png("red"), " cannot be read: It is a picture"),
+    (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x" * 2000))[:3000], " cannot be read: The shard is damaged"),
+    (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x"))[:2100], " cannot be read: The shard is damaged"),
     (tar(("a.png", b"x")), r", row 1 \(a.png\): It has no .txt or .json"),
     (tar(("a.xyz", b"x"), ("a.txt", "A")), r", row 1 \(a.txt\): It has no picture or clip"),
     ("file_name,caption,title\na,,IMG_001\n", ", row 2: Its caption is empty"),
@@ -435,10 +435,10 @@ def test_a_row_past_the_size_limit_is_refused(tmp_path, monkeypatch, form):
     content = {
         "lines": lines(*rows),
         "array": json.dumps(rows),
-        "table": 'query,response\nQ,"' + "x\n" * 5000,
+        "table": 'query,response\nQ,"' + "x\n" * 5000 + '"',
         "shard": tar(*((f"{number}.json", json.dumps(row)) for number, row in enumerate(rows))),
     }[form]
-    with pytest.raises(OptimusError, match=r"data, row 2.* longer than the limit of 1,000"):
+    with pytest.raises(OptimusError, match=r"data.*[Rr]ow 2.* longer than the limit of 1,000"):
         read_manifest(write(tmp_path / "data", content))
 
 
@@ -452,12 +452,13 @@ def test_bad_paths_and_options_are_refused(tmp_path):
         (tmp_path / "{0..99999999999}.tar", {}, "limit of 1,000,000 names"),
         ("memory://gone.jsonl", {}, "gone.jsonl cannot be read: No such file"),
         ("gone/train.jsonl", {}, "train.jsonl cannot be read: No such file"),
-        ([], {}, "path must be"),
-        (3, {}, "path must be"),
+        ([], {}, "has no rows"),
+        ("", {}, "No file matches"),
+        (3, {}, "A source is a path"),
         (path, {"media_root": tmp_path / "gone"}, "media_root must be a folder"),
         (path, {"encoding": "hex"}, "encoding must name"),
-        (path, {"allow_urls": "false"}, "allow_urls must be"),
-        (path, {"bad_rows": "ignore"}, "bad_rows must be"),
+        (path, {"allow_urls": "false"}, "allow_urls takes"),
+        (path, {"bad_rows": "ignore"}, "bad_rows takes"),
     ]:
         with pytest.raises(OptimusError, match=message):
             read_manifest(name, **options)
@@ -580,7 +581,7 @@ def assert_read_or_named(path):
     try:
         found = errors(path)
     except OptimusError as error:
-        assert re.match(re.escape(str(path)) + r"(, row \d+: | has no rows| is | cannot be read)", str(error))
+        assert re.match(re.escape(str(path)) + r"(, row \d+: | has no rows| cannot be read)", str(error))
         assert not re.search("[\0-\x1f]", str(error))
         return
     for message in filter(None, found):

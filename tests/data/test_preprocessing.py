@@ -1,6 +1,5 @@
 """Batches from producers, on this machine's loopback interface."""
 
-import json
 import multiprocessing
 import os
 import re
@@ -27,7 +26,6 @@ from optimus_lightning.cli import CONF_DIR
 from optimus_lightning.data import wire
 from optimus_lightning.data.batches import Batches, Made, Order
 from optimus_lightning.data.producer import Producer
-from optimus_lightning.data.sources import digest
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.mix import Size
 from optimus_lightning.zoo import FineTune
@@ -131,14 +129,14 @@ def test_no_sample_is_lost_or_repeated_when_a_producer_fails(fate):
         (first, failing), (second, last) = (stack.enter_context(producer(local)) for _ in range(2))
         remote = data(producers=[first, second], prefetch=2, producer_timeout=1.5 if fate == "frozen" else 60)
         batches, workers = iter(remote.train_dataloader()), failing.children()
-        with nothing_local(), pytest.warns(match=f"Lost the producer at {first}.*the other producers"):
+        with nothing_local(), pytest.warns(match=f"Lost the producer at {first}"):
             found = [next(batches)]
             {"killed": failing.kill, "frozen": failing.suspend, "loses a worker": workers[0].kill}[fate]()
             if fate == "loses a worker":
                 eventually(lambda: failing.status() == psutil.STATUS_ZOMBIE)
             found += [next(batches) for _ in range(6)]
-        last.kill()
-        with pytest.warns(match=f"Lost the producer at {second}.*this rank itself"):
+        with pytest.warns(match=f"Lost the producer at {second}"):
+            last.kill()
             found += batches
         failing.kill()
         for worker in workers:  # They end with their producer.
@@ -148,31 +146,39 @@ def test_no_sample_is_lost_or_repeated_when_a_producer_fails(fate):
     assert remote.counts == local.counts
 
 
-def test_a_producer_that_comes_back_is_used_again():
+def test_a_lost_producer_is_reported_once_and_used_again_when_it_is_back():
     local = data()
+    expected = list(local.train_dataloader())
     with producer(local) as (address, _):
-        remote = data(producers=address, prefetch=1)
-        batches = iter(remote.train_dataloader())
-        found = [next(batches)]
-    with pytest.warns(match="this rank itself"):
-        found += [next(batches) for _ in range(3)]
+        (remote := data(producers=address, prefetch=1)).setup("fit")
+    with pytest.warns(match="Lost the producer") as warned:
+        chats.assert_same_batches(remote.train_dataloader(), expected)
+    assert len(warned) == 1
     with producer(local, address), nothing_local():
-        eventually(lambda: remote._feed._listen(remote._identity, 0.1) or remote._feed._lines[0].up)
-        found += batches
-    chats.assert_same_batches(found, local.train_dataloader())
+        eventually(lambda: time.monotonic() > remote._feed._lost[address])
+        chats.assert_same_batches(remote.train_dataloader(), expected)
+
+
+def test_leaving_an_epoch_does_not_wait_for_a_frozen_producer():
+    with producer(data()) as (address, process):
+        batches, before = iter(data(producers=address).train_dataloader()), set(threading.enumerate())
+        next(batches)
+        for worker in process.children():
+            worker.suspend()
+        batches.close()
+        eventually(lambda: set(threading.enumerate()) <= before)
 
 
 def request(address, identity, server=None, own=None):
-    """What a client with this public key of the server, and this key pair, gets for its settings and a batch."""
+    """What a client with this public key of the server, and this key pair, gets when it orders a batch."""
     with zmq.Context() as context, context.socket(zmq.DEALER) as client:
         client.linger = client.sndtimeo = 0
         if server is not None:
             client.curve_serverkey, (client.curve_publickey, client.curve_secretkey) = server, own
         client.connect(f"tcp://{address}")
         with suppress(zmq.Again):
-            client.send(b"settings")
-            client.send_json({"identity": digest(identity), "order": Order(0, 0, 0, 1, 1)})
-        return [client.recv_multipart() for _ in range(2) if client.poll(20_000 if own and own[0] == server else 150)]
+            client.send_json([wire.VERSION | identity, Order(0, 0, 0, 1, 1)])
+        return client.recv_multipart() if client.poll(20_000 if own and own[0] == server else 300) else []
 
 
 def test_a_client_without_the_key_gets_nothing(tmp_path):
@@ -181,36 +187,41 @@ def test_a_client_without_the_key_gets_nothing(tmp_path):
         keys, other = wire.key_pair(key_file()), wire.key_pair(tmp_path / "other", create=True)
         assert request(address, local._identity) == []
         assert request(address, local._identity, keys[0], other) == []
-        assert len(request(address, local._identity, keys[0], keys)) == 2
+        assert request(address, local._identity, keys[0], keys)[0] == wire.DONE
         (tmp_path / "text").write_text("not a key")
         for name, message in {
-            "other": "no producer with this trainer's key",
-            "gone": "No such file",
-            "text": "key",
+            "other": "no producer with this trainer's key.*data.producer_key",
+            "gone": "data.producer_key.*No such file",
+            "text": "data.producer_key must be the key",
         }.items():
-            with pytest.raises(OptimusError, match=f"{message}.*data.producer_key"):
+            with pytest.raises(OptimusError, match=message):
                 next(iter(data(producers=address, producer_key=tmp_path / name).train_dataloader()))
 
 
 def relay(listener, address, seen):
-    """Pass on one connection to the producer, and flip a bit in what follows the producer's settings."""
-    far = socket.create_connection(wire.address_of(address))
-    with far, listener, listener.accept()[0] as near, suppress(OSError):
-        while (ready := select.select([near, far], [], [], 20)[0]) and (block := bytearray(ready[0].recv(256))):
-            if ready[0] is far:
-                seen += block
-                block[0] ^= len(seen) - len(block) < 4000 <= len(seen)
-            (near if ready[0] is far else far).sendall(block)
+    """Pass on two connections to the producer, and flip a bit in the batch that the second one brings."""
+    with listener:
+        for _ in range(2):
+            with (
+                listener.accept()[0] as near,
+                socket.create_connection(wire.address_of(address)) as far,
+                suppress(OSError),
+            ):
+                while (ready := select.select([near, far], [], [], 20)[0]) and (block := bytearray(ready[0].recv(256))):
+                    if ready[0] is far:
+                        seen += block
+                        block[0] ^= len(seen) - len(block) < 1500 <= len(seen)
+                    (near if ready[0] is far else far).sendall(block)
 
 
 def test_what_is_on_the_wire_can_be_neither_read_nor_changed():
     local, seen, listener = data(), bytearray(), socket.create_server(("127.0.0.1", 0))
     with producer(local) as (address, _):
-        remote = data(producers=f"127.0.0.1:{listener.getsockname()[1]}")
+        remote = data(producers=f"127.0.0.1:{listener.getsockname()[1]}", prefetch=1)
         threading.Thread(target=relay, args=(listener, address, seen), daemon=True).start()
-        with pytest.warns(match="Lost the producer"):
+        with pytest.warns(match="Lost the producer"), mock.patch.object(wire, "decode") as decode:
             chats.assert_same_batches(remote.train_dataloader(), local.train_dataloader())
-    assert len(seen) >= 4000 and b"input_ids" not in seen and b"batch_size" not in seen
+    assert len(seen) >= 1500 and b"input_ids" not in seen and not decode.called
 
 
 def test_a_producer_refuses_other_data():
@@ -227,7 +238,7 @@ def test_a_producer_refuses_other_data():
         with pytest.raises(OptimusError, match=f"Cannot listen on {address}"):
             Producer(local._train, local._identity, address, 1, key_file())
         keys = wire.key_pair(key_file())
-        assert b"its data settings differ" in request(address, {}, keys[0], keys)[1][0]
+        assert request(address, {}, keys[0], keys)[0] == wire.DIFFERS
 
 
 def test_a_producers_bad_row_is_reported_and_a_missing_producer_is_named():
@@ -243,10 +254,9 @@ def test_a_producers_bad_row_is_reported_and_a_missing_producer_is_named():
             next(iter(data(producers=address, producer_timeout=0.3).train_dataloader()))
 
 
-def test_a_large_batch_travels_as_json_and_bytes():
+def test_a_large_batch_travels_whole():
     batch = {"pixel_values": torch.randn(3, 2**20).T, "use_cache": False, "input_ids": torch.arange(3)}
     made = Made(batch, {"samples": 1}, ["a problem"], None, [[Size(3, {"vision": 1}, {"vision": 4.0})]])
-    header, values = wire.encode(made)
-    received = wire.decode(json.loads(json.dumps(header)), values.tobytes())
+    received = wire.decode(*wire.encode(made))
     assert received[1:] == made[1:]
     chats.assert_same_batches([received.batch], [batch])
