@@ -131,7 +131,9 @@ def _csv_rows(file: IO[str], header: _Header) -> Texts:
                 raise ValueError(f"A quote opens in row {number}, and is not closed.") from None
         if not (text := "".join(islice(copies, reader.line_num - first))):
             return
-        if "".join(cells).strip(BLANK) and _names(cells) != header.names:  # which come again where files were joined
+        # A header comes again where files were joined.
+        repeated = _names(cells[-1:]) == header.names[-1:] and _names(cells) == header.names
+        if "".join(cells).strip(BLANK) and not repeated:
             yield number, text
 
 
