@@ -16,12 +16,12 @@ from zmq.utils.monitor import recv_monitor_message
 from optimus_lightning.data import wire
 from optimus_lightning.data.batches import Batches, Made, Order
 from optimus_lightning.data.settings import check_positive
-from optimus_lightning.data.values import as_list
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.planner.plan import check_count
 from optimus_lightning.report.sweep_table import one_line
 
 _HANDSHAKE = 5_000  # milliseconds. A producer shakes hands at once, however busy its workers are.
+_MOST_CONNECTIONS = 64  # Each takes four file descriptors.
 _REST = 10  # A lost producer is passed over for this many times the wait that it has caused.
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
@@ -32,12 +32,13 @@ class Feed:
     def __init__(self, producers: Any, key_file: Any, prefetch: int, timeout: float, identity: dict[str, Any]) -> None:
         check_count("prefetch", prefetch)
         check_positive("producer_timeout", timeout)
-        self._addresses = list(map(str, as_list(producers)))
+        self._addresses = list(map(str, producers if isinstance(producers, list | tuple) else [producers]))
         for address in self._addresses:
             wire.address_of(address)
         self._key_file, self._prefetch, self._timeout, self._identity = key_file, prefetch, timeout, identity
         self._keys: tuple[bytes, ...] = ()
         self._lost: dict[str, float] = {}  # with the time to try it again
+        self._heard = dict.fromkeys(self._addresses, 0.0)  # when each last answered
 
     def meet(self) -> None:
         """Wait for a producer to answer. One whose key or settings differ is an error."""
@@ -61,7 +62,7 @@ class Feed:
         """The ordered batches, with at least ``ready`` more on order. ``local`` makes those that no producer does."""
         if not self._keys:
             self.meet()
-        context, threads = zmq.Context(), ThreadPoolExecutor(self._prefetch)
+        context, threads = zmq.Context(), ThreadPoolExecutor(min(self._prefetch, _MOST_CONNECTIONS))
         placed = ((order, threads.submit(self._fetch, context, order)) for order in orders)
         try:
             queue = deque(islice(placed, max(self._prefetch, ready)))
@@ -83,10 +84,11 @@ class Feed:
                 self._lost.pop(address, None)
                 return made
             except (ConnectionError, OptimusError) as error:
-                if address not in self._lost:
+                known, now = address in self._lost, time.monotonic()
+                self._lost[address] = now + _REST * (now - max(began, self._heard[address]))
+                if not known:
                     lost = f"Lost the producer at {address}. Until it is back, the others or this rank do its work."
                     warnings.warn(one_line(f"{lost} {error!s:.400}"), stacklevel=1)
-                self._lost[address] = time.monotonic() + _REST * (time.monotonic() - began)
         return None
 
     def _ask(self, context: zmq.Context, address: str, order: Order | None) -> list[bytes]:
@@ -99,15 +101,20 @@ class Feed:
             line.connect(f"tcp://{address}")
             with suppress(zmq.Again):  # The connection has already failed, which the monitor reports.
                 line.send_json([wire.VERSION | self._identity, order])
-            ready, _, _ = zmq.select([line, monitor], [], [], self._timeout)
+            began, ready = time.monotonic(), list[Any]()
+            # An order may wait its turn for any time, as long as the producer delivers others.
+            while not ready and (left := max(began, self._heard[address]) + self._timeout - time.monotonic()) > 0:
+                ready = zmq.select([line, monitor], [], [], left)[0]
             line.disable_monitor()
             if line not in ready:
-                event = recv_monitor_message(monitor) if ready else None
-                if event and event["event"] & _REFUSED and event["value"] != errno.EAGAIN:  # which is a timeout
+                # Later, a failed handshake is that of a producer that has died. EAGAIN is that of a frozen one.
+                event = recv_monitor_message(monitor) if ready and order is None else None
+                if event and event["event"] & _REFUSED and event["value"] != errno.EAGAIN:
                     cause = f"What listens at {address} is no producer with this trainer's key."
                     raise OptimusError(f"{cause} Copy the producer's key file to this node, or set data.producer_key.")
                 raise ConnectionError("The connection has failed." if ready else "It did not answer in time.")
             status, *body = line.recv_multipart()
+        self._heard[address] = time.monotonic()
         if status == wire.DIFFERS:
             advice = "Start both with the same model.name, seed and data settings."
             raise OptimusError(one_line(f"The producer at {address} {body[0].decode()}. {advice}"))

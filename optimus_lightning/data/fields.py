@@ -5,9 +5,10 @@ import re
 import reprlib
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from optimus_lightning.data.locations import kind_of
+from optimus_lightning.data.locations import Member, kind_of
 from optimus_lightning.data.values import blank, missing, structured
 from optimus_lightning.errors import OptimusError
 
@@ -18,7 +19,9 @@ CAPTIONS = ("text", "caption", "transcription", "transcript", "sentence")
 ANSWERS = (*REPLIES, *CAPTIONS, "title")
 SYSTEMS, CHOICES, TOOLS = ("system", "system_prompt", "system_message"), ("choices", "options"), ("tools", "functions")
 REASONING = ("reasoning_content", "reasoning", "thinking")
-LOSS = ("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "train", "training")
+LOSS: tuple[str, ...] = ("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "train", "training")
+LOSS += ("trainable", "train_on", "is_train", "should_train", "do_train")
+LETTERS = tuple("abcdefghij")  # as fields that hold a choice each
 _ENDINGS = ("s", "", "_path", "_paths", "_filepath", "_file", "_url", "_file_name", "_file_names", "_base64")
 MEDIA = {kind: tuple(kind + ending for ending in _ENDINGS) for kind in ("image", "audio", "video")}
 MEDIA["image"] += ("img_path", "img_paths", "img_file", "img_url")
@@ -38,15 +41,18 @@ _METADATA = re.compile(
     r"|link|licen[cs]e|width|height|size|duration|date|hash|name|author|model|version|meta|metadata|exif|tags|topic"
     r"|in_json)$"
 )
-_MASKS = re.compile(r"(^|_)(loss|weights?|mask|masked|labels?|offset|start|end)(_|$)")
+_MASKS = re.compile(r"(^|_)(loss|weights?|mask|masked|labels?|train_detail|offset|start|end)(_|$)")
 _GUESSES = {  # by a part of the name
-    "image": re.compile("image|img|picture|photo"),
+    "image": re.compile("image|img|picture|photo|jpe?g|png"),
     "audio": re.compile("audio|wav"),
     "video": re.compile("video"),
     "reasoning": re.compile("reason|thought|think|rationale|explanation|solution|(^|_)cot(_|$)"),
     "prompt": re.compile("prompt|question|instruction|query|context|hint|input|passage|choice|option"),
     "ignore": re.compile("answer|response|reply|output|target|caption|description|text|system|message|tool|box"),
 }
+_CHOICE = re.compile(r"(op|opt|option|choice|candidate|distractor)_?([a-j]|\d)|(a|ans)_?\d")
+_ALWAYS_ASKED = re.compile(f"context|hints?|passage|candidates|{_CHOICE.pattern}")  # even if it is short, or a number
+_ANSWER = re.compile("answer|label|response|reply|output|target|caption|description|comment|text")
 _PROSE = re.compile(r"\w\W* (\S+ ){2}\S|[\u0e00-\u0e7f\u3040-\u9fff]{6}")  # four words, or a script without spaces
 _NUMBERS = re.compile(r"[-+\d.,e\[\] ]*|true|false", re.IGNORECASE)
 
@@ -67,7 +73,8 @@ def checked_columns(columns: Any) -> dict[str, str]:
         columns = dict(pair.rpartition(":")[::2] for pair in columns.strip("{} ").split(",") if pair)
     if isinstance(columns, Mapping | None):
         found = {field_name(name): field_name(role) for name, role in (columns or {}).items()}
-        if all(name and role in (*FIELDS, *LOSS, "role", "content", "ignore") for name, role in found.items()):
+        allowed = {*FIELDS, *LOSS, *LETTERS, "masked", "role", "content", "ignore"}
+        if all(name and role in allowed for name, role in found.items()):
             return found
     raise OptimusError(f"columns maps each of your names to {_ROLES}, as in {{picture:image}}, not {columns!r:.200}.")
 
@@ -78,12 +85,13 @@ class Fields:
     Attributes:
         names: The usual names of all fields, with or without a value.
         given: Those of the fields that are not null, though they may be empty.
+        is_answer: Whether it is an assistant's message, in which any flag may say whether it is trained.
     """
 
     def __init__(self, record: Any, what: str, columns: Mapping[str, str]) -> None:
         if not isinstance(record, dict | Mapping):
             raise OptimusError(f"{what} must be an object with named fields, not {reprlib.repr(record)}.")
-        self.is_text, self._columns = isinstance(record, Cells), columns
+        self.is_text, self.is_answer, self._columns = isinstance(record, Cells), False, columns
         self.names, self.given = set[str](), set[str]()
         self._left: dict[str, list[tuple[str, Any]]] = {}  # by the usual name, each field's own name and its value
         self._inner: list[Fields] = []
@@ -127,11 +135,19 @@ class Fields:
             self._left[name] = [each for each in self._left[name] if each[0] not in found]
         return found
 
-    def unused(self, has_media: bool, said: str) -> list[str]:
-        """The names of the fields that are left. Any but metadata and copies of what is ``said`` is an error."""
-        left = self._rest()
-        if asked := {own: value for name, own, value in left if _may_matter(name, value, has_media, said)}:
-            lost = "It has media tags, but no media. " * (not has_media and any(f"<{kind}>" in said for kind in MEDIA))
+    def unused(self, kinds: set[str], messages: Sequence[Mapping[str, Any]]) -> list[str]:
+        """The names of the fields that are left. Any but metadata and copies of the messages' text is an error.
+
+        ``kinds`` are those of the row's media.
+        """
+        if not (left := self._rest()):
+            return []
+        prompts = "\n".join(each["content"] for each in messages if each["role"] != "assistant")
+        answers = [each["content"].strip() for each in messages if each["role"] == "assistant"]
+        asked = {own: value for name, own, value in left if _may_matter(name, value, kinds, prompts, answers)}
+        of_answers = (field for inner in self._inner if inner.is_answer for field in inner._rest())
+        if asked := asked | {own: value for name, own, value in of_answers if type(value) is bool and name != "ignore"}:
+            lost = "It has media tags, but no media. " * (not kinds and any(f"<{kind}>" in prompts for kind in MEDIA))
             cause = f"Nothing reads its {', '.join(asked):.200}, which may hold a prompt, an answer, media or a mask."
             raise OptimusError(f"{lost}{cause} {self.advice(asked)}")
         return sorted({own for _, own, _ in left})
@@ -141,12 +157,15 @@ class Fields:
         if asked is None:
             asked = {own: value for name, own, value in self._rest() if name not in FIELDS and name != "ignore"}
             asked = {own: value for own, value in asked.items() if kind_of(value) or not _METADATA.search(own)}
-        roles = {own: kind_of(value) or _guess(own) or "ignore" for own, value in asked.items()}
-        texts = [own for own, role in roles.items() if role not in MEDIA]
+        roles = {own: _role(own, value) for own, value in asked.items()}
+        roles |= dict(zip(filter(_CHOICE.fullmatch, asked), LETTERS, strict=False))
+        texts = [own for own, role in roles.items() if role in ("prompt", "reasoning", "ignore")]
+        words = [own for own in texts if isinstance(asked[own], str) and not _NUMBERS.fullmatch(asked[own])]
         if not self.names.isdisjoint(CHATS):  # Messages leave no place for more text.
             roles |= dict.fromkeys(texts, "ignore")
         elif texts and self.names.isdisjoint(ANSWERS):
-            roles |= dict.fromkeys(texts[:-1], "prompt") | {texts[-1]: "answer"}
+            roles |= dict.fromkeys(words if self.names.isdisjoint(PROMPTS) else (), "prompt")
+            roles[max(reversed(texts), key=lambda own: (bool(_ANSWER.search(own)), own in words))] = "answer"
         pairs = ",".join(f"{own}:{role}" for own, role in ({**self._columns} | roles).items()) or "NAME:answer"
         return f"Say what each field is ({_ROLES}), such as: {shlex.quote(f'data.columns={{{pairs:.2000}}}')}"
 
@@ -159,15 +178,27 @@ def _guess(name: str) -> str | None:
     return next((role for role, pattern in _GUESSES.items() if pattern.search(name)), None)
 
 
-def _may_matter(name: str, value: Any, has_media: bool, said: str) -> bool:
+def _role(name: str, value: Any) -> str:
+    if isinstance(value, bool) or (str(value).lower() in _FLAGS and re.search("loss|mask|train", name)):
+        return "masked" if re.search("^mask|skip|ignore|reject", name) else "loss"
+    if _NUMBERS.fullmatch(str(value)) and not _ALWAYS_ASKED.fullmatch(name):
+        return "ignore"
+    return kind_of(value) or ("choices" if name == "candidates" else _guess(name)) or "ignore"
+
+
+def _may_matter(name: str, value: Any, kinds: set[str], prompts: str, answers: list[str]) -> bool:
     """Whether a field that no layout has read may hold a prompt, an answer, media or a loss mask."""
-    if name == "ignore":
+    if name == "ignore" or (name in ("file", "path") and kind_of(value) in kinds):  # where embedded media came from
         return False
     if _METADATA.search(name) or (name in LINKS and name.removesuffix("s") not in MEDIA):  # such as an image's old path
-        return not has_media and bool(kind_of(value) or (_guess(name) in MEDIA and isinstance(value, str)))
+        return not kinds and bool(kind_of(value) or (_guess(name) in MEDIA and isinstance(value, str)))
     if kind_of(value) or (_MASKS.search(name) and not (name == "offset" and str(value) in ("0", "0.0"))):
         return True
-    text = str(value).strip()
-    if text in said or text.lower() in _NOTHING:
+    text = str(value.name if isinstance(value, Path | Member) else value).strip()
+    asks = _guess(name) == "prompt" or _ALWAYS_ASKED.fullmatch(name)
+    # What the model should be given is no copy just because the answer repeats it.
+    answered = not asks and any(text == each or (text in each and name not in CAPTIONS) for each in answers)
+    if answered or text in prompts or text.lower() in _NOTHING:
         return False
-    return name in FIELDS or bool(not _NUMBERS.fullmatch(text) and (_guess(name) or _PROSE.search(text)))
+    has_words = not _NUMBERS.fullmatch(text) and (_guess(name) or _PROSE.search(text))
+    return name in FIELDS or bool(has_words or _ALWAYS_ASKED.fullmatch(name))

@@ -1,5 +1,6 @@
 """The layouts of a row: how its fields make a conversation. A message's content is still text or typed parts."""
 
+import json
 import re
 import reprlib
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 
 from optimus_lightning.data import fields as names
 from optimus_lightning.data.fields import ANSWERS, CAPTIONS, CHATS, LOSS, PROMPTS, REASONING, REPLIES, Fields
-from optimus_lightning.data.values import as_list, as_text, structured
+from optimus_lightning.data.values import as_list, as_text, blank, structured
 from optimus_lightning.errors import OptimusError
 
 Message = dict[str, Any]
@@ -20,13 +21,15 @@ _CALLS = ("tool_calls", "tool_call", "function_call")  # as fields, and as roles
 _ASKS, _ANSWERS = ("user", "human", *PROMPTS, "input"), ("assistant", "gpt", "bot", *REPLIES)  # in a pair of turns
 _GOOD = ("label", "kto_tag", "correct", "is_correct", "accepted", "chosen", "is_chosen", *LOSS)
 _BESIDE = tuple(name for kind in names.MEDIA for name in (kind, f"{kind}s"))
+_THOUGHT = re.compile(r"\s*(<think>.*?</think>)", re.DOTALL)
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _RECORDS = re.compile(r"""\[?\s*\{.*?['"](?:role|from)['"]\s*:""", re.IGNORECASE | re.DOTALL)  # that may be messages
 
 
 def conversation(row: Fields, has_media: bool) -> tuple[list[Message], bool]:
     """The messages, and whether the answers were given as messages."""
     chosen = _as_chat(row, row.peek(("chosen",)))
-    whole = bool(chosen) and len(chosen) > 1 and row.peek(CHATS) in (None, chosen)  # It repeats the prompt.
+    whole = len(chosen) > 1 and row.peek(CHATS) in (None, chosen) and not _as_chat(row, row.peek(("prompt",)))
     if (chat := row.take((*CHATS, "chosen") if whole else CHATS)) is not None:
         messages, as_messages = _chat(row, chosen if whole else chat), True
         if messages[-1]["role"] != "assistant" and (reply := row.take(REPLIES)) is not None:
@@ -40,10 +43,8 @@ def conversation(row: Fields, has_media: bool) -> tuple[list[Message], bool]:
         messages[-1]["reasoning"] = row.take(REASONING)
     bad = [name for name, good in row.take_flags(_GOOD).items() if not good]
     if bad := bad + [name for name, rejected in row.take_flags(("rejected", "is_rejected")).items() if rejected]:
-        cause = (
-            f"Its {bad[0]} marks it as a rejected answer, which is never trained on. Or does it mean something else?"
-        )
-        raise OptimusError(f"{cause} {row.advice({bad[0]: None})}")
+        cause = f"Its {bad[0]} marks it as a rejected answer, which is never trained on."
+        raise OptimusError(f"{cause} Or does it mean something else? {row.advice({bad[0]: None})}")
     return messages, as_messages
 
 
@@ -74,6 +75,8 @@ def _prompt_and_answer(row: Fields, has_media: bool) -> tuple[list[Message], boo
     messages = _chat(row, history) if (history := as_list(row.take(("history",)))) else []
     if len(prompts) == 1 and (chat := _as_chat(row, prompts[0])):  # TRL's prompt and completion
         messages += _masked(_chat(row, chat))
+        if len(replies := _as_chat(row, answer)) > len(chat) and replies[: len(chat)] == chat:  # It repeats the prompt.
+            answer = replies[len(chat) :]
     else:
         lines, answer = _choices(row, answer)
         texts = dict.fromkeys(as_text(each, "The prompt") for each in prompts)
@@ -95,27 +98,35 @@ def _masked(messages: list[Message]) -> list[Message]:
 
 def _choices(row: Fields, answer: Any) -> tuple[list[str], Any]:
     """A line for each choice, and the answer. One that is a choice's number, counted from 0, becomes its letter."""
-    given = row.take(names.CHOICES) or (row.take_all(tuple("abcdefghij")) if {"a", "b"} <= row.names else [])
-    given = given if isinstance(given, Mapping) else dict(zip(_letters(given), as_list(given), strict=False))
-    texts = {letter: as_text(text, "A choice") for letter, text in given.items()}
-    if texts and re.fullmatch(r"\d{1,9}(\.0)?", str(answer)):
-        number, letters = int(float(answer)), list(texts)
-        spelt = [
-            letter for letter in letters if texts[letter] == str(answer) and (row.is_text or given[letter] == answer)
-        ]
-        if not spelt and number >= len(letters):
-            raise OptimusError(f"Its answer is {answer}, but its {len(letters)} choices count from 0. Give the letter.")
-        if spelt and number < len(letters) and letters[number] not in spelt:
+    given = _by_letter(row)
+    texts, said = {letter: as_text(text, "A choice") for letter, text in given.items()}, str(answer).strip()
+    spelt = [letter for letter, text in texts.items() if text == said and (row.is_text or given[letter] == answer)]
+    if texts and said not in texts and re.fullmatch(r"-?\d{1,9}(\.0)?", said):
+        letters = ascii_uppercase if texts.keys() <= set(ascii_uppercase) else list(texts)
+        counted = dict(enumerate(letters)).get(int(float(said)))
+        if not spelt and counted not in texts:
+            raise OptimusError(f"Its answer is {answer}, but its {len(texts)} choices count from 0. Give the letter.")
+        if spelt and counted in texts and counted not in spelt:
             raise OptimusError(f"Its answer {answer} may be a choice or the number of another. Give the letter.")
-        answer = spelt[0] if spelt else letters[number]
-    lettered = all(re.match(rf"\(?{re.escape(str(letter))}[.):]", text) for letter, text in texts.items())
+        answer = spelt[0] if spelt else counted
+    elif texts and not spelt and re.fullmatch("[A-Z]", said) and said not in map(str.upper, texts):
+        raise OptimusError(f"Its answer is {said}, but its choices are {', '.join(texts):.60}.")
+    lettered = all(re.match(rf"\(?{re.escape(letter)}[.):]", text) for letter, text in texts.items())
     return [text if lettered else f"{letter}. {text}" for letter, text in texts.items()], answer
 
 
-def _letters(choices: Any) -> str:
+def _by_letter(row: Fields) -> dict[str, Any]:
+    """A row's choices. Each keeps its own letter, also where a column before it is empty."""
+    if (choices := row.take(names.CHOICES)) is None:
+        columns = names.LETTERS if {"a", "b"} <= row.names else ()
+        return {name.upper(): text for name in columns if (text := row.take((name,))) is not None}
+    if isinstance(choices, Mapping):
+        are_lists = choices.keys() == {"label", "text"} and all(isinstance(each, list) for each in choices.values())
+        pairs = zip(choices["label"], choices["text"], strict=True) if are_lists else choices.items()  # as in ARC
+        return {str(letter): text for letter, text in pairs}
     if not isinstance(choices, list | tuple) or len(as_list(choices)) != len(choices) or len(choices) > 26:
         raise OptimusError(f"Its choices must be a list of up to 26 texts, not {reprlib.repr(choices)}.")
-    return ascii_uppercase
+    return dict(zip(ascii_uppercase, choices, strict=False))
 
 
 def _as_chat(row: Fields, value: Any) -> list[Any]:
@@ -168,17 +179,22 @@ def _messages(fields: Fields, what: str) -> list[Message]:
         role, content = "assistant", fields.take(_ANSWERS)
     elif role in _CALLS:
         role, content, calls = "assistant", None, content
+        if isinstance(calls, str) and (thought := _THOUGHT.match(calls)):  # as LLaMA-Factory writes it
+            content, calls = thought[1], calls[thought.end() :]
     if role not in _ROLES:
         raise OptimusError(f"{what} has the role {reprlib.repr(given)}. Use system, user, assistant or tool.")
     if fields.peek(_BESIDE) is not None:
         raise OptimusError(f"{what} has media beside its content. Use typed parts, or the row's images and audios.")
     if content is None and calls is None:
         raise OptimusError(f"{what} has no content.")
+    if _ROLES[role] == "tool" and isinstance(content, Mapping) and "type" not in content:
+        content = json.dumps(content, ensure_ascii=False, default=str)
     message: Message = {"role": _ROLES[role], "content": "" if content is None else content}
     trains = all(fields.take_flags(LOSS).values()) & (not any(fields.take_flags(("masked",)).values()))
+    fields.is_answer = message["role"] == "assistant"
     if (weight := fields.peek(LOSS)) is not None:
         raise OptimusError(f"{what} has the weight {reprlib.repr(weight)}, but a turn is trained or not. Use 1 or 0.")
-    if message["role"] == "assistant":
+    if fields.is_answer:
         extras = {"reasoning": fields.take(REASONING), "tool_calls": calls and _calls(calls, what)}
         message |= {key: value for key, value in extras.items() if value} | ({} if trains else {"loss": False})
     elif calls is not None:
@@ -193,6 +209,9 @@ def _calls(calls: Any, what: str) -> list[dict[str, Any]]:
         call = call.get("function", call) if isinstance(call := structured(call, "tool call"), Mapping) else None
         if not isinstance(call, Mapping) or not isinstance(call.get("name"), str):
             raise OptimusError(f"{what} has a tool call that is not an object with a name and arguments.")
-        arguments = structured(call.get("arguments") or call.get("parameters") or {}, "tool call")
+        given = [key for key in call if key not in ("name", "id", "call_id", "type", "index") and not blank(call[key])]
+        if len(given) > 1 or not set(given) <= set(_ARGUMENTS):
+            raise OptimusError(f"{what} has a tool call with {reprlib.repr(given)}. It takes a name and arguments.")
+        arguments = structured(call[given[0]], "tool call") if given else {}
         found.append({"type": "function", "function": {"name": call["name"], "arguments": arguments}})
     return found

@@ -21,7 +21,7 @@ from optimus_lightning.data.fields import checked_columns
 from optimus_lightning.data.rows import parse_row
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.settings import check_choice
-from optimus_lightning.data.shards import Groups, caption_suffixes, open_pairs, shard_groups
+from optimus_lightning.data.shards import ABOUT_THE_FOLDER, Groups, caption_suffixes, open_pairs, shard_groups
 from optimus_lightning.data.tables import Table, arrow_batches, plain_row, remote_files, unpacked
 from optimus_lightning.data.text_files import encoding_of, open_text
 from optimus_lightning.errors import OptimusError
@@ -195,6 +195,8 @@ def _open(source: Any, name: str, reading: Reading) -> list[Rows]:
     """The rows of each file that a source stands for."""
     if not isinstance(source, str | os.PathLike):
         return [Given(name, source)]
+    if not name or "\0" in name:
+        raise OptimusError(f"{name!r} is not a path.")
     hub = _HUB_NAME.fullmatch(name := os.path.expanduser(source))
     if hub and not os.path.lexists(hub[1]) and not _is(name, *_TEXT, *_ARROW, ".json", ".tar"):
         import datasets
@@ -211,7 +213,7 @@ def _matches(pattern: str) -> Iterable[tuple[str, Path]]:
     """The name and the local path of each file or folder."""
     if "://" in pattern:
         return remote_files(pattern)
-    is_plain = pattern and (os.path.lexists(pattern) or not glob.has_magic(pattern))
+    is_plain = os.path.lexists(pattern) or not glob.has_magic(pattern)
     if not (matches := [pattern] if is_plain else sorted(glob.glob(pattern, recursive=True))):
         raise OSError(f"No file matches {Path(pattern).absolute()}")
     paths = (Path(match).absolute() for match in matches)
@@ -234,10 +236,10 @@ def _is(name: object, *suffixes: str) -> bool:
 def _open_file(name: str, path: Path, reading: Reading) -> Table:
     with naming(f"{name} cannot be read"):
         if path.is_dir():
-            return open_pairs(path, reading.encoding)
+            return open_pairs(path, reading)
         path, key, head = unpacked(path)
         if head[257:263] in (b"ustar\0", b"ustar ") or head.startswith(bytes(512)):
-            return Groups(name, key, path, shard_groups(path), reading.encoding)
+            return Groups(name, key, path, shard_groups(path), reading)
         if head.startswith((b"PAR1", b"ARROW1", b"\xff" * 4)):
             return Table(name, key, arrow_batches(path, head))
         for start, advice in _REFUSED.items():
@@ -249,9 +251,10 @@ def _open_file(name: str, path: Path, reading: Reading) -> Table:
 def _in_folder(folder: Path) -> list[Path]:
     """The files that list a folder's samples, or the folder itself if it has captions beside its media."""
     names = sorted(entry.name for entry in os.scandir(folder) if not entry.name.startswith((".", "~$")))
+    about = [name for name in names if ABOUT_THE_FOLDER.fullmatch(stem := name.partition(".")[0]) and stem != "labels"]
 
     def ending(*suffixes: str) -> list[Path]:
-        return [folder / name for name in names if _is(name, *suffixes)]
+        return [folder / name for name in names if _is(name, *suffixes) and name not in about]
 
     found = [path for path in ending(*_TEXT, *_ARROW, ".json") if path.name.lower().startswith("metadata.")]
     if (shards := ending(".tar")) and all(path.suffix == ".json" for path in found):
@@ -260,6 +263,7 @@ def _in_folder(folder: Path) -> list[Path]:
     # Subfolders are usually splits, which must not be mixed unasked. A Hub repository keeps its shards in data/.
     found = found or ending(*_ARROW) or ending(".json") or sorted(folder.glob("data/*.parquet"))
     found = found or [path for path in sorted(folder.glob("*/metadata.*")) if _is(path, *_TEXT, *_ARROW)]
+    found = found or sorted(folder.glob("*/*.arrow")) or [folder / name for name in about if _is(name, *_TEXT, ".json")]
     if len({path.parent / _SHARD.sub("", path.name) for path in found}) > 1:
         several = ", ".join(str(path.relative_to(folder)) for path in found[:10])
         raise OptimusError(f"It has several files that may list samples: {several}. Name one, or use a glob.")

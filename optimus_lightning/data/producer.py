@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import signal
 import socket
+from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -54,15 +55,18 @@ class Producer:
 
     def serve(self) -> None:
         """Serve until a worker dies. The whole producer then ends, so that trainers turn to the others at once."""
-        idle, pipes = list(self._workers), {pipe.fileno(): pipe for pipe in self._workers}
+        waiting, idle = deque[list[bytes]](), list(self._workers)
+        pipes = {pipe.fileno(): pipe for pipe in self._workers}
         try:
             while True:
-                for ready in zmq.select([*pipes, self._socket] if idle else list(pipes), [], [])[0]:
+                for ready in zmq.select([*pipes, self._socket], [], [])[0]:
                     if ready is self._socket:
-                        idle.pop().send(self._socket.recv_multipart())
+                        waiting.append(self._socket.recv_multipart())
                     else:
                         self._socket.send_multipart(pipes[ready].recv(), copy=False)
                         idle.append(pipes[ready])
+                while waiting and idle:
+                    idle.pop().send(waiting.popleft())
         except (EOFError, OSError):
             raise OptimusError("A worker has died, perhaps for lack of memory. Start with fewer workers.") from None
         finally:

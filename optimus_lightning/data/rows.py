@@ -21,7 +21,7 @@ from optimus_lightning.errors import OptimusError
 _PART_KINDS = dict.fromkeys(("text", "input_text", "output_text"), "text")
 _PART_KINDS |= dict.fromkeys(("reasoning", "thinking"), "reasoning")
 _PART_KINDS |= {name: kind for kind in MEDIA for name in (kind, f"{kind}_url", f"input_{kind}")}
-_QWEN_PICTURE = re.compile(r"<img>([^<>\n]+)</img>")
+_INLINE = {"image": "img", "audio": "audio", "video": "video"}  # tags around a file's name, as in Qwen-VL
 Media = dict[str, list[Any]]  # by kind
 
 
@@ -34,6 +34,8 @@ def parse_row(
     ``array`` and ``sampling_rate``.
     """
     with naming(origin, ValueError):
+        if isinstance(row, list) and row and all(isinstance(each, Mapping) for each in row):
+            row = {"messages": row}
         return _sample(Fields(row, "A row", columns), Path(root or "").absolute(), origin, allow_urls)
 
 
@@ -44,12 +46,11 @@ def _sample(row: Fields, root: Path, origin: str, allow_urls: bool) -> Sample:
     for message in messages:
         content = _content(row, message["content"], placed)
         message["content"] = _thought(message.pop("reasoning", None)) + content
-    for message in [] if listed["image"] or placed["image"] else messages:
-        if message["role"] == "user" and "conversations" in row.names:
-            listed["image"] += _QWEN_PICTURE.findall(message["content"])
-            message["content"] = _QWEN_PICTURE.sub("<image>", message["content"])
-        if message["role"] == "user" and listed["video"] and not listed["image"]:  # as in LLaVA's video data
-            message["content"] = message["content"].replace("<image>", "<video>")
+    prompts = [message for message in messages if message["role"] == "user"]
+    for kind in (kind for kind in MEDIA if not listed[kind] and not placed[kind]):
+        listed[kind] = _inline(prompts, kind, any_name=kind == "image" and "conversations" in row.names)
+    for message in prompts if listed["video"] and not (listed["image"] or placed["image"]) else ():
+        message["content"] = message["content"].replace("<image>", "<video>")  # as in LLaVA's video data
     media: Media = {}
     for kind in ("audio", "video", "image"):  # Of media without tags, images come first.
         media[kind] = [_source(each, kind, root, allow_urls) for each in _merged(kind, placed[kind], listed[kind])]
@@ -57,7 +58,7 @@ def _sample(row: Fields, root: Path, origin: str, allow_urls: bool) -> Sample:
             _match_tags(messages, kind, len(media[kind]), as_messages)
     tools, said = tools_of(row), "\n".join(message["content"] for message in messages)
     objects = row.take(("objects",)) if "<bbox>" in said or "<ref-object>" in said else None
-    unused = row.unused(any(media.values()), said)
+    unused = row.unused({kind for kind in media if media[kind]}, messages)
     return Sample(messages, media["image"], media["audio"], origin, media["video"], tools, objects, unused)
 
 
@@ -81,28 +82,39 @@ def _listed(row: Fields) -> Media:
     return listed
 
 
+def _inline(prompts: list[Message], kind: str, any_name: bool) -> list[str]:
+    """The files that prompts name as in ``<img>a.png</img>``, each of which becomes a tag. Other markup stays text."""
+    found = []
+    for message in prompts:
+        for match in re.finditer(rf"<{_INLINE[kind]}>([^<>\n]+)</{_INLINE[kind]}>", message["content"]):
+            if any_name or kind_of(match[1]) == kind:
+                found.append(match[1])
+                message["content"] = message["content"].replace(match[0], f"<{kind}>", 1)
+    return found
+
+
 def _thought(reasoning: Any) -> str:
     return "" if reasoning is None else f"<think>\n{as_text(reasoning, 'The reasoning').strip()}\n</think>\n\n"
 
 
 def _content(row: Fields, content: Any, placed: Media) -> str:
-    """The text, with a tag for each media part. ``placed`` gains what the part names, or None if it names nothing."""
+    """The text, with a tag for each media part. ``placed`` gains the part's file and its index, if it has them."""
     segments = []
     for part in content if isinstance(content, list | tuple) else [content]:
         if not isinstance(part, Mapping):
             segments.append(as_text(part, "A message's content"))
             continue
         fields = row.inner(part, "A part")
-        name: Any = fields.take(("type",)) or next(
-            (key for key in _PART_KINDS if fields.peek((key,)) is not None), None
-        )
-        if (kind := _PART_KINDS.get(name) if isinstance(name, str) else None) is None:
+        keys = [key for key in _PART_KINDS if fields.peek((key,)) is not None]
+        if (name := fields.take(("type",))) is None and (not keys or (part is content and len(fields.given) > 1)):
+            raise OptimusError(f"It has the object {reprlib.repr(part)} where text belongs. Write it as JSON text.")
+        if (kind := _PART_KINDS.get(name := str(keys[0] if name is None else name))) is None:
             raise OptimusError(f"A part has the type {reprlib.repr(name)}. Use text, image, audio or video.")
-        fields.take(("index",))
+        index = fields.take(("index",))
         if kind in MEDIA:
             value = fields.take((name, kind, f"{kind}_url", "url", "path", "value", "source"))
             encoded = fields.take(("base64", "data"))
-            placed[kind].append(value if encoded is None else {"data": encoded})
+            placed[kind].append((value if encoded is None else {"data": encoded}, index))
             segments.append(f"<{kind}>")
         elif (text := fields.take(("text", "value", name))) is None and not isinstance(text := part.get("text"), str):
             raise OptimusError("A text part has no text.")
@@ -111,16 +123,15 @@ def _content(row: Fields, content: Any, placed: Media) -> str:
     return "".join(segments)
 
 
-def _merged(kind: str, placed: list[Any], listed: list[Any]) -> list[Any]:
-    """The row's media of one kind. Parts that name no file take theirs from the row's list, in order."""
-    vacant = sum(map(blank, placed))
-    if not placed or (not vacant and len(listed) in (0, len(placed))):
+def _merged(kind: str, parts: list[Any], listed: list[Any]) -> list[Any]:
+    """The row's media of one kind. Parts that name no file take theirs from the row's list, by index or in order."""
+    placed, indices = [file for file, _ in parts], [index for file, index in parts if blank(file)]
+    if not placed or (not indices and len(listed) in (0, len(placed))):
         return placed or listed
-    if vacant != len(listed):
-        raise OptimusError(
-            f"It has {counted(vacant, f'{kind} part')} without a file, but {counted(len(listed), kind)}."
-        )
-    rest = iter(listed)
+    if len(indices) != len(listed):
+        vacant = counted(len(indices), f"{kind} part")
+        raise OptimusError(f"It has {vacant} without a file, but {counted(len(listed), kind)}.")
+    rest = iter([listed[int(at)] for at in indices] if all(at in indices for at in range(len(listed))) else listed)
     return [next(rest) if blank(each) else each for each in placed]
 
 

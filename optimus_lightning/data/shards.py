@@ -11,7 +11,7 @@ from typing import Any
 
 from optimus_lightning.data import limits
 from optimus_lightning.data.faults import naming
-from optimus_lightning.data.fields import CAPTIONS, CHATS, LINKS, MEDIA, REPLIES, field_name
+from optimus_lightning.data.fields import CAPTIONS, CHATS, FIELDS, LINKS, MEDIA, REPLIES, field_name
 from optimus_lightning.data.locations import SUFFIXES, Member, open_file
 from optimus_lightning.data.tables import Table, stamp, text_batches
 from optimus_lightning.data.text_files import encoding_of
@@ -23,9 +23,9 @@ _MEDIA_SUFFIXES = sum(SUFFIXES.values(), ())
 _TEXT_SUFFIXES = (".txt", ".json")
 _LINKS = LINKS | {"path", "url", "frames"}
 _HIDDEN = re.compile(r"(^|/)(\.(?!\.?/)|__MACOSX/|__\w+__($|/))")
-_ABOUT_THE_FOLDER = re.compile(
+ABOUT_THE_FOLDER = re.compile(
     r"(read_?me|licen[cs]e|copying|copyright|notice|citation|credits|attribution|authors|changelog|notes?|todo"
-    r"|requirements|classes|labels|sources|urls|info|config|stats|dataset_infos?)(?![a-z]|[ _-]?\d+$)",
+    r"|requirements|classes|labels|sources|urls|info|config|stats|dataset_infos?|dataset_dict)(?![a-z]|[ _-]?\d+$)",
     re.IGNORECASE,
 )
 
@@ -35,18 +35,19 @@ _Entry = tuple[str, int, int]  # a file's name and, in a shard, its offset and s
 class Groups(Table):
     """The samples of a shard or a folder, each of which is a group of files with one name. The files stay in place."""
 
-    def __init__(self, name: str, key: Any, path: Path, groups: Iterable[list[_Entry]], encoding: str | None) -> None:
-        ordered = enumerate((sorted(group, key=_natural) for group in groups), 1)
+    def __init__(self, name: str, key: Any, path: Path, groups: Iterable[list[_Entry]], reading: Any) -> None:
+        known = (group for group in groups if _stems((name for name, _, _ in group), _MEDIA_SUFFIXES + _TEXT_SUFFIXES))
+        ordered = enumerate((sorted(group, key=_natural) for group in known), 1)
         texts = ((one_line(f"{number} ({entries[0][0]:.200})"), json.dumps(entries)) for number, entries in ordered)
-        super().__init__(name, key, text_batches(texts), partial(_row, path, path.is_file() and stamp(path), encoding))
+        super().__init__(name, key, text_batches(texts), partial(_row, path, path.is_file() and stamp(path), reading))
 
 
-def _row(path: Path, opened: Any, encoding: str | None, entries: str) -> dict[str, Any]:
+def _row(path: Path, opened: Any, reading: Any, entries: str) -> dict[str, Any]:
     """The fields of a group of files. ``opened`` is the stamp of their shard, or false for a folder."""
     if opened and stamp(path) != opened:
         raise OptimusError("The file has changed since it was opened.")
     files = {name: Member(path, name, *place) if opened else path / name for name, *place in json.loads(entries)}
-    described, caption = (_text(_ending(files, (suffix,)), encoding) for suffix in (".json", ".txt"))
+    described, caption = (_text(_ending(files, (suffix,)), reading.encoding) for suffix in (".json", ".txt"))
     if described is None and caption is None:
         raise OptimusError("It has no .txt or .json file of the same name.")
     if not _ending(files, _MEDIA_SUFFIXES) and (described is None or not opened):
@@ -56,16 +57,26 @@ def _row(path: Path, opened: Any, encoding: str | None, entries: str) -> dict[st
         value = {"messages" if isinstance(value, list) else "text": value}
     # The JSON may name the files in full, without their folder, or by what follows the sample's name.
     names = {each: file for name, file in files.items() for each in _aliases(name)}
-    row = {field_name(key): each for key, each in _linked(value, names).items()}
-    if caption is not None and any(not blank(row.get(key)) for key in (*CHATS, *REPLIES)):
+    links = _LINKS | {name for name, role in reading.columns.items() if role in _LINKS}
+    row = {field_name(key): each for key, each in _linked(value, names, links).items()}
+    for name, file in files.items():  # Any other file is a field with the name of its suffix.
+        if not name.lower().endswith(_MEDIA_SUFFIXES + _TEXT_SUFFIXES) and file not in row.values():
+            key = field_name(name.rpartition(".")[2])
+            row[key] = _text([file], reading.encoding) if reading.columns.get(key, key) in FIELDS - _LINKS else file
+
+    def among(roles: Collection[str]) -> list[str]:
+        return [key for key in row if reading.columns.get(key, key) in roles]
+
+    if caption is not None and any(not blank(row[key]) for key in among((*CHATS, *REPLIES))):
         row["txt"] = caption  # The JSON has its own answer, so this is listed as unused.
     elif caption is not None:
         row = {f"{key}_in_json" if key in CAPTIONS else key: each for key, each in row.items()} | {"text": caption}
-    for kind, keys in MEDIA.items():
+    for kind, roles in MEDIA.items():
         own = [] if kind == "image" and isinstance(row.get("frames"), list) else _ending(files, SUFFIXES[kind])
-        listed = next((row[key] for key in keys if row.get(key)), None)
-        if own and not (isinstance(listed, list) and all(each in own for each in listed)):
-            row = {key: each for key, each in row.items() if key not in keys} | {keys[0]: own}
+        given = [row[key] for key in among(roles) if not blank(row[key])]
+        listed = given[0] if given and isinstance(given[0], list) else given * (len(given) > 1)
+        if own and not (listed and all(each in own for each in listed)):
+            row = {key: each for key, each in row.items() if key not in among(roles)} | {roles[0]: own}
     return row
 
 
@@ -86,10 +97,11 @@ def shard_groups(path: Path) -> Iterator[list[_Entry]]:
     latest: dict[tuple[str, str], dict[str, _Entry]] = {}
     found: list[dict[str, _Entry]] = []
     with naming("The shard is damaged or cut short"), open_file(path) as file, tarfile.open(None, "r:", file) as shard:
-        for member in shard:
+        for member in iter(shard.next, None):
+            shard.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
             if shard.offset <= member.offset or member.size < 0:
                 raise ValueError("A header has a negative size")
-            if member.isfile() and _wanted(member.name):
+            if member.isfile() and not _HIDDEN.search(member.name):
                 folder, _, name = member.name.rpartition("/")
                 if (key := (folder, name.partition(".")[0])) not in latest or name in latest[key]:
                     latest[key] = {}
@@ -106,18 +118,14 @@ def caption_suffixes(names: Collection[str]) -> tuple[str, ...]:
     return tuple(each for each in _TEXT_SUFFIXES if _stems(names, _MEDIA_SUFFIXES) & _stems(names, (each,)))
 
 
-def open_pairs(folder: Path, encoding: str | None) -> Table:
+def open_pairs(folder: Path, reading: Any) -> Table:
     """A folder's media with the text files of their names. A lone caption is a bad row."""
-    names = sorted(entry.name for entry in os.scandir(folder) if _wanted(entry.name) and entry.is_file())
-    captioned = {stem for stem in _stems(names, caption_suffixes(names)) if not _ABOUT_THE_FOLDER.match(stem)}
+    names = sorted(entry.name for entry in os.scandir(folder) if entry.is_file() and not _HIDDEN.search(entry.name))
+    captioned = {stem for stem in _stems(names, caption_suffixes(names)) if not ABOUT_THE_FOLDER.match(stem)}
     groups: dict[str, list[_Entry]] = {stem: [] for stem in sorted(captioned | _stems(names, _MEDIA_SUFFIXES))}
     for name in names:
         groups.get(name.rpartition(".")[0], []).append((name, 0, 0))
-    return Groups(str(folder), groups, folder, groups.values(), encoding)
-
-
-def _wanted(name: str) -> bool:
-    return name.lower().endswith(_MEDIA_SUFFIXES + _TEXT_SUFFIXES) and not _HIDDEN.search(name)
+    return Groups(str(folder), groups, folder, groups.values(), reading)
 
 
 def _stems(names: Iterable[str], suffixes: tuple[str, ...]) -> set[str]:
@@ -138,9 +146,9 @@ def _aliases(name: str) -> tuple[str, str, str]:
     return name, short, short.partition(".")[2]
 
 
-def _linked(value: Any, files: Mapping[str, Path | Member], is_link: bool = False) -> Any:
+def _linked(value: Any, files: Mapping[str, Path | Member], links: Collection[str], is_link: bool = False) -> Any:
     if isinstance(value, dict):
-        return {key: _linked(each, files, field_name(key) in _LINKS) for key, each in value.items()}
+        return {key: _linked(each, files, links, field_name(key) in links) for key, each in value.items()}
     if isinstance(value, list):
-        return [_linked(each, files, is_link) for each in value]
+        return [_linked(each, files, links, is_link) for each in value]
     return files.get(value, value) if is_link and isinstance(value, str) else value

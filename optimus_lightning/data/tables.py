@@ -27,7 +27,7 @@ from optimus_lightning.data.locations import open_file
 Texts = Iterator[tuple[Any, str]]  # what each row is called after "row", and its text
 _TEXT = pa.struct({"label": pa.string(), "text": pa.large_string()})
 _BATCH, _BATCH_BYTES = 256, 2**25  # the most rows, and about the most bytes of a Parquet file's
-_VERSION = 2  # Raise it when a reader finds other rows than before.
+_VERSION = 3  # Raise it when a reader finds other rows than before.
 _STAMPS = ("size", "mtime", "created", "updated", "ETag", "etag", "LastModified", "Last-Modified", "blob_id")
 _UNPACKERS: dict[bytes, Callable[[str], Any]] = {
     rb"\x1f\x8b": gzip.open,

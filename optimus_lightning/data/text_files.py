@@ -19,6 +19,8 @@ from optimus_lightning.data.values import BLANK, DECODER, invalid_json, parse_js
 from optimus_lightning.errors import OptimusError
 
 _JSON = re.compile(r'\{|\[\s*(?:[\[\]{"]|null|-?\d+\s*[,\]]|\Z)')
+_CHAT = re.compile(r'\[\s*\{[^{\[]*"(role|from)":\s*"(system|user|human)"')  # a row that is a list of messages
+_FOR_ALL_ROWS = re.compile("prompt|question$|instruction|system|context|tools")  # fields beside "data"
 _GAP = re.compile(f"[{BLANK},]*")
 _CHUNK = 2**20  # characters
 _SEPARATORS = ",;\t|"
@@ -51,10 +53,12 @@ def _recognise(file: IO[str], columns: Mapping[str, str]) -> tuple[Texts, _Heade
     head = file.read(_CHUNK)
     file.seek(0)
     lines = list(islice(io.StringIO(head.replace("\0", "\ufffd"), newline=""), 100))
-    first, *others = [line.strip(BLANK) for line in lines if line.strip(BLANK)] or ["{}"]
+    first, *others = [line.rstrip(BLANK) for line in lines if line.strip(BLANK)] or ["{}"]
+    first = first.lstrip(BLANK)
     # In JSON Lines, a line is a whole object, and the first does not open an array or an object around the others.
     encloses = first.endswith(("{", "[")) or (first[0] == "[" and first[-1] != "]")
     whole = any(line[0] + line.rstrip(",")[-1:] == "{}" for line in (first, *others[:20]))
+    whole = whole or bool(_CHAT.match(first))
     is_json, by_line = _JSON.match(head.lstrip(BLANK)), (whole and not encloses) or (first[0] == "{" and not others)
     if not is_json and lines and (header := _header(lines, columns, guess=not by_line)):
         return _csv_rows(file, header), header
@@ -107,7 +111,8 @@ def _table(value: Any) -> list[Any] | None:
     names, data, columns = set(map(field_name, value)), value.get("data"), value.get("columns")
     if isinstance(data, list) and names.isdisjoint(CHATS) and len(names & FIELDS) < 2:
         if not isinstance(columns, list):  # orient="table", and many a hand-made file
-            return data
+            shared = {key: each for key, each in value.items() if _FOR_ALL_ROWS.search(field_name(key))}
+            return [shared | row if isinstance(row, dict) else row for row in data]
         return [dict(zip(map(str, columns), row, strict=False)) if isinstance(row, list) else row for row in data]
     if not all(isinstance(each, dict) for each in value.values()):
         return None
@@ -138,7 +143,9 @@ def _csv_rows(file: IO[str], header: _Header) -> Texts:
 
 
 def _cells(header: _Header, text: str) -> Cells:
-    names = [name or f"column_{number}" for number, name in enumerate(header.names, 1)]
+    names, lines = [name or f"column_{number}" for number, name in enumerate(header.names, 1)], text.splitlines()
+    if header.separator == "\t" and len(lines) > 1 and all(line.count("\t") == len(names) - 1 > 0 for line in lines):
+        raise OptimusError("Its quotes join lines that look like rows. Quote each whole cell, and double its quotes.")
     try:
         cells = next(_reader(io.StringIO(text, newline=""), header.separator))
     except csv.Error:

@@ -23,6 +23,7 @@ from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import part_of
 from optimus_lightning.planner.plan import check_count
 from optimus_lightning.runtime.loss import IGNORED_LABEL
+from optimus_lightning.strategy.resuming import KeepPlace
 from optimus_lightning.strategy.strategy import OptimusStrategy
 from optimus_lightning.zoo.parts import PARTS, Lora, part_named, train_whole, with_saved_adapter
 
@@ -118,6 +119,8 @@ class FineTune(LightningModule):
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if stage == "fit":  # It asks for the number of steps, after which Lightning restores no loader's place.
+            KeepPlace.attach(self.trainer)
         if stage == "fit" and "llm" not in self.parts and getattr(data, "kinds", None) == set():
             cause = f"Only the {' and the '.join(self.parts)} would train, but no row has an image, a clip or a video."
             raise OptimusError(f"{cause} Name their field with data.columns, or use another tune.")

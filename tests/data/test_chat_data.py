@@ -300,6 +300,7 @@ def test_image_size_limits_images_and_is_saved_with_the_processor(tmp_path, fami
         ({"max_length": 5}, "None of the first 2 training samples is usable.*Raise max_length"),
         ({"family": "idefics3", "image_size": 12}, "image_size must be a multiple of 8"),
         ({"family": "nowhere"}, "Cannot load the processor of .*nowhere"),
+        ({"producers": [""]}, "address is host:port"),
         ({"producers": "host"}, "address is host:port"),
     ],
 )

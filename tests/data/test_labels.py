@@ -73,6 +73,7 @@ def corrected(**flag):
 
 
 FLAGS = {"loss": False, "loss_scale": 0.0, "loss_weight": 0.0, "weight": 0, "train": "false", "masked": True}
+FLAGS |= {"trainable": False}
 ONLY_THE_LAST = "u:Q| a:Wrong| u:R| a:«A|»"
 THOUGHT = "u:Q| a:«<think>\nT\n</think>\n\nA|»"
 CASES = {
@@ -86,6 +87,12 @@ CASES = {
     "choices": (QA | {"choices": ["x", "y"], "answer": 1}, "u:Q\nA. x\nB. y| a:«B|»"),
     "options": (QA | {"options": ["(A) x", "(B) y"], "answer": "B"}, "u:Q\n(A) x\n(B) y| a:«B|»"),
     "choices in columns": (QA | {"A": "x", "B": "y", "C": None}, "u:Q\nA. x\nB. y| a:«A|»"),
+    "an empty column": (QA | {"A": "x", "B": "", "C": "z", "answer": "C"}, "u:Q\nA. x\nC. z| a:«C|»"),
+    "its number": (QA | {"A": "x", "B": None, "C": "z", "answer": 2}, "u:Q\nA. x\nC. z| a:«C|»"),
+    "ARC": (QA | {"choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answer": "1"}, "u:Q\n1. x\n2. y| a:«1|»"),
+    "chosen repeats the prompt": ({"prompt": corrected()[:3], "chosen": corrected(), "rejected": "B"}, ONLY_THE_LAST),
+    "a file in the prompt": ({"query": "<img>0.png</img>Q", "response": "A"}, "u:[image]Q| a:«A|»"),
+    "other markup": (chat("<img>x</img>", "A"), "u:<img>x</img>| a:«A|»"),
     "system_prompt": (QA | {"system_prompt": "S"}, "s:S| u:Q| a:«A|»"),
     "reasoning_content": ({"messages": [turn("user", "Q"), turn("assistant", "A", reasoning_content="T")]}, THOUGHT),
     "reasoning part": (chat("Q", [{"type": "reasoning", "value": "T"}, {"type": "text", "value": "A"}]), THOUGHT),
@@ -124,6 +131,29 @@ def test_a_shards_caption_does_not_replace_its_answer(tmp_path):
     assert shown(tmp_path / "a") == "u:[image]Q| a:«A|»" and read_manifest(tmp_path / "a")[0].unused == ["txt"]
 
 
+def test_a_shards_other_files_are_fields_and_columns_apply_in_it(tmp_path):
+    picture, path = (chats.folder() / "0.png").read_bytes(), tmp_path / "a shard with a long name"
+    two = json.dumps(QA | {"one": "1.png", "two": "0.png"})
+    for members, columns, expected in [
+        ({"png": picture, "txt": "A", "prompt": "Q"}, None, "u:[image]Q| a:«A|»"),
+        ({"png": picture, "txt": "Old", "json": '{"new": "A"}'}, {"new": "answer"}, "u:[image]| a:«A|»"),
+        ({"0.png": picture, "1.png": picture, "json": two}, "{one:image,two:image}", "u:[image][image]Q| a:«A|»"),
+        ({"img": picture, "json": json.dumps(QA)}, {"img": "image"}, "u:[image]Q| a:«A|»"),
+    ]:
+        path.write_bytes(tar(*((f"0.{name}", data) for name, data in members.items()), ("0.npy", "x"), ("README", "x")))
+        (sample,) = read_manifest(path, columns=columns)
+        assert shown(path, columns=columns) == expected and "npy" in sample.unused
+    with pytest.raises(OptimusError, match="Nothing reads its img"):
+        read_manifest(path)
+
+
+def test_a_prompt_beside_the_data_is_every_rows_and_a_line_may_be_a_list_of_messages(tmp_path):
+    (path := tmp_path / "a").write_text(json.dumps({"instruction": "I", "description": "x", "data": [QA]}))
+    assert shown(path) == "u:I\nQ| a:«A|»"
+    path.write_text(json.dumps(corrected(loss=False)) + "\n")
+    assert shown(path) == ONLY_THE_LAST
+
+
 def test_think_blocks_are_trained_in_every_turn_and_never_doubled():
     using, block = processor(template=THINKING), "<think>\nT\n</think>\n\n"
     assert shown(chat("Q", f"{block}A"), using) == THOUGHT
@@ -147,6 +177,22 @@ def test_tools_take_the_templates_own_form_or_else_tags():
             f"s:You can call these tools:\n<tools>\n{schema}\n</tools>| u:Q| a:«<tool_call>\n{json.dumps(CALL)}\n"
             "</tool_call>|» u:<tool_response>\nok\n</tool_response>| u:R| a:«A|»"
         )
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])
+def test_a_calls_arguments_are_trained_under_each_name_and_a_result_may_be_an_object(key):
+    call = json.dumps({"name": "zoom", key: {"by": 2}, "id": "1"})
+    messages = [turn("user", "Q"), turn("function_call", f"<think>T</think>\n{call}"), turn("tool", {"ok": 1})]
+    assert shown({"messages": [*messages, turn("assistant", "A")]}) == (
+        f"u:Q| a:«<think>T</think>\n<tool_call>\n{json.dumps(CALL)}\n</tool_call>|» "
+        'u:<tool_response>\n{"ok": 1}\n</tool_response>| a:«A|»'
+    )
+
+
+def test_parts_take_their_images_by_index():
+    parts = [{"type": "image", "index": 1}, {"type": "image", "index": 0}, "Q"]
+    indexed, plain = chat(parts, "A", images=["0.png", "1.png"]), chat("Q", "A", images=["1.png", "0.png"])
+    chats.assert_same_batches([batch_of(indexed)], [batch_of(plain)])
 
 
 def test_a_template_that_drops_a_turn_is_refused():
@@ -230,6 +276,12 @@ def test_videos_that_the_model_cannot_take_or_pack_are_refused():
 
 ASKED = [  # fields beside a question and an answer, and the guess
     ({"hint": "x"}, "hint:prompt"),
+    ({"context": "A"}, "context:prompt"),
+    ({"context": "3, 1"}, "context:prompt"),
+    ({"sentence": "x", "answer": "x."}, "sentence:ignore"),
+    ({"opa": "x", "opb": "y"}, "opa:a,opb:b"),
+    ({"option_1": 4, "option_2": 5}, "option_1:a,option_2:b"),
+    ({"candidates": ["x", "y"]}, "candidates:choices"),
     ({"solution": "x"}, "solution:reasoning"),
     ({"response": "x"}, "answer:ignore"),
     ({"question_title": "x"}, "question_title:prompt"),
@@ -257,6 +309,35 @@ def test_a_messages_field_that_may_matter_stops_the_run_too():
     with pytest.raises(OptimusError, match="Nothing reads its thought"):
         shown(row)
     assert shown(row, columns={"thought": "reasoning"}) == THOUGHT
+
+
+@pytest.mark.parametrize("flag", [{"is_good": False}, {"kto_tag": False}, {"mask": True}, {"step_loss_mask": 0}])
+def test_an_answers_unknown_flag_stops_the_run_and_the_pasted_line_masks_it(flag):
+    with pytest.raises(OptimusError, match=f"Nothing reads its {next(iter(flag))}") as refusal:
+        shown(row := {"messages": corrected(**flag)})
+    assert shown(row, columns=re.search("columns=(.*)'", str(refusal.value))[1]) == ONLY_THE_LAST
+
+
+@pytest.mark.parametrize(
+    ("row", "guess"),
+    [
+        ({"question": "Q", "answers": ["A"], "questionId": 3}, "answers:answer,questionid:ignore"),
+        ({"query": "Q", "label": ["6"], "human_or_machine": 0}, "label:answer,human_or_machine:ignore"),
+        ({"question": "Q", "best_answer": "A", "answers": [{}]}, "best_answer:answer,answers:ignore"),
+        (
+            {"comment_number": "0", "comment": "A", "topline": "Q"},
+            "comment_number:ignore,comment:answer,topline:prompt",
+        ),
+    ],
+)
+def test_the_line_to_paste_finds_the_answer(row, guess):
+    with pytest.raises(OptimusError, match=re.escape(f"columns={{{guess}}}'")):
+        parse_row(row | {"image": "0.png"}, None, "row")
+
+
+def test_a_clips_old_path_is_no_second_clip():
+    sample = parse_row({"file": "/old/a.flac", "audio": {"bytes": b"x"}, "text": "A"}, None, "row")
+    assert (sample.audios, sample.unused) == ([b"x"], ["file"])
 
 
 def test_metadata_and_copies_pass_and_are_listed():

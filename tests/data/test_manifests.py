@@ -196,9 +196,10 @@ def expected(folder):
         "[\n" + lines(*ROWS).replace("\n", ",\n") + "]",
         "\n".join(json.dumps(row, indent=1) for row in ROWS),
         json.dumps({"version": 1, "data": ROWS}, indent=1),
+        '{"name": "x",\n "data": [\n  ' + ",\n  ".join(map(json.dumps, ROWS)) + "\n ]\n}",
         '{"data": [\n' + ",\n".join(map(json.dumps, ROWS)) + "\n]}",
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_one_file_mixes_all_layouts_whatever_its_extension(tmp_path, content):
     assert list(read_manifest(write(tmp_path / "data.csv", content))) == expected(tmp_path)
@@ -346,6 +347,13 @@ BAD_ROWS = [
     ({"messages": [*chat("Q"), {"role": "assistant", "content": "A", "weight": 0.5}]}, "Message 2 has the weight 0.5"),
     (GOOD | {"choices": ["x", "y"], "response": 2}, "its 2 choices count from 0"),
     (GOOD | {"choices": [1, 0], "response": 0}, "may be a choice or the number of another"),
+    (GOOD | {"choices": ["x", "y"], "response": -1}, "its 2 choices count from 0"),
+    (GOOD | {"A": "x", "B": None, "C": "z", "response": "B"}, "Its answer is B, but its choices are A, C"),
+    (GOOD | {"response": {"text": "cat", "total": 2}}, "where text belongs"),
+    (
+        {"messages": [{"role": "tool_call", "content": {"name": "f", "kwargs": {"a": 1}}}]},
+        "a tool call with ['kwargs']",
+    ),
     (GOOD | {"tools": "zoom"}, "tools must be a list of JSON schemas"),
     ({"messages": [{"role": "user", "content": "Q", "images": ["a"]}]}, "Message 1 has media beside its content"),
     ({"conversations": [{"from": "human", "value": "Q", "audio": "c"}]}, "Message 1 has media beside its content"),
@@ -394,6 +402,7 @@ BAD_FILES = [
     ("Title\ntext,image,Text\n", " cannot be read: Its header, in row 2, has two columns named text"),
     ('image,text\na,"b\nc"\n\nd,e, f\n', ", row 4: It has 3 cells, but the header has 2"),
     ('image,text\na,b\nc,"d\ne,f\ng,"h"\n', " cannot be read: A quote opens in row 3"),
+    ('image\ttext\na\t"b\nc\td"\n', ", row 2: Its quotes join lines that look like rows"),
     ('image,text\na,"b" c\n', ", row 2: Its quotes do not match"),
     ("images,text\n[a b],c\n", ", row 2: Its images is neither a JSON list nor a Python list"),
     ("images,text\n" + "[" * 10_000 + "]" * 10_000 + ",c\n", ", row 2: .*64 levels"),
@@ -453,7 +462,7 @@ def test_bad_paths_and_options_are_refused(tmp_path):
         ("memory://gone.jsonl", {}, "gone.jsonl cannot be read: No such file"),
         ("gone/train.jsonl", {}, "train.jsonl cannot be read: No such file"),
         ([], {}, "has no rows"),
-        ("", {}, "No file matches"),
+        ("", {}, "is not a path"),
         (3, {}, "A source is a path"),
         (path, {"media_root": tmp_path / "gone"}, "media_root must be a folder"),
         (path, {"encoding": "hex"}, "encoding must name"),
@@ -499,6 +508,17 @@ def test_a_folder_is_read_through_its_table(tmp_path, name):
     write(tmp_path / "._metadata.csv", b"\0")
     path = write(tmp_path / name, content)
     assert list(read_manifest(tmp_path)) == captioned(path.parent)
+
+
+@pytest.mark.parametrize("name", ["train.json", "labels.csv", "data/train.parquet", "train/data.arrow"])
+def test_files_about_a_folder_are_passed_over_for_its_table(tmp_path, name):
+    write(tmp_path / "info.csv", "query,response\nOnly,table\n")
+    assert read_manifest(tmp_path)[0].messages == chat("Only", "table")
+    for other in ("config.json", "dataset_infos.json", "dataset_dict.json", "classes.csv"):
+        write(tmp_path / other, "{}")
+    frame, path = pd.DataFrame([GOOD]), write(tmp_path / name, "")
+    getattr(frame, f"to_{path.suffix[1:].replace('arrow', 'feather')}")(path)
+    assert list(read_manifest(tmp_path)) == [Sample(chat("Q", "A"))]
 
 
 def test_a_folder_may_have_a_caption_beside_each_picture(tmp_path):

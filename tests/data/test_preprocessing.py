@@ -129,7 +129,7 @@ def test_no_sample_is_lost_or_repeated_when_a_producer_fails(fate):
         (first, failing), (second, last) = (stack.enter_context(producer(local)) for _ in range(2))
         remote = data(producers=[first, second], prefetch=2, producer_timeout=1.5 if fate == "frozen" else 60)
         batches, workers = iter(remote.train_dataloader()), failing.children()
-        with nothing_local(), pytest.warns(match=f"Lost the producer at {first}"):
+        with nothing_local(), pytest.warns(match=f"Lost the producer at {first}(?!.*key)"):
             found = [next(batches)]
             {"killed": failing.kill, "frozen": failing.suspend, "loses a worker": workers[0].kill}[fate]()
             if fate == "loses a worker":
@@ -157,6 +157,18 @@ def test_a_lost_producer_is_reported_once_and_used_again_when_it_is_back():
     with producer(local, address), nothing_local():
         eventually(lambda: time.monotonic() > remote._feed._lost[address])
         chats.assert_same_batches(remote.train_dataloader(), expected)
+
+
+def test_a_busy_producer_is_waited_for_while_it_delivers():
+    def slowly(batches, order, make=Batches.__getitem__):
+        time.sleep(0.6)
+        return make(batches, order)
+
+    with ExitStack() as stack:
+        with mock.patch.object(Batches, "__getitem__", slowly):
+            address, _ = stack.enter_context(producer(data()))
+        with nothing_local():  # Two workers need 3.6 s for the 12 batches, which are all ordered at once.
+            assert len(list(data(producers=address, producer_timeout=2.5, prefetch=500).train_dataloader())) == 12
 
 
 def test_leaving_an_epoch_does_not_wait_for_a_frozen_producer():

@@ -213,6 +213,19 @@ def test_a_saved_file_of_version_1_exports_and_resumes(tmp_path):
     assert seen.numbers == [[row] for row in data._train._rows(0)[4:].tolist()]
 
 
+def test_a_loader_that_is_passed_directly_resumes_at_its_next_batch(tmp_path):
+    def fit(steps, **options):
+        data, seen = chats.data(chats.folder(), "llava", numbered(8), batch_size=2), []
+        module = FineTune(chats.folder() / "llava")
+        module.on_train_batch_start = lambda batch, index: seen.append(chats.numbers(batch, data.processor))
+        trainer = pl.Trainer(max_steps=steps, accelerator="cpu", barebones=True)
+        trainer.fit(module, train_dataloaders=data.train_dataloader(), **options)
+        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return seen
+
+    assert fit(2) + fit(4, ckpt_path=tmp_path / "2.ckpt") == fit(4)
+
+
 def numbered(count, question="A?"):
     return [chats.chat(question, f"{number}.") for number in range(count)]
 
