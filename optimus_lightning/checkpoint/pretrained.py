@@ -14,6 +14,7 @@ from torch import Tensor
 
 from optimus_lightning.checkpoint.loading import Saved
 from optimus_lightning.checkpoint.saving import OURS, PORTABLE, PROCESSOR
+from optimus_lightning.checkpoint.tensors import MASTER, NAMES
 from optimus_lightning.errors import OptimusError
 
 _PEFT_PREFIX = "base_model.model."
@@ -46,7 +47,7 @@ class Pretrained:
 
     def write_model(self, folder: Path, dtype: torch.dtype | None) -> None:
         dtype = dtype or self._source_dtype()
-        model = self._load(self._build(), self._names.values(), dtype)
+        model = self._load(self._build(), self._names.values(), dtype, wide=dtype == torch.float32)
         _cast(model, dtype, narrow=False)  # Adapters are merged at the higher precision.
         if self._adapters:
             if not hasattr(model.base_model, "merge_and_unload"):
@@ -71,7 +72,7 @@ class Pretrained:
                 f"{lost[0].removeprefix(_PEFT_PREFIX)} was trained but is no part of an adapter, which would lose it. "
                 "Use format='huggingface', or train it through the adapter's modules_to_save."
             )
-        _cast(model := self._load(model, own, None), dtype)
+        _cast(model := self._load(model, own, None, wide=dtype == torch.float32), dtype)
         model.save_pretrained(folder, save_embedding_layers=False)
         self._write_processor(folder)
 
@@ -113,8 +114,8 @@ class Pretrained:
                 model.peft_config[name].init_lora_weights = initialisation
         return model
 
-    def _load(self, model: Any, names: Collection[str], dtype: torch.dtype | None) -> Any:
-        """The model with the checkpoint's values of these keys, in their own types. The others get ``dtype``."""
+    def _load(self, model: Any, names: Collection[str], dtype: torch.dtype | None, wide: bool) -> Any:
+        """The model with the checkpoint's values of these keys, or if ``wide`` their masters. Others get ``dtype``."""
         wanted, expected = set(names), model.state_dict()
         if unknown := sorted(set(self._names.values()) - expected.keys()):
             raise OptimusError(
@@ -135,11 +136,22 @@ class Pretrained:
                 raise OptimusError(f"{self._saved.location} lacks {lacking[0]}. Pass the model that has it as base=.")
             model = self._build(pretrained=True, dtype=dtype)
         state = self._saved.fetch({"state_dict": part})["state_dict"]
+        state = self._with_masters(state) if wide else state
         # Tied names get one parameter, so that save_pretrained sees the tie.
         names_of_parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
         shared = {id(state[name]): torch.nn.Parameter(state[name], False) for name in names_of_parameters & set(state)}
         model.load_state_dict({k: shared.get(id(v), v) for k, v in state.items()}, strict=False, assign=True)
         return model
+
+    def _with_masters(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A value that something else has changed since the last update is kept, as in training."""
+        found = {}
+        for optimizer in self._saved.checkpoint.get("optimizer_states", ()):
+            for index, key in optimizer.get(NAMES, {}).items():
+                if MASTER in (entry := optimizer["state"].get(index, {})) and self._names.get(key) in state:
+                    narrow, master = state[self._names[key]], self._saved.read(key, entry[MASTER])
+                    found[id(narrow)] = torch.where(master.to(narrow) == narrow, master, narrow)
+        return {name: found.get(id(value), value) for name, value in state.items()}
 
     def _write_processor(self, folder: Path) -> None:
         if files := self._saved.files(PROCESSOR) or self._saved.checkpoint.get(PORTABLE, {}).get("processor"):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from optimus_lightning.model.parts import Part
 
+MASTER = "master_weight"  # in the optimizer state of a 16-bit parameter: its value in 32 bits
 NAMES = "parameter_names"  # in an optimizer's state: the name of each index
 
 

@@ -35,7 +35,7 @@ from optimus_lightning.cli.console import StepBar, without_banners
 from optimus_lightning.cli.stopping import SaveOnSignal
 from optimus_lightning.cli.summary import RunSummary
 from optimus_lightning.cli.sweep import hydra_main
-from optimus_lightning.cli.validating import ValidateEvery
+from optimus_lightning.cli.validating import KeepBest, ValidateEvery
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.report.sweep_table import changes_learning
 from optimus_lightning.strategy.cluster import check_launch
@@ -112,7 +112,7 @@ def _watch_validation(cfg: DictConfig, trainer: Any, metrics: Sequence[Mapping[s
     if not metrics or _LOSS not in metrics[0]:
         raise OptimusError(f"keep_best needs a {_LOSS}, which this run has not. Set data.val_size or data.val_path.")
     fresh = not cfg.get("ckpt_path")
-    best = ModelCheckpoint(filename="best", monitor=_LOSS, save_on_train_epoch_end=False, enable_version_counter=fresh)
+    best = KeepBest(filename="best", monitor=_LOSS, save_on_train_epoch_end=False, enable_version_counter=fresh)
     trainer.callbacks.append(best)
     return best
 

@@ -1,5 +1,6 @@
 """Writes a sample's boxes and points in the model's own units and tokens."""
 
+import json
 import re
 from dataclasses import replace
 from typing import Any
@@ -11,32 +12,36 @@ from optimus_lightning.data.settings import is_number
 from optimus_lightning.data.values import as_list, as_text
 from optimus_lightning.errors import OptimusError
 
-_WRITTEN = re.compile(r"""((?:bbox|point)_2d['"]?\s*:\s*)\[(\s*\d+(?:\.\d+)?(?:\s*,\s*\d+(?:\.\d+)?)+\s*)\]""")
+_WRITTEN = re.compile(r"""(?:bbox|point)_2d['"]?\s*:\s*\[(?:[-\d.,\s]|\[[-\d.,\s]*\])*\]""")  # one, or a list of them
+_NUMBERS = re.compile(r"\[\s*-?\d+(?:\.\d+)?(?:\s*,\s*-?\d+(?:\.\d+)?)+\s*\]")
 
 
 def with_boxes(sample: Sample, processor: Any, mode: str) -> Sample:
     """The sample with its ``objects`` filled in, and each ``bbox_2d`` and ``point_2d`` in pixels scaled."""
 
-    def rewritten(match: re.Match[str]) -> str:
-        values, sizes = [float(each) for each in match[2].split(",")], set(map(image_size, sample.images))
+    def scaled(box: re.Match[str]) -> str:
+        values, sizes = [float(each) for each in box[0][1:-1].split(",")], set(map(image_size, sample.images))
         if mode == "auto" and not boxes_in_pixels(processor):
             if max(values) > 1000:
-                raise OptimusError(
-                    f"Its [{match[2]}] is not in thousandths. Set data.boxes=pixels to scale it, or keep."
-                )
-            return match[0]
+                raise OptimusError(f"Its {box[0]} is not in thousandths. Set data.boxes=pixels to scale it, or keep.")
+            return box[0]
         if len(sizes) != 1:
-            raise OptimusError(f"Its [{match[2]}] has no single image to follow. Use objects, or set data.boxes=keep.")
-        return f"{match[1]}{_scaled(values, size := sizes.pop(), box_extent(processor, size))}"
+            raise OptimusError(f"Its {box[0]} has no single image to follow. Use objects, or set data.boxes=keep.")
+        size, are_shares = sizes.pop(), "." in box[0] and max(values) <= 1
+        return str(_scaled(values, (1, 1) if are_shares else size, box_extent(processor, size)))
 
-    texts = [message["content"] for message in sample.messages]
+    def rewritten(value: Any) -> Any:
+        if isinstance(value, list):  # tool calls
+            return json.loads(rewritten(json.dumps(value, default=str)))
+        return _WRITTEN.sub(lambda found: _NUMBERS.sub(scaled, found[0]), value) if isinstance(value, str) else value
+
+    messages = sample.messages
     if mode != "keep" and (sample.images or sample.videos):
-        texts = [_WRITTEN.sub(rewritten, text) for text in texts]
+        messages = [{key: rewritten(value) for key, value in message.items()} for message in messages]
     if sample.objects is not None:
-        texts = _filled(texts, sample, processor)
-    return replace(
-        sample, messages=[each | {"content": text} for each, text in zip(sample.messages, texts, strict=True)]
-    )
+        texts = _filled([message["content"] for message in messages], sample, processor)
+        messages = [message | {"content": text} for message, text in zip(messages, texts, strict=True)]
+    return replace(sample, messages=messages)
 
 
 def _filled(texts: list[str], sample: Sample, processor: Any) -> list[str]:

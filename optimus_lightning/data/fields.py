@@ -50,7 +50,7 @@ _GUESSES = {  # by a part of the name
     "prompt": re.compile("prompt|question|instruction|query|context|hint|input|passage|choice|option"),
     "ignore": re.compile("answer|response|reply|output|target|caption|description|text|system|message|tool|box"),
 }
-_CHOICE = re.compile(r"(op|opt|option|choice|candidate|distractor)_?([a-j]|\d)|(a|ans)_?\d")
+_CHOICE = re.compile(r"(op|opt|option|choice|candidate)_?([a-j]|\d)|(a|ans)_?\d")
 _ALWAYS_ASKED = re.compile(f"context|hints?|passage|candidates|{_CHOICE.pattern}")  # even if it is short, or a number
 _ANSWER = re.compile("answer|label|response|reply|output|target|caption|description|comment|text")
 _PROSE = re.compile(r"\w\W* (\S+ ){2}\S|[\u0e00-\u0e7f\u3040-\u9fff]{6}")  # four words, or a script without spaces
@@ -91,7 +91,7 @@ class Fields:
     def __init__(self, record: Any, what: str, columns: Mapping[str, str]) -> None:
         if not isinstance(record, dict | Mapping):
             raise OptimusError(f"{what} must be an object with named fields, not {reprlib.repr(record)}.")
-        self.is_text, self.is_answer, self._columns = isinstance(record, Cells), False, columns
+        self.is_text, self.is_answer, self.columns = isinstance(record, Cells), False, columns
         self.names, self.given = set[str](), set[str]()
         self._left: dict[str, list[tuple[str, Any]]] = {}  # by the usual name, each field's own name and its value
         self._inner: list[Fields] = []
@@ -107,7 +107,7 @@ class Fields:
 
     def inner(self, record: Any, what: str) -> "Fields":
         """The fields of one of its messages or parts, which count as its own."""
-        columns = {name: role for name, role in self._columns.items() if name not in _OF_MESSAGES}
+        columns = {name: role for name, role in self.columns.items() if name not in _OF_MESSAGES}
         self._inner.append(Fields(record, what, columns))
         return self._inner[-1]
 
@@ -166,7 +166,7 @@ class Fields:
         elif texts and self.names.isdisjoint(ANSWERS):
             roles |= dict.fromkeys(words if self.names.isdisjoint(PROMPTS) else (), "prompt")
             roles[max(reversed(texts), key=lambda own: (bool(_ANSWER.search(own)), own in words))] = "answer"
-        pairs = ",".join(f"{own}:{role}" for own, role in ({**self._columns} | roles).items()) or "NAME:answer"
+        pairs = ",".join(f"{own}:{role}" for own, role in ({**self.columns} | roles).items()) or "NAME:answer"
         return f"Say what each field is ({_ROLES}), such as: {shlex.quote(f'data.columns={{{pairs:.2000}}}')}"
 
     def _rest(self) -> list[tuple[str, str, Any]]:
@@ -179,8 +179,8 @@ def _guess(name: str) -> str | None:
 
 
 def _role(name: str, value: Any) -> str:
-    if isinstance(value, bool) or (str(value).lower() in _FLAGS and re.search("loss|mask|train", name)):
-        return "masked" if re.search("^mask|skip|ignore|reject", name) else "loss"
+    if str(value).lower() in _FLAGS and re.search("loss|train|mask|skip|reject|good|correct|kto", name):
+        return "masked" if re.search("^mask|skip|reject|incorrect", name) else "loss"
     if _NUMBERS.fullmatch(str(value)) and not _ALWAYS_ASKED.fullmatch(name):
         return "ignore"
     return kind_of(value) or ("choices" if name == "candidates" else _guess(name)) or "ignore"
@@ -195,7 +195,7 @@ def _may_matter(name: str, value: Any, kinds: set[str], prompts: str, answers: l
     if kind_of(value) or (_MASKS.search(name) and not (name == "offset" and str(value) in ("0", "0.0"))):
         return True
     text = str(value.name if isinstance(value, Path | Member) else value).strip()
-    asks = _guess(name) == "prompt" or _ALWAYS_ASKED.fullmatch(name)
+    asks = (_guess(name) == "prompt" and "answer" not in name) or _ALWAYS_ASKED.fullmatch(name)
     # What the model should be given is no copy just because the answer repeats it.
     answered = not asks and any(text == each or (text in each and name not in CAPTIONS) for each in answers)
     if answered or text in prompts or text.lower() in _NOTHING:

@@ -19,7 +19,8 @@ _ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
 _ROLES |= dict.fromkeys(("tool", "tool_response", "function", "function_response", "observation", "ipython"), "tool")
 _CALLS = ("tool_calls", "tool_call", "function_call")  # as fields, and as roles
 _ASKS, _ANSWERS = ("user", "human", *PROMPTS, "input"), ("assistant", "gpt", "bot", *REPLIES)  # in a pair of turns
-_GOOD = ("label", "kto_tag", "correct", "is_correct", "accepted", "chosen", "is_chosen", *LOSS)
+_GOOD: tuple[str, ...] = ("label", "kto_tag", "correct", "is_correct", "accepted", "chosen", "is_chosen")
+_GOOD += tuple(name for name in LOSS if name != "is_train")  # which is a row's split
 _BESIDE = tuple(name for kind in names.MEDIA for name in (kind, f"{kind}s"))
 _THOUGHT = re.compile(r"\s*(<think>.*?</think>)", re.DOTALL)
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -80,6 +81,7 @@ def _prompt_and_answer(row: Fields, has_media: bool) -> tuple[list[Message], boo
     else:
         lines, answer = _choices(row, answer)
         texts = dict.fromkeys(as_text(each, "The prompt") for each in prompts)
+        lines = [] if all(line in "\n".join(texts) for line in lines) else lines
         messages.append({"role": "user", "content": "\n".join([*texts, *lines])})
     return messages + _answer(row, answer), bool(_as_chat(row, answer))
 
@@ -101,7 +103,10 @@ def _choices(row: Fields, answer: Any) -> tuple[list[str], Any]:
     given = _by_letter(row)
     texts, said = {letter: as_text(text, "A choice") for letter, text in given.items()}, str(answer).strip()
     spelt = [letter for letter, text in texts.items() if text == said and (row.is_text or given[letter] == answer)]
-    if texts and said not in texts and re.fullmatch(r"-?\d{1,9}(\.0)?", said):
+    sign = "" if any(text.startswith("-") for text in texts.values()) else "-?"
+    if texts and said not in texts and re.fullmatch(sign + r"\d{1,9}(\.0)?", said):
+        if not spelt and any(role == "a" and name.endswith("1") for name, role in row.columns.items()):
+            raise OptimusError(f"Its answer {answer} may count from 0, or from 1 as its columns do. Give the letter.")
         letters = ascii_uppercase if texts.keys() <= set(ascii_uppercase) else list(texts)
         counted = dict(enumerate(letters)).get(int(float(said)))
         if not spelt and counted not in texts:
@@ -123,10 +128,11 @@ def _by_letter(row: Fields) -> dict[str, Any]:
     if isinstance(choices, Mapping):
         are_lists = choices.keys() == {"label", "text"} and all(isinstance(each, list) for each in choices.values())
         pairs = zip(choices["label"], choices["text"], strict=True) if are_lists else choices.items()  # as in ARC
-        return {str(letter): text for letter, text in pairs}
-    if not isinstance(choices, list | tuple) or len(as_list(choices)) != len(choices) or len(choices) > 26:
+    elif isinstance(choices, list | tuple) and len(choices) <= 26:
+        pairs = zip(ascii_uppercase, choices, strict=False)
+    else:
         raise OptimusError(f"Its choices must be a list of up to 26 texts, not {reprlib.repr(choices)}.")
-    return dict(zip(ascii_uppercase, choices, strict=False))
+    return {str(letter): text for letter, text in pairs if not blank(text)}
 
 
 def _as_chat(row: Fields, value: Any) -> list[Any]:

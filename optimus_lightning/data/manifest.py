@@ -21,7 +21,7 @@ from optimus_lightning.data.fields import checked_columns
 from optimus_lightning.data.rows import parse_row
 from optimus_lightning.data.sample import Sample
 from optimus_lightning.data.settings import check_choice
-from optimus_lightning.data.shards import ABOUT_THE_FOLDER, Groups, caption_suffixes, open_pairs, shard_groups
+from optimus_lightning.data.shards import Groups, caption_suffixes, open_pairs, shard_groups
 from optimus_lightning.data.tables import Table, arrow_batches, plain_row, remote_files, unpacked
 from optimus_lightning.data.text_files import encoding_of, open_text
 from optimus_lightning.errors import OptimusError
@@ -31,6 +31,7 @@ _CHECKED_ON_OPENING, _PROBED_FOR_ROOT = 10_000, 32  # rows
 _TEXT, _ARROW = (".jsonl", ".ndjson", ".csv", ".tsv"), (".parquet", ".arrow", ".feather")
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _SHARD = re.compile(r"\d+-of-\d+.*|\d{4,}(?=\.parquet$)|(?<=^part-)\d+.*")  # how the files of one table differ
+_NO_TABLE = re.compile(r"(classes|config|stats|dataset_(infos?|dict)|cache-\w+)\.")  # beside a folder's table
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]*(:.+)?)?")  # with a subset and a split
 _REFUSED = {  # by the first bytes
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "is a spreadsheet or a zip archive. Save it as CSV UTF-8, or unpack it",
@@ -251,10 +252,9 @@ def _open_file(name: str, path: Path, reading: Reading) -> Table:
 def _in_folder(folder: Path) -> list[Path]:
     """The files that list a folder's samples, or the folder itself if it has captions beside its media."""
     names = sorted(entry.name for entry in os.scandir(folder) if not entry.name.startswith((".", "~$")))
-    about = [name for name in names if ABOUT_THE_FOLDER.fullmatch(stem := name.partition(".")[0]) and stem != "labels"]
 
     def ending(*suffixes: str) -> list[Path]:
-        return [folder / name for name in names if _is(name, *suffixes) and name not in about]
+        return [folder / name for name in names if _is(name, *suffixes) and not _NO_TABLE.match(name)]
 
     found = [path for path in ending(*_TEXT, *_ARROW, ".json") if path.name.lower().startswith("metadata.")]
     if (shards := ending(".tar")) and all(path.suffix == ".json" for path in found):
@@ -263,7 +263,7 @@ def _in_folder(folder: Path) -> list[Path]:
     # Subfolders are usually splits, which must not be mixed unasked. A Hub repository keeps its shards in data/.
     found = found or ending(*_ARROW) or ending(".json") or sorted(folder.glob("data/*.parquet"))
     found = found or [path for path in sorted(folder.glob("*/metadata.*")) if _is(path, *_TEXT, *_ARROW)]
-    found = found or sorted(folder.glob("*/*.arrow")) or [folder / name for name in about if _is(name, *_TEXT, ".json")]
+    found = found or sorted(folder.glob("*/data*.arrow"))
     if len({path.parent / _SHARD.sub("", path.name) for path in found}) > 1:
         several = ", ".join(str(path.relative_to(folder)) for path in found[:10])
         raise OptimusError(f"It has several files that may list samples: {several}. Name one, or use a glob.")

@@ -65,7 +65,9 @@ def audio_seconds(path: Any) -> float:
 def as_wav(values: Any, rate: Any) -> bytes:
     """Decoded audio as a file, without loss. It has one channel, or channels along the shorter axis."""
     with naming("Decoded audio needs an array of numbers and a sampling_rate"):
-        values = np.atleast_2d(np.asarray(values, dtype=np.float32))
+        if (values := np.atleast_2d(np.asarray(values))).dtype == np.int64:  # Whole numbers, of a width that is lost.
+            values = values.astype(np.int16 if np.array_equal(values, values.astype(np.int16)) else np.int32)
+        values = values if values.dtype in (np.uint8, np.int16, np.int32) else values.astype(np.float32)
         wavfile.write(file := io.BytesIO(), int(rate), values.T if len(values) <= values.shape[1] else values)
     return file.getvalue()
 

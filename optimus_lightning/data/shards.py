@@ -23,9 +23,9 @@ _MEDIA_SUFFIXES = sum(SUFFIXES.values(), ())
 _TEXT_SUFFIXES = (".txt", ".json")
 _LINKS = LINKS | {"path", "url", "frames"}
 _HIDDEN = re.compile(r"(^|/)(\.(?!\.?/)|__MACOSX/|__\w+__($|/))")
-ABOUT_THE_FOLDER = re.compile(
+_ABOUT_THE_FOLDER = re.compile(
     r"(read_?me|licen[cs]e|copying|copyright|notice|citation|credits|attribution|authors|changelog|notes?|todo"
-    r"|requirements|classes|labels|sources|urls|info|config|stats|dataset_infos?|dataset_dict)(?![a-z]|[ _-]?\d+$)",
+    r"|requirements|classes|labels|sources|urls|info|config|stats|dataset_infos?)(?![a-z]|[ _-]?\d+$)",
     re.IGNORECASE,
 )
 
@@ -121,7 +121,7 @@ def caption_suffixes(names: Collection[str]) -> tuple[str, ...]:
 def open_pairs(folder: Path, reading: Any) -> Table:
     """A folder's media with the text files of their names. A lone caption is a bad row."""
     names = sorted(entry.name for entry in os.scandir(folder) if entry.is_file() and not _HIDDEN.search(entry.name))
-    captioned = {stem for stem in _stems(names, caption_suffixes(names)) if not ABOUT_THE_FOLDER.match(stem)}
+    captioned = {stem for stem in _stems(names, caption_suffixes(names)) if not _ABOUT_THE_FOLDER.match(stem)}
     groups: dict[str, list[_Entry]] = {stem: [] for stem in sorted(captioned | _stems(names, _MEDIA_SUFFIXES))}
     for name in names:
         groups.get(name.rpartition(".")[0], []).append((name, 0, 0))

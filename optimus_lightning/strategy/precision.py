@@ -10,11 +10,11 @@ from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from optimus_lightning.checkpoint.tensors import MASTER
 from optimus_lightning.model.patching import Patch
 from optimus_lightning.model.state import package_of
 from optimus_lightning.strategy.packages import MixedPlugins
 
-MASTER = "master_weight"  # in a parameter's optimizer state
 HALVES = (torch.bfloat16, torch.float16)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 import transformers
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torchmetrics import MeanMetric, SumMetric
@@ -26,10 +26,10 @@ from optimus_lightning.runtime.loss import IGNORED_LABEL
 from optimus_lightning.strategy.resuming import KeepPlace
 from optimus_lightning.strategy.strategy import OptimusStrategy
 from optimus_lightning.zoo.parts import PARTS, Lora, part_named, train_whole, with_saved_adapter
+from optimus_lightning.zoo.schedule import SCHEDULES, make_scheduler
 
 _RATES = {"projector": 1e-3, "lora": 2e-4, "full": 1e-5}
 _PARTS = {"projector": ("projector",), "lora": ("llm",), "full": PARTS}  # that train by default
-_SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}  # as Transformers names them
 _RANK = 16
 _FLASH = {  # with the major compute capabilities on which each runs
     "flash_attention_3": (transformers.utils.is_flash_attn_3_available, (9,)),
@@ -188,9 +188,8 @@ class FineTune(LightningModule):
                 rate, decay = self.rates.get(part_named(name)) or self.lr, self.weight_decay * (parameter.ndim > 1)
                 groups.setdefault((rate, decay), []).append(parameter)
         options = [{"params": own, "lr": rate, "weight_decay": decay} for (rate, decay), own in groups.items()]
-        optimizer, steps = torch.optim.AdamW(options, lr=self.lr), int(self.trainer.estimated_stepping_batches)
-        warmup = int(self.warmup if self.warmup >= 1 else self.warmup * steps)
-        scheduler = transformers.get_scheduler(_SCHEDULES[self.schedule], optimizer, warmup, steps)
+        optimizer = torch.optim.AdamW(options, lr=self.lr)
+        scheduler = make_scheduler(optimizer, self.schedule, self.warmup, self.trainer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -277,8 +276,8 @@ def _check_optimizer(rates: dict[str, Any], weight_decay: Any, warmup: Any, sche
         raise OptimusError(f"weight_decay must be a number of at least 0, not {weight_decay!r}.")
     if not is_number(warmup) or (warmup >= 1 and not isinstance(warmup, int)):
         raise OptimusError(f"warmup takes a number of steps or a share below 1, not {warmup!r}.")
-    if schedule not in tuple(_SCHEDULES):
-        raise OptimusError(f"schedule takes one of {', '.join(_SCHEDULES)}, not {schedule!r}.")
+    if schedule not in SCHEDULES:
+        raise OptimusError(f"schedule takes one of {', '.join(SCHEDULES)}, not {schedule!r}.")
 
 
 def _names(key: str, given: Any) -> list[str]:
@@ -311,6 +310,8 @@ def _checked_lora(tune: str, adapter: Any, rank: int, alpha: Any, dropout: Any, 
     ]
     if tune != "lora" and (given or adapter):
         raise OptimusError(f"{given[0] if given else 'adapter'} needs tune=lora, not {tune}.")
+    if tune != "lora" and rank != _RANK:  # A sweep over tune may set it for all jobs.
+        rank_zero_warn(f"lora_rank={rank} has no effect with tune={tune}.")
     if adapter and (given or rank != _RANK):
         raise OptimusError(f"The adapter has its own {given[0] if given else 'lora_rank'}. Leave that out.")
     return Lora(rank, alpha or 2 * rank, dropout, None if targets is None else _names("lora_targets", targets))

@@ -89,6 +89,10 @@ CASES = {
     "choices in columns": (QA | {"A": "x", "B": "y", "C": None}, "u:Q\nA. x\nB. y| a:«A|»"),
     "an empty column": (QA | {"A": "x", "B": "", "C": "z", "answer": "C"}, "u:Q\nA. x\nC. z| a:«C|»"),
     "its number": (QA | {"A": "x", "B": None, "C": "z", "answer": 2}, "u:Q\nA. x\nC. z| a:«C|»"),
+    "padded choices": (QA | {"choices": ["x", "y", None]}, "u:Q\nA. x\nB. y| a:«A|»"),
+    "choices in the question": (QA | {"question": "A. x B. y", "choices": ["x", "y"]}, "u:A. x B. y| a:«A|»"),
+    "negative choices": (QA | {"choices": ["-1.0", "2"], "answer": "-1"}, "u:Q\nA. -1.0\nB. 2| a:«-1|»"),
+    "a split and a copy": (QA | {"is_train": False, "multiple_choice_answer": "A"}, "u:Q| a:«A|»"),
     "ARC": (QA | {"choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answer": "1"}, "u:Q\n1. x\n2. y| a:«1|»"),
     "chosen repeats the prompt": ({"prompt": corrected()[:3], "chosen": corrected(), "rejected": "B"}, ONLY_THE_LAST),
     "a file in the prompt": ({"query": "<img>0.png</img>Q", "response": "A"}, "u:[image]Q| a:«A|»"),
@@ -217,6 +221,11 @@ def test_boxes_follow_the_resize_in_the_models_own_units(large):
     assert answer(pixels) == '{"bbox_2d": [368, 280, 514, 385]}, {"point_2d": [294, 210]}'
     assert answer(pixels, "Qwen3VL", boxes="pixels") == '{"bbox_2d": [625, 667, 875, 917]}, {"point_2d": [500, 500]}'
     assert answer(pixels, boxes="keep") == pixels and answer('"point_2d": [8, 6]', "Qwen3VL") == '"point_2d": [8, 6]'
+    assert answer('"point_2d": [[800, 600], [0.5, 1.0]]') == '"point_2d": [[294, 210], [294, 420]]'
+    call = turn("tool_call", {"name": "zoom", "arguments": {"point_2d": [800, 600]}})
+    assert '{"point_2d": [294, 210]}' in shown({"messages": [turn("user", "Q"), call], "image": large})
+    with pytest.raises(OptimusError, match="from 0 up"):
+        answer('"point_2d": [-1, 600]')
     for options, message in [
         ({"kind": "Qwen3VL"}, "not in thousandths. Set data.boxes=pixels"),
         ({"images": ["0.png"]}, "outside its image of 16 x 16"),
@@ -333,6 +342,13 @@ def test_an_answers_unknown_flag_stops_the_run_and_the_pasted_line_masks_it(flag
 def test_the_line_to_paste_finds_the_answer(row, guess):
     with pytest.raises(OptimusError, match=re.escape(f"columns={{{guess}}}'")):
         parse_row(row | {"image": "0.png"}, None, "row")
+
+
+def test_what_a_name_leaves_open_is_not_guessed():
+    with pytest.raises(OptimusError, match=r"columns=\{toxic:ignore\}"):
+        parse_row({"messages": corrected(toxic=False)}, None, "row")
+    with pytest.raises(OptimusError, match="may count from 0, or from 1"):
+        parse_row(QA | {"op1": "x", "op2": "y", "answer": "1"}, None, "row", columns={"op1": "a", "op2": "b"})
 
 
 def test_a_clips_old_path_is_no_second_clip():

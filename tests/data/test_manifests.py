@@ -314,6 +314,12 @@ def test_media_paths_start_at_the_working_folder_only_if_none_is_beside_the_file
     assert read_manifest(path)[0].images == [tmp_path / "set/set/a.png"]
 
 
+@pytest.mark.parametrize("values", [np.int16([16384]), [16384], np.int32([2**30]), [2**30], np.uint8([192]), [0.5]])
+def test_decoded_audio_of_whole_numbers_is_scaled(values):
+    sample = parse_row({"audio": {"array": values, "sampling_rate": 8000}, "text": "A"}, None, "here")
+    assert load_audio(sample.audios[0], 8000).tolist() == [0.5]
+
+
 def test_a_sample_has_keys_and_typed_parts():
     sample = parse_row({"messages": chat("Q<image>R<audio>", ""), "image": "/a"}, None, "here")
     assert dict(sample).items() >= {"messages": sample.messages, "images": [Path("/a")], "origin": "here"}.items()
@@ -510,11 +516,9 @@ def test_a_folder_is_read_through_its_table(tmp_path, name):
     assert list(read_manifest(tmp_path)) == captioned(path.parent)
 
 
-@pytest.mark.parametrize("name", ["train.json", "labels.csv", "data/train.parquet", "train/data.arrow"])
+@pytest.mark.parametrize("name", ["train.json", "info.csv", "data/train.parquet", "train/data.arrow"])
 def test_files_about_a_folder_are_passed_over_for_its_table(tmp_path, name):
-    write(tmp_path / "info.csv", "query,response\nOnly,table\n")
-    assert read_manifest(tmp_path)[0].messages == chat("Only", "table")
-    for other in ("config.json", "dataset_infos.json", "dataset_dict.json", "classes.csv"):
+    for other in ("config.json", "dataset_infos.json", "dataset_dict.json", "classes.csv", "cache-1f.arrow"):
         write(tmp_path / other, "{}")
     frame, path = pd.DataFrame([GOOD]), write(tmp_path / name, "")
     getattr(frame, f"to_{path.suffix[1:].replace('arrow', 'feather')}")(path)

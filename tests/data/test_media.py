@@ -10,6 +10,7 @@ import threading
 import time
 import zlib
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -164,6 +165,37 @@ def test_a_videos_frames_are_spread_from_first_to_last(tmp_path, name, codec):
         assert video_metadata(source, fps, most)["frames_indices"] == list(wanted)
         assert [frame.getpixel((9, 9))[1] for frame in frames] == pytest.approx(wanted, abs=4)
         assert {(frame.mode, frame.size) for frame in frames} == {("RGB", (32, 16))}
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "sound", "wanted"),
+    [
+        ("a.ts", 0, 0, [0, 124, 249]),
+        ("a.flv", 0, 0, [0, 124, 249]),
+        ("a.mkv", 50, 0, [0, 124, 249]),
+        ("a.mkv", 0, 50, [0, 249, 249]),
+    ],
+)
+def test_a_whole_video_is_not_taken_for_cut_short(tmp_path, name, first, sound, wanted):
+    with av.open(tmp_path / name, "w") as file:
+        video = file.add_stream("libx264", 10, width=32, height=16, options={"g": "20"})
+        audio = sound and file.add_stream("aac", 8000, layout="mono")
+        for number in range(250):
+            frame = av.VideoFrame.from_ndarray(np.full((16, 32, 3), number, np.uint8))
+            frame.pts = first + number
+            file.mux(video.encode(frame))
+        file.mux(video.encode())
+        if sound:
+            frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), np.float32), "fltp", "mono")
+            frame.sample_rate, frame.pts = 8000, 0
+            file.mux([*audio.encode(frame), *audio.encode()])
+    assert [frame.getpixel((9, 9))[1] for frame in load_video(tmp_path / name, 2, 3)] == pytest.approx(wanted, abs=5)
+
+
+def test_an_animation_may_hold_its_last_frame(tmp_path):
+    frames = [Image.new("L", (8, 8), shade) for shade in (0, 99, 200)]
+    frames[0].save(tmp_path / "a.gif", save_all=True, append_images=frames[1:], duration=[100, 100, 5000])
+    assert [frame.getpixel((0, 0))[0] for frame in load_video(tmp_path / "a.gif", 2, 2)] == [0, 200]
 
 
 def test_a_phones_video_is_turned_upright(tmp_path):

@@ -5,8 +5,14 @@ from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
+import torch
+import transformers
+from lightning.pytorch.callbacks import LambdaCallback
 from support import chats
+from support.training import make_trainer
 
+from optimus_lightning import Plan, export_checkpoint
+from optimus_lightning.cli.validating import KeepBest
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.zoo import FineTune
 
@@ -20,7 +26,7 @@ def built(family="llava", **options):
 
 
 def optimizer_of(module):
-    module.trainer = SimpleNamespace(estimated_stepping_batches=10)
+    module.trainer = SimpleNamespace(estimated_stepping_batches=10, ckpt_path=None)
     configured = module.configure_optimizers()
     return configured["optimizer"], configured["lr_scheduler"]["scheduler"]
 
@@ -108,3 +114,59 @@ def test_a_run_that_would_learn_nothing_or_at_another_rate_is_refused(tmp_path):
     ]:
         with pytest.raises(OptimusError, match=message):
             fit(**options)
+
+
+def test_settings_that_do_nothing_are_reported():
+    with pytest.warns(match="lora_rank=4 has no effect"):
+        module = built(tune="full", lora_rank=4, warmup=10)
+    with pytest.warns(match="never reaches its learning rate"):
+        optimizer_of(module)
+
+
+def resume_with_larger_batches(home, folder):
+    def rates(strategy, batch_size, resume=None, **options):
+        found, module = [], FineTune(home / "llava", lr=1, warmup=0, schedule="linear")
+        watch = LambdaCallback(on_before_optimizer_step=lambda *given: found.append(given[2].param_groups[0]["lr"]))
+        data = chats.data(home, "llava", [chats.chat("Q", "A")] * 16, batch_size=batch_size)
+        trainer = make_trainer(strategy, callbacks=[watch], **options)
+        trainer.fit(module, datamodule=data, ckpt_path=resume)
+        return found, trainer
+
+    for strategy in ("ddp", {"llm": Plan(pp=2)}):
+        rates(strategy, 2, max_epochs=2, max_steps=6)[1].save_checkpoint(folder / "a.ckpt")
+        assert rates(strategy, 4, folder / "a.ckpt", max_epochs=3)[0] == pytest.approx([3 / 9, 2 / 9, 1 / 9])
+
+
+def test_a_resumed_schedule_ends_with_the_steps_that_are_left(ranks, tmp_path):
+    ranks(2).run(resume_with_larger_batches, home=chats.folder(), folder=tmp_path)
+
+
+def train_in_bf16(home, folder):
+    for sharded in (False, True):
+        trainer = make_trainer({"llm": Plan(pp=1), "sharded_checkpoints": sharded}, precision="bf16-true")
+        data = chats.data(home, "llava", [chats.chat("Q", "A")] * 4, batch_size=2)
+        trainer.fit(FineTune(home / "llava", tune="full", lr=1e-6), datamodule=data)
+        trainer.save_checkpoint(folder / f"{sharded}.ckpt")
+
+
+def test_a_float32_export_keeps_the_steps_that_bfloat16_rounds_away(ranks, tmp_path):
+    ranks(2).run(train_in_bf16, home=chats.folder(), folder=tmp_path)
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    start = load(chats.folder() / "llava").lm_head.weight.bfloat16().float()
+    for name in ("False", "True"):
+        end = load(export_checkpoint(tmp_path / f"{name}.ckpt", tmp_path / name, dtype="float32")).lm_head.weight
+        assert (end - start).abs().median().item() == pytest.approx(1e-6, rel=0.05)
+
+
+def test_the_best_checkpoint_is_remembered_in_a_folder_that_has_moved(tmp_path):
+    def fit(name, epochs, loss, **options):
+        module, best = FineTune(chats.folder() / "llava"), KeepBest(tmp_path / name, "best", "val/loss")
+        module.validation_step = lambda batch, batch_idx: module.log("val/loss", loss, batch_size=1)
+        trainer = pl.Trainer(max_epochs=epochs, accelerator="cpu", callbacks=[best], logger=False)
+        data = chats.data(chats.folder(), "llava", [chats.chat("Q", "A")] * 2, val_size=1)
+        trainer.fit(module, datamodule=data, **options)
+        return best.best_model_path, float(best.best_model_score)
+
+    fit("old", 1, 1.0)
+    path = (tmp_path / "old").rename(tmp_path / "new") / "best.ckpt"
+    assert fit("new", 2, 2.0, ckpt_path=path) == (str(path), 1.0) and torch.load(path)["global_step"] == 1
