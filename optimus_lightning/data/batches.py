@@ -108,9 +108,10 @@ class Batches:
             groups = max(1, min(ceil(len(step) / _BALANCED), order.ranks // 2))
             group = range(order.rank % groups, order.ranks, groups)  # spread over the replicas
             shares = [step[rank :: order.ranks].tolist() for rank in group]
-            sizes = {row: self._size(row) for share in shares for row in share}
-            costs = {row: self._sizer.cost(size) for row, size in sizes.items()}
-            own = even_out(costs, list(map(len, shares)))[group.index(order.rank)]
+            rows = [row for share in shares for row in share]  # Under weights, a row may come several times.
+            sizes = {row: self._size(row) for row in rows}
+            dealt = even_out([self._sizer.cost(sizes[row]) for row in rows], list(map(len, shares)))
+            own = [rows[index] for index in dealt[group.index(order.rank)]]
             if self.settings.packing:  # Packed batches are best about equally long, and padded ones each of one length.
                 return [own[start::batches] for start in range(batches)]
             own.sort(key=lambda row: sizes[row].tokens)

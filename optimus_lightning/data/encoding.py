@@ -1,7 +1,7 @@
 """Turns one sample into the model's inputs, within a length limit, and lays those out as a batch, padded or packed."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from math import ceil, inf
 from typing import Any, NamedTuple
@@ -145,20 +145,20 @@ def packed(samples: Sequence[Encoded], processor: Any, max_length: int) -> dict[
 def fill_rows(lengths: Sequence[int], limit: int) -> list[list[int]]:
     """The samples of each row. The rows are few and about equally long, as the shorter ones are padded."""
     for count in range(ceil(sum(lengths) / limit), len(lengths)):
-        rows = even_out(dict(enumerate(lengths)), [len(lengths)] * count)
+        rows = even_out(lengths, [len(lengths)] * count)
         if max(sum(lengths[index] for index in row) for row in rows) <= limit:
             return rows
-    return even_out(dict(enumerate(lengths)), [1] * len(lengths))
+    return even_out(lengths, [1] * len(lengths))
 
 
-def even_out(costs: Mapping[int, float], rooms: Sequence[int]) -> list[list[int]]:
-    """Deal the keys, the costliest first, each to the least loaded group that has room for one more."""
+def even_out(costs: Sequence[float], rooms: Sequence[int]) -> list[list[int]]:
+    """Deal the indices, the costliest first, each to the least loaded group that has room for one more."""
     groups, loads = [list[int]() for _ in rooms], [(0.0, group) for group, room in enumerate(rooms) if room]
-    for key in sorted(costs, key=lambda key: -costs[key]):
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         load, group = heapq.heappop(loads)
-        groups[group].append(key)
+        groups[group].append(index)
         if len(groups[group]) < rooms[group]:
-            heapq.heappush(loads, (load + costs[key], group))
+            heapq.heappush(loads, (load + costs[index], group))
     return groups
 
 

@@ -14,10 +14,10 @@ def naming(where: str, kinds: Any = Exception) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        raise OptimusError(one_line(f"{where}: {_cause(error)}")) from error
+        raise OptimusError(one_line(f"{where}: {cause(error)}")) from error
 
 
-def _cause(error: Exception) -> str:
+def cause(error: Exception) -> str:
     """An error as a sentence, without the path that an OSError repeats."""
     if isinstance(error, UnicodeDecodeError):
         near = error.object[max(error.start - 20, 0) : error.end + 20].decode(error.encoding, "replace").strip()

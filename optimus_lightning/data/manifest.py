@@ -77,7 +77,8 @@ class Reading:
             if not isinstance(root, str | os.PathLike) or not os.path.isdir(root := os.path.expanduser(root)):
                 raise OptimusError(f"media_root must be a folder, not {root!r:.200}.")
             self.media_root = Path(root).absolute()
-        check_choice("allow_urls", self.allow_urls, True, False)
+        if not isinstance(self.allow_urls, bool):
+            raise OptimusError(f"allow_urls must be true or false, not {self.allow_urls!r:.200}.")
         with naming(f"encoding must name an encoding, such as cp1252, not {self.encoding!r:.200}"):
             "a".encode("utf-8" if self.encoding is None else self.encoding)
         self.columns = checked_columns(self.columns)
@@ -176,8 +177,11 @@ def read_manifest(
         bad_rows: ``"raise"`` parses the first 10,000 rows on opening, for an early error. ``"skip"`` parses all,
             and leaves out those that are bad or name a missing file. ``"defer"`` parses none.
     """
+    names = [path] if isinstance(path, str | os.PathLike) else path
+    if not isinstance(names, Sequence) or not names or not all(isinstance(each, str | os.PathLike) for each in names):
+        raise OptimusError(f"path must be a path or a list of paths, not {names!r:.200}.")
     check_choice("bad_rows", bad_rows, "raise", "skip", "defer")
-    if not (manifest := Manifest(listed(path), Reading(media_root, allow_urls, encoding, columns))):
+    if not (manifest := Manifest(names, Reading(media_root, allow_urls, encoding, columns))):
         raise OptimusError(one_line(f"{', '.join(manifest.names)} has no rows."))
     if bad_rows == "skip":
         manifest._skip_bad_rows()

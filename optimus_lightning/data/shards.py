@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from optimus_lightning.data import limits
-from optimus_lightning.data.faults import naming
+from optimus_lightning.data.faults import cause
 from optimus_lightning.data.fields import CAPTIONS, CHATS, FIELDS, LINKS, MEDIA, REPLIES, field_name
 from optimus_lightning.data.locations import SUFFIXES, Member, open_file
 from optimus_lightning.data.tables import Table, stamp, text_batches
@@ -96,20 +96,23 @@ def shard_groups(path: Path) -> Iterator[list[_Entry]]:
     """A tar shard's samples, by its headers. Their files share a name up to its first dot, and may lie apart."""
     latest: dict[tuple[str, str], dict[str, _Entry]] = {}
     found: list[dict[str, _Entry]] = []
-    with naming("The shard is damaged or cut short"), open_file(path) as file, tarfile.open(None, "r:", file) as shard:
-        for member in iter(shard.next, None):
-            shard.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
-            if shard.offset <= member.offset or member.size < 0:
-                raise ValueError("A header has a negative size")
-            if member.isfile() and not _HIDDEN.search(member.name):
-                folder, _, name = member.name.rpartition("/")
-                if (key := (folder, name.partition(".")[0])) not in latest or name in latest[key]:
-                    latest[key] = {}
-                    found.append(latest[key])
-                latest[key][name] = member.name, member.offset_data, member.size
-        file.seek(shard.offset)
-        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end.
-            raise ValueError("It does not end as a tar file does")
+    try:
+        with open_file(path) as file, tarfile.open(None, "r:", file) as shard:
+            for member in iter(shard.next, None):
+                shard.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+                if shard.offset <= member.offset or member.size < 0:
+                    raise ValueError("A header has a negative size")
+                if member.isfile() and not _HIDDEN.search(member.name):
+                    folder, _, name = member.name.rpartition("/")
+                    if (key := (folder, name.partition(".")[0])) not in latest or name in latest[key]:
+                        latest[key] = {}
+                        found.append(latest[key])
+                    latest[key][name] = member.name, member.offset_data, member.size
+            file.seek(shard.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end.
+                raise ValueError("It does not end as a tar file does")
+    except Exception as error:  # tarfile raises errors of many kinds on damaged headers.
+        raise ValueError(f"The shard is damaged or cut short at row {max(len(found), 1)}: {cause(error)}") from None
     yield from (list(group.values()) for group in found)
 
 

@@ -158,15 +158,8 @@ def _plain(value: pa.Scalar) -> Any:
 
 
 def text_batches(texts: Texts) -> Iterator[pa.RecordBatch]:
-    while batch := [(str(label), checked_length(label, text)) for label, text in islice(texts, _BATCH)]:
+    while batch := [(str(label), text) for label, text in islice(texts, _BATCH)]:
         yield pa.RecordBatch.from_struct_array(pa.array(batch, _TEXT))
-
-
-def checked_length(label: object, text: str) -> str:
-    if len(text) > limits.ROW_CHARACTERS:
-        advice = 'Keep media in files of their own, and save from pandas with orient="records".'
-        raise ValueError(f"Row {label} is longer than the limit of {limits.ROW_CHARACTERS:,} characters. {advice}")
-    return text
 
 
 def arrow_batches(path: Path, head: bytes) -> Iterator[pa.RecordBatch]:

@@ -5,16 +5,16 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import chain, count, islice, product, tee
+from itertools import chain, count, islice, product
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from optimus_lightning.data import limits
 from optimus_lightning.data.fields import ANSWERS, CHATS, FIELDS, LAYOUTS, Cells, field_name
-from optimus_lightning.data.tables import Table, Texts, checked_length, text_batches
+from optimus_lightning.data.tables import Table, Texts, text_batches
 from optimus_lightning.data.values import BLANK, DECODER, invalid_json, parse_json
 from optimus_lightning.errors import OptimusError
 
@@ -64,13 +64,25 @@ def _recognise(file: IO[str], columns: Mapping[str, str]) -> tuple[Texts, _Heade
         return _csv_rows(file, header), header
     if not (is_json or by_line):
         raise ValueError(f"It is neither JSON nor a table with {LAYOUTS}. It begins with {first[:100]!r}.")
-    texts = (row for row in _lines(file) if row[1].strip(BLANK)) if by_line else _json_values(file)
+    texts = _json_lines(file) if by_line else _json_values(file)
     return _unwrapped(texts) if first[0] == "{" else texts, None
 
 
-def _lines(file: IO[str]) -> Texts:
-    for number, line in enumerate(iter(partial(file.readline, limits.ROW_CHARACTERS + 1), ""), 1):
-        yield number, checked_length(number, line)
+def _check_length(number: int, length: int) -> None:
+    if length > limits.ROW_CHARACTERS:
+        advice = 'Close any open quote, keep media in files of their own, and save from pandas with orient="records".'
+        raise ValueError(f"Row {number} is longer than the limit of {limits.ROW_CHARACTERS:,} characters. {advice}")
+
+
+def _lines(file: IO[str]) -> Iterator[str]:
+    return iter(partial(file.readline, limits.ROW_CHARACTERS + 1), "")
+
+
+def _json_lines(file: IO[str]) -> Texts:
+    for number, line in enumerate(_lines(file), 1):
+        _check_length(number, len(line))
+        if line.strip(BLANK):
+            yield number, line
 
 
 def _json_values(file: IO[str]) -> Texts:
@@ -89,8 +101,10 @@ def _json_values(file: IO[str]) -> Texts:
                 continue
             if at == len(text):
                 break
-            checked_length(number, text[at : None if "Unterminated" in str(error) else getattr(error, "pos", at)])
+            if isinstance(error, json.JSONDecodeError):  # It may be due to the cut at the limit.
+                _check_length(number, (len(text) if error.msg.startswith("Unterminated") else error.pos) - at)
             raise ValueError(f"Row {number} is damaged. {invalid_json(error)}") from None
+        _check_length(number, at - start)
         yield number, text[start:at]
         number += 1
     if in_array:
@@ -125,21 +139,27 @@ def _table(value: Any) -> list[Any] | None:
 def _csv_rows(file: IO[str], header: _Header) -> Texts:
     if twice := [name for name, times in Counter(header.names).items() if name and times > 1]:
         raise ValueError(f"Its header, in row {header.number}, has two columns named {twice[0]}.")
-    lines, copies = tee(line for number, line in _lines(file) if number > header.number)
-    reader = _reader(lines, header.separator)
+    taken = io.StringIO()
+
+    def take(line: str) -> str:
+        taken.write(line)
+        _check_length(number, taken.tell())
+        return line
+
+    reader = _reader(map(take, islice(_lines(file), header.number, None)), header.separator)
     for number in count(header.number + 1):
-        first, cells = reader.line_num, ["?"]
+        taken, first = io.StringIO(), reader.line_num
         try:
-            cells = next(reader, [])
+            if (cells := next(reader, None)) is None:
+                return
         except csv.Error:  # One in a single line is raised again when the row is read.
             if reader.line_num > first + 1:
                 raise ValueError(f"A quote opens in row {number}, and is not closed.") from None
-        if not (text := "".join(islice(copies, reader.line_num - first))):
-            return
+            cells = [taken.getvalue()]
         # A header comes again where files were joined.
         repeated = _names(cells[-1:]) == header.names[-1:] and _names(cells) == header.names
         if "".join(cells).strip(BLANK) and not repeated:
-            yield number, text
+            yield number, taken.getvalue()
 
 
 def _cells(header: _Header, text: str) -> Cells:

@@ -222,6 +222,12 @@ def test_balancing_evens_out_a_step_and_keeps_its_samples(packing):
     assert spreads[1] < 1.15 < 1.3 < spreads[0]
 
 
+def test_balancing_keeps_a_row_that_a_step_draws_several_times():
+    batches = data([mixed_rows("llava", 7), mixed_rows("llava", 1, 50)], weights=[1, 1], batch_size=2)._train
+    dealt = [row for rank in range(2) for batch in batches.deal(Order(0, 0, rank, 2, 2)) for row in batch]
+    assert sorted(dealt) == sorted(batches._rows(0)) and dealt.count(7) == 4
+
+
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_audio"])
 def test_media_at_urls_are_dealt_without_being_fetched(family):
     rows = [chat("A?", f"{number}.", **media(family, number)) for number in range(4)]

@@ -125,7 +125,7 @@ def test_a_parquet_file_expands_within_the_limit(tmp_path, monkeypatch, use_dict
 def test_a_file_is_scanned_once_until_it_changes(tmp_path):
     path = write(tmp_path / "data", lines(GOOD))
     read_manifest(path)
-    with mock.patch.object(text_files, "checked_length", side_effect=AssertionError("scanned")):
+    with mock.patch.object(text_files, "_lines", side_effect=AssertionError("scanned")):
         assert read_manifest(path)[0].messages == chat("Q", "A")
     assert read_manifest(write(path, lines(GOOD | {"response": "B"})))[0].messages == chat("Q", "B")
 

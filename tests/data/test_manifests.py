@@ -399,6 +399,7 @@ def test_each_bad_row_is_named_with_its_cause(tmp_path, as_array):
         assert message.startswith(f"{path}, row {number}: ") and words in message
 
 
+DAMAGED_SHARD = " cannot be read: The shard is damaged or cut short at row"
 BAD_FILES = [
     ("", " has no rows"),
     ("[]", " has no rows"),
@@ -427,8 +428,8 @@ BAD_FILES = [
     (b"PK\x03\x04", " cannot be read: It is a spreadsheet"),
     (b"PAR1", " cannot be read: .*Parquet"),
     (png("red"), " cannot be read: It is a picture"),
-    (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x" * 2000))[:3000], " cannot be read: The shard is damaged"),
-    (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x"))[:2100], " cannot be read: The shard is damaged"),
+    (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x" * 2000))[:3000], f"{DAMAGED_SHARD} 2"),
+    (tar(("a.txt", "A"), ("a.png", b"x"), ("b.png", b"x"))[:2100], f"{DAMAGED_SHARD} 1"),
     (tar(("a.png", b"x")), r", row 1 \(a.png\): It has no .txt or .json"),
     (tar(("a.xyz", b"x"), ("a.txt", "A")), r", row 1 \(a.txt\): It has no picture or clip"),
     ("file_name,caption,title\na,,IMG_001\n", ", row 2: Its caption is empty"),
@@ -450,10 +451,10 @@ def test_a_row_past_the_size_limit_is_refused(tmp_path, monkeypatch, form):
     content = {
         "lines": lines(*rows),
         "array": json.dumps(rows),
-        "table": 'query,response\nQ,"' + "x\n" * 5000 + '"',
+        "table": 'query,response\nQ,"' + "x\n" * 5000,
         "shard": tar(*((f"{number}.json", json.dumps(row)) for number, row in enumerate(rows))),
     }[form]
-    with pytest.raises(OptimusError, match=r"data.*[Rr]ow 2.* longer than the limit of 1,000"):
+    with pytest.raises(OptimusError, match=r"data(, row| cannot be read: Row) 2.* longer than the limit of 1,000"):
         read_manifest(write(tmp_path / "data", content))
 
 
@@ -467,12 +468,13 @@ def test_bad_paths_and_options_are_refused(tmp_path):
         (tmp_path / "{0..99999999999}.tar", {}, "limit of 1,000,000 names"),
         ("memory://gone.jsonl", {}, "gone.jsonl cannot be read: No such file"),
         ("gone/train.jsonl", {}, "train.jsonl cannot be read: No such file"),
-        ([], {}, "has no rows"),
+        ([], {}, "path must be"),
         ("", {}, "is not a path"),
-        (3, {}, "A source is a path"),
+        (3, {}, "path must be"),
         (path, {"media_root": tmp_path / "gone"}, "media_root must be a folder"),
         (path, {"encoding": "hex"}, "encoding must name"),
-        (path, {"allow_urls": "false"}, "allow_urls takes"),
+        (path, {"allow_urls": "false"}, "allow_urls must be"),
+        (path, {"allow_urls": 1}, "allow_urls must be"),
         (path, {"bad_rows": "ignore"}, "bad_rows takes"),
     ]:
         with pytest.raises(OptimusError, match=message):

@@ -210,7 +210,7 @@ def test_a_client_without_the_key_gets_nothing(tmp_path):
                 next(iter(data(producers=address, producer_key=tmp_path / name).train_dataloader()))
 
 
-def relay(listener, address, seen):
+def relay(listener, address, seen, sent):
     """Pass on two connections to the producer, and flip a bit in the batch that the second one brings."""
     with listener:
         for _ in range(2):
@@ -223,17 +223,20 @@ def relay(listener, address, seen):
                     if ready[0] is far:
                         seen += block
                         block[0] ^= len(seen) - len(block) < 1500 <= len(seen)
+                    else:
+                        sent += block
                     (near if ready[0] is far else far).sendall(block)
 
 
 def test_what_is_on_the_wire_can_be_neither_read_nor_changed():
-    local, seen, listener = data(), bytearray(), socket.create_server(("127.0.0.1", 0))
+    local, seen, sent, listener = data(), bytearray(), bytearray(), socket.create_server(("127.0.0.1", 0))
     with producer(local) as (address, _):
         remote = data(producers=f"127.0.0.1:{listener.getsockname()[1]}", prefetch=1)
-        threading.Thread(target=relay, args=(listener, address, seen), daemon=True).start()
+        threading.Thread(target=relay, args=(listener, address, seen, sent), daemon=True).start()
         with pytest.warns(match="Lost the producer"), mock.patch.object(wire, "decode") as decode:
             chats.assert_same_batches(remote.train_dataloader(), local.train_dataloader())
     assert len(seen) >= 1500 and b"input_ids" not in seen and not decode.called
+    assert len(sent) > len(str(local._identity)) and b"batch_size" not in sent
 
 
 def test_a_producer_refuses_other_data():
