@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from itertools import accumulate
-from math import inf
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from optimus_lightning.bench.llava import IGNORED, PATCH
 from optimus_lightning.bench.settings import CHAT_BATCH, Settings
 from optimus_lightning.bench.workload import IMAGE_TOKEN, UNIFORM_COUNT, Batch, Dimensions, Workload
+from optimus_lightning.data.encoding import even_out
 
 _Sample = TypeVar("_Sample")
 
@@ -76,14 +76,11 @@ class Chats(Workload):
 
 
 def deal(
-    samples: Sequence[_Sample], count: int, cost: Callable[[_Sample], float], most: float = inf
+    samples: Sequence[_Sample], count: int, cost: Callable[[_Sample], float], most: int | None = None
 ) -> list[list[_Sample]]:
-    """The costliest sample first, each to the group with the least work so far. A group takes ``most`` at most."""
-    groups: list[list[_Sample]] = [[] for _ in range(count)]
-    for sample in sorted(samples, key=cost, reverse=True):
-        with_room = (group for group in groups if len(group) < most)
-        min(with_room, key=lambda group: sum(map(cost, group))).append(sample)
-    return groups
+    """The samples as ``count`` groups of about equal cost. A group takes ``most`` at most."""
+    groups = even_out(list(map(cost, samples)), [most or len(samples)] * count)
+    return [[samples[index] for index in group] for group in groups]
 
 
 def _targets(samples: Sequence[Batch]) -> int:

@@ -144,7 +144,7 @@ class Pretrained:
         return model
 
     def _with_masters(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A value that something else has changed since the last update is kept, as in training."""
+        """The state with each 16-bit weight's 32-bit master, except where the weight has changed since its update."""
         found = {}
         for optimizer in self._saved.checkpoint.get("optimizer_states", ()):
             for index, key in optimizer.get(NAMES, {}).items():

@@ -94,9 +94,8 @@ class Batches:
             samples.append(encoded)
             dropped = (sum(map(len, sample.media.values())) - len(encoded.media)) * encoded.cut
             counts.update(samples=1, truncated=int(encoded.cut), dropped_items=dropped)
-        samples, processor, settings = samples or [self.encode.blank()], self._sizer.processor, self.settings
-        batch = packed(samples, processor, settings.max_length or 0) if settings.packing else padded(samples, processor)
-        return Made(batch, dict(counts), problems, error, self.foresee(order) if order.foresees else None, drift)
+        coming = self.foresee(order) if order.foresees else None
+        return Made(self._collate(samples or [self.encode.blank()]), dict(counts), problems, error, coming, drift)
 
     def deal(self, order: Order) -> list[list[int]]:
         """The rows of each of this rank's batches, in the step that has the ordered one."""
@@ -159,6 +158,11 @@ class Batches:
                 size = _NOTHING
             self._sizes[row] = replace(size, tokens=min(size.tokens, self.settings.max_length or size.tokens))
         return self._sizes[row]
+
+    def _collate(self, samples: Sequence[Encoded]) -> dict[str, Any]:
+        if self.settings.packing:
+            return packed(samples, self._sizer.processor, self.settings.max_length or 0)
+        return padded(samples, self._sizer.processor)
 
 
 def _checksum(rows: Sequence[int]) -> int:

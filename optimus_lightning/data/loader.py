@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,14 @@ from optimus_lightning.data.batches import Batches, Made, Order
 from optimus_lightning.planner.mix import Size
 
 Supply = Callable[[Batches, Iterable[Order], int], Generator[Made, None, None]]  # The number is how many to keep ready.
-Share = tuple[int, int, int]  # a loader's rank, the number of ranks that load, and the batches that make a step
+
+
+class Share(NamedTuple):
+    """A loader's rank, the number of ranks that load, and the batches that make a step."""
+
+    rank: int
+    ranks: int
+    accumulate: int
 
 
 class Loader:
@@ -40,7 +47,9 @@ class Loader:
 
     @property
     def share(self) -> Share:
-        return self._share or ((dist.get_rank(), dist.get_world_size(), 1) if dist.is_initialized() else (0, 1, 1))
+        if self._share is not None:
+            return self._share
+        return Share(dist.get_rank(), dist.get_world_size(), 1) if dist.is_initialized() else Share(0, 1, 1)
 
     @property
     def sampler(self) -> "Loader":
@@ -70,15 +79,15 @@ class Loader:
         return self._coming
 
     def __len__(self) -> int:
-        return self._batches.count(self.share[1])
+        return self._batches.count(self.share.ranks)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """The epoch's remaining batches. It starts lazily, as Lightning sets the epoch after this call."""
         self.close()
-        self._done, self._start, count, window, drifts = self._start, 0, len(self), self.share[2], list[int]()
-        numbers = range(self._done, count)
-        orders = (Order(self._epoch, n, *self.share, self._foresees and (n + 1) % window == 0) for n in numbers)
-        self._running = running = self._supply(self._batches, orders, window)
+        self._done, self._start = self._start, 0
+        count, window = len(self), self.share.accumulate
+        self._running = running = self._supply(self._batches, self._orders(self._epoch, self._done), window)
+        drifts: list[int] = []
         atexit.register(running.close)  # before multiprocessing waits for the workers
         try:
             for made in running:
@@ -94,6 +103,11 @@ class Loader:
     def close(self) -> None:
         if self._running is not None:
             self._running.close()
+
+    def _orders(self, epoch: int, start: int) -> Iterator[Order]:
+        for index in range(start, len(self)):
+            ends_step = (index + 1) % self.share.accumulate == 0
+            yield Order(epoch, index, *self.share, foresees=self._foresees and ends_step)
 
 
 def locally(workers: int, batches: Any, orders: Iterable[Order], ready: int) -> Generator[Made, None, None]:

@@ -23,7 +23,7 @@ from optimus_lightning.data.boxes import with_boxes
 from optimus_lightning.data.encoding import PACKABLE, padded, prompt_of
 from optimus_lightning.data.faults import naming
 from optimus_lightning.data.feed import Feed
-from optimus_lightning.data.loader import Loader, Supply, locally, usable_cores
+from optimus_lightning.data.loader import Loader, Share, Supply, locally, usable_cores
 from optimus_lightning.data.manifest import Manifest, Reading, check_files, listed
 from optimus_lightning.data.processors import IMAGE_SIZE, describe_processor, load_processor
 from optimus_lightning.data.settings import Settings, check_options, checked_weights
@@ -300,8 +300,8 @@ class ChatDataModule(LightningDataModule):
         trainer, training, share = self.trainer, batches is self._train, None
         if trainer is not None and self._in_trainer:  # The strategy's answer depends on the Trainer's stage.
             place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-            share = place["rank"], place["num_replicas"], trainer.accumulate_grad_batches if training else 1
-            self._ranks = place["num_replicas"] if training else self._ranks
+            share = Share(place["rank"], place["num_replicas"], trainer.accumulate_grad_batches if training else 1)
+            self._ranks = share.ranks if training else self._ranks
         spare = max(0, min(_MOST_WORKERS, usable_cores() // (trainer.num_devices if trainer else 1) - 1))
         supply = supply or partial(locally, spare if self._workers is None else self._workers)
         self._loaders.append(Loader(batches, supply, share, partial(self._note, training)))

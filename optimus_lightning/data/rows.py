@@ -21,7 +21,9 @@ from optimus_lightning.errors import OptimusError
 _PART_KINDS = dict.fromkeys(("text", "input_text", "output_text"), "text")
 _PART_KINDS |= dict.fromkeys(("reasoning", "thinking"), "reasoning")
 _PART_KINDS |= {name: kind for kind in MEDIA for name in (kind, f"{kind}_url", f"input_{kind}")}
-_INLINE = {"image": "img", "audio": "audio", "video": "video"}  # tags around a file's name, as in Qwen-VL
+_INLINE = {  # a file's name between tags, as in Qwen-VL
+    kind: re.compile(rf"<{tag}>([^<>\n]+)</{tag}>") for kind, tag in zip(MEDIA, ("img", "audio", "video"), strict=True)
+}
 Media = dict[str, list[Any]]  # by kind
 
 
@@ -86,7 +88,7 @@ def _inline(prompts: list[Message], kind: str, any_name: bool) -> list[str]:
     """The files that prompts name as in ``<img>a.png</img>``, each of which becomes a tag. Other markup stays text."""
     found = []
     for message in prompts:
-        for match in re.finditer(rf"<{_INLINE[kind]}>([^<>\n]+)</{_INLINE[kind]}>", message["content"]):
+        for match in _INLINE[kind].finditer(message["content"]):
             if any_name or kind_of(match[1]) == kind:
                 found.append(match[1])
                 message["content"] = message["content"].replace(match[0], f"<{kind}>", 1)
@@ -105,10 +107,11 @@ def _content(row: Fields, content: Any, placed: Media) -> str:
             segments.append(as_text(part, "A message's content"))
             continue
         fields = row.inner(part, "A part")
-        keys = [key for key in _PART_KINDS if fields.peek((key,)) is not None]
-        if (name := fields.take(("type",))) is None and (not keys or (part is content and len(fields.given) > 1)):
-            raise OptimusError(f"It has the object {reprlib.repr(part)} where text belongs. Write it as JSON text.")
-        if (kind := _PART_KINDS.get(name := str(keys[0] if name is None else name))) is None:
+        if (name := fields.take(("type",))) is None:
+            name = next((key for key in _PART_KINDS if fields.peek((key,)) is not None), None)
+            if name is None or (part is content and len(fields.given) > 1):
+                raise OptimusError(f"It has the object {reprlib.repr(part)} where text belongs. Write it as JSON text.")
+        if (kind := _PART_KINDS.get(name := str(name))) is None:
             raise OptimusError(f"A part has the type {reprlib.repr(name)}. Use text, image, audio or video.")
         index = fields.take(("index",))
         if kind in MEDIA:

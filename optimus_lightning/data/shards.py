@@ -118,7 +118,8 @@ def shard_groups(path: Path) -> Iterator[list[_Entry]]:
 
 def caption_suffixes(names: Collection[str]) -> tuple[str, ...]:
     """Those of the text files that have the name of a picture or a clip."""
-    return tuple(each for each in _TEXT_SUFFIXES if _stems(names, _MEDIA_SUFFIXES) & _stems(names, (each,)))
+    with_media = _stems(names, _MEDIA_SUFFIXES)
+    return tuple(each for each in _TEXT_SUFFIXES if with_media & _stems(names, (each,)))
 
 
 def open_pairs(folder: Path, reading: Any) -> Table:

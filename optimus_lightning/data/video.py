@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ def load_video(path: Any, fps: float = 2, frames: int = 8) -> list[Image.Image]:
     about = video_metadata(path, fps, frames)
     if isinstance(path, list):
         return [load_image(path[index]).resize((about["width"], about["height"])) for index in about["frames_indices"]]
-    found, frame = [], None
+    found, frame, end = [], None, cache(partial(_end, path))
     with _opened(path) as (container, stream):
         start, decoded = (stream.start_time or 0) * stream.time_base, container.decode(stream)
         for time in (start + (index - 0.5) / about["fps"] for index in about["frames_indices"]):
@@ -33,7 +34,7 @@ def load_video(path: Any, fps: float = 2, frames: int = 8) -> list[Image.Image]:
             while (frame is None or frame.time < time) and (following := next(decoded, None)) is not None:
                 frame = following
             # The last frame may be held, or the sound may go on.
-            if frame is None or (frame.time < (due := time - max(1, about["duration"] / 10)) and _end(path) < due):
+            if frame is None or (frame.time < (due := time - max(1, about["duration"] / 10)) and end() < due):
                 raise ValueError(f"It is cut short before {max(time, 0):.1f} s")
             check_pixels(frame.width, frame.height)
             found.append(

@@ -17,7 +17,7 @@ from optimus_lightning import internals
 from optimus_lightning.checkpoint.provenance import portable
 from optimus_lightning.checkpoint.saving import PORTABLE
 from optimus_lightning.data.processors import loading
-from optimus_lightning.data.settings import is_number
+from optimus_lightning.data.settings import check_positive, is_number
 from optimus_lightning.data.survey import decoded
 from optimus_lightning.errors import OptimusError
 from optimus_lightning.model.parts import part_of
@@ -270,8 +270,8 @@ class FineTune(LightningModule):
 
 def _check_optimizer(rates: dict[str, Any], weight_decay: Any, warmup: Any, schedule: Any) -> None:
     for key, rate in rates.items():
-        if rate is not None and not (is_number(rate) and rate):
-            raise OptimusError(f"{key} must be a positive number, not {rate!r}.")
+        if rate is not None:
+            check_positive(key, rate)
     if not is_number(weight_decay):
         raise OptimusError(f"weight_decay must be a number of at least 0, not {weight_decay!r}.")
     if not is_number(warmup) or (warmup >= 1 and not isinstance(warmup, int)):
@@ -301,8 +301,8 @@ def _checked_lora(tune: str, adapter: Any, rank: int, alpha: Any, dropout: Any, 
     check_count("lora_rank", rank)
     if not isinstance(adapter, str | os.PathLike | None):
         raise OptimusError(f"adapter takes a folder or a Hub name, not {adapter!r}.")
-    if alpha is not None and not (is_number(alpha) and alpha):
-        raise OptimusError(f"lora_alpha must be a positive number, not {alpha!r}.")
+    if alpha is not None:
+        check_positive("lora_alpha", alpha)
     if not (is_number(dropout) and dropout < 1):
         raise OptimusError(f"lora_dropout must be at least 0 and below 1, not {dropout!r}.")
     given = [

@@ -87,7 +87,7 @@ def test_exif_rotation_is_applied_once(kind):
         exif[0x0112] = orientation
         data = encoded(NOISE, kind, exif=exif)
         upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-        for source in (bytes(data), Image.open(io.BytesIO(data))):
+        for source in (data, Image.open(io.BytesIO(data))):
             assert image_size(source) == ((24, 40) if orientation > 4 else (40, 24))
             assert ImageOps.exif_transpose(load_image(source)).tobytes() == upright.tobytes()
 
@@ -95,8 +95,8 @@ def test_exif_rotation_is_applied_once(kind):
 def test_sizes_come_from_headers(monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
     monkeypatch.setattr(soundfile.SoundFile, "read", None)
-    assert [image_size(bytes(encoded(NOISE, kind))) for kind in ("JPEG", "PNG", "GIF")] == [(40, 24)] * 3
-    assert audio_seconds(bytes(recorded(tone(8000), 8000, "FLAC"))) == 0.5
+    assert [image_size(encoded(NOISE, kind)) for kind in ("JPEG", "PNG", "GIF")] == [(40, 24)] * 3
+    assert audio_seconds(recorded(tone(8000), 8000, "FLAC")) == 0.5
 
 
 def claiming(width, height):
@@ -139,14 +139,14 @@ def test_a_bad_file_is_named(tmp_path, load, content, message):
 @pytest.mark.parametrize(("rate", "kind"), [(8000, "WAV"), (16_000, "WAV"), (44_100, "FLAC")])
 def test_audio_is_mixed_down_and_resampled(rate, kind):
     too_high = tone(rate, 15_000) if rate > 30_000 else 0  # It must be filtered out, not folded down.
-    source = bytes(recorded(np.stack([2 * tone(rate), too_high + np.zeros(rate // 2)], axis=1), rate, kind))
+    source = recorded(np.stack([2 * tone(rate), too_high + np.zeros(rate // 2)], axis=1), rate, kind)
     values = load_audio(source, 16_000)
     assert (values.dtype, values.shape, audio_seconds(source)) == (np.float32, (8000,), 0.5)
     np.testing.assert_allclose(values[100:-100], tone(16_000)[100:-100], atol=2e-3)
 
 
 def test_audio_limits(monkeypatch):
-    source = bytes(recorded(tone(8000), 8000))
+    source = recorded(tone(8000), 8000)
     with pytest.raises(OptimusError, match="rate must be a whole number"):
         load_audio(source, 0)
     monkeypatch.setattr(limits, "AUDIO_VALUES", 3999)
@@ -159,7 +159,7 @@ def test_a_videos_frames_are_spread_from_first_to_last(tmp_path, name, codec):
     path = save_video(tmp_path / name, 241, codec)
     for source, fps, most, wanted in [
         (path, 2, 4, [0, 80, 160, 240]),
-        (bytes(path.read_bytes()), 0.3, 64, range(0, 241, 40)),
+        (path.read_bytes(), 0.3, 64, range(0, 241, 40)),
     ]:
         frames = load_video(source, fps, most)
         assert video_metadata(source, fps, most)["frames_indices"] == list(wanted)
@@ -202,7 +202,7 @@ def test_a_phones_video_is_turned_upright(tmp_path):
     data = save_video(tmp_path / "a.mp4", 3).read_bytes()
     at = data.index(b"tkhd") + 44  # the display matrix
     turned = data[:at] + struct.pack(">5i", 0, 2**16, 0, -(2**16), 0) + data[at + 20 :]
-    assert [frame.size for frame in load_video(bytes(turned))] == [(16, 32)] * 2
+    assert [frame.size for frame in load_video(turned)] == [(16, 32)] * 2
 
 
 def test_a_bad_video_is_named_and_a_playlist_is_not_followed(tmp_path):
@@ -229,7 +229,7 @@ SEEDS = [
 @given(st.sampled_from(SEEDS), st.dictionaries(st.integers(0, 200), st.integers(0, 255)), st.integers(1, 5000))
 def test_damaged_media_are_decoded_or_named(seed, edits, length):
     load, data = seed
-    source = bytes(bytes(edits.get(at, byte) for at, byte in enumerate(data[:length])))
+    source = bytes(edits.get(at, byte) for at, byte in enumerate(data[:length]))
     try:
         result = load(source)
     except OptimusError as error:
